@@ -1,0 +1,1 @@
+"""Attention on paged codes, and code expansion: torch reference, Numba and Triton. Internal."""

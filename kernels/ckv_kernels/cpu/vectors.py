@@ -1,0 +1,66 @@
+"""Attention on a paged full cache of fp16 vectors. It streams each of K and V from memory once."""
+
+from typing import Any
+
+import numpy as np
+
+from ckv_kernels.cpu.simd import at, jit, load, prefetch, splat, store, total
+from ckv_kernels.cpu.weights import activate, score_buffers, start_scores
+
+_AHEAD = 8  # Events to prefetch: the CPU's own prefetcher stops at every page.
+
+
+@jit
+def _offsets(out: Any, pages: Any, start: int, length: int, page_size: int, width: int) -> None:
+    page, offset = divmod(start, page_size)
+    for t in range(length):
+        out[t] = (np.int64(at(pages, page)) * page_size + offset) * width
+        offset += 1
+        if offset == page_size:
+            page, offset = page + 1, 0
+    out[length : length + _AHEAD] = 0
+
+
+@jit
+def attend_vectors(
+    out: Any,
+    queries: Any,
+    keys: Any,
+    values: Any,
+    pages: Any,
+    start: Any,
+    length: Any,
+    page_size: int,
+    lag_bias: Any,
+    event_bias: Any,
+    softmax: bool,
+    heads: Any,
+    lanes: Any,
+) -> None:
+    """`queries` and `out` are [queries, width], and `lanes` divides the head size."""
+    size, window, width = len(heads), len(lag_bias), keys.shape[1]
+    head_size = width // size
+    scores, scale = score_buffers(window, heads)
+    offsets = np.empty(window + _AHEAD, np.int64)
+    for query in range(len(start)):
+        events, row = np.int64(length[query]), query * width
+        _offsets(offsets, pages[query], np.int64(start[query]), events, page_size, width)
+        start_scores(scores, events, lag_bias, event_bias[query], heads)
+        for t in range(events):
+            for line in range(0, width, 32):
+                prefetch(keys, at(offsets, t + _AHEAD) + line)
+            for head in range(size):
+                product = splat(0.0, lanes)
+                for column in range(head * head_size, (head + 1) * head_size, len(lanes)):
+                    product += load(queries, row + column, lanes) * load(keys, at(offsets, t) + column, lanes)
+                scores[np.uint64(t * size + head)] += total(product)
+        activate(scores, scale, events, softmax, window, heads)
+        out[query] = 0
+        for t in range(events):
+            for line in range(0, width, 32):
+                prefetch(values, at(offsets, t + _AHEAD) + line)
+            for head in range(size):
+                weight = at(scores, t * size + head) * at(scale, head)
+                for column in range(head * head_size, (head + 1) * head_size, len(lanes)):
+                    weighted = load(values, at(offsets, t) + column, lanes) * weight
+                    store(out, row + column, weighted + load(out, row + column, lanes))

@@ -1,0 +1,1 @@
+"""The pool and its router, the backbones, and the model bundle. Internal."""

@@ -1,0 +1,175 @@
+"""The model bundle: a directory of JSON and safetensors that is all a server needs."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ckv_models.config import ModelConfig
+from ckv_models.errors import InputError
+from ckv_models.rules import Rules
+from ckv_models.sequence import SequenceModel
+
+FORMAT = "collectivekv-bundle"
+FORMAT_VERSION = 1
+MANIFEST = "bundle.json"
+_WEIGHTS = "weights.safetensors"
+_ITEMS = "items.json"
+_POPULARITY = "popularity"
+
+
+@dataclass
+class Bundle:
+    """Treat as frozen once `version` has been read."""
+
+    model: SequenceModel
+    item_ids: list[str]
+    popularity: Tensor  # [items] float32: each item's number of training events.
+    rules: Rules = field(default_factory=Rules)
+    training: dict[str, Any] = field(default_factory=dict)  # How it was made. Never affects serving.
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @cached_property
+    def item_index(self) -> dict[str, int]:
+        return {item_id: index for index, item_id in enumerate(self.item_ids)}
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of all the bundle's content."""
+        return str(json.loads(self._files()[MANIFEST])["model_version"])
+
+    def _files(self) -> dict[str, bytes]:
+        tensors = {**self.model.state_dict(), _POPULARITY: self.popularity}
+        files = {
+            _WEIGHTS: safetensors.torch.save({k: v.float().cpu().contiguous() for k, v in tensors.items()}),
+            _ITEMS: json.dumps(self.item_ids).encode(),
+        }
+        manifest = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "model": asdict(self.config),
+            "rules": asdict(self.rules),
+            "training": self.training,
+            "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        }
+        manifest["model_version"] = _content_hash(manifest)
+        return {**files, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"}
+
+    def save(self, path: Path) -> None:
+        """Writes beside `path` and renames, so that `path` never holds half a bundle."""
+        path = check_destination(path)
+        staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        replaced = staged.with_suffix(".replaced")
+        try:
+            staged.mkdir()
+            for name, content in self._files().items():
+                with open(staged / name, "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            if path.exists():
+                path.rename(replaced)
+            staged.rename(path)
+        except OSError as error:
+            raise InputError(f"cannot write the bundle {path}: {error.strerror}") from error
+        finally:
+            if replaced.exists() and not path.exists():
+                replaced.rename(path)
+            shutil.rmtree(staged, ignore_errors=True)
+            shutil.rmtree(replaced, ignore_errors=True)
+
+    @classmethod
+    def load(cls, path: Path) -> "Bundle":
+        if not (path / MANIFEST).is_file():
+            reason = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
+            raise InputError(f"{path} is not a model bundle: {reason}")
+        try:
+            return _read(path)
+        except _NewerFormat:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename} of the bundle: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+            raise InputError(f"the bundle {path} is damaged: {error}") from error
+
+
+class _NewerFormat(InputError):
+    pass
+
+
+def check_destination(path: Path) -> Path:
+    """Fails now, not after training, if saving to `path` would fail or destroy something else."""
+    path = path.resolve()
+    if path.exists() and (
+        not path.is_dir() or {entry.name for entry in path.iterdir()} - {MANIFEST, _WEIGHTS, _ITEMS}
+    ):
+        raise InputError(f"{path} holds something other than a model bundle; choose another --out")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {path.parent}: {error.strerror}") from error
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write to {path.parent}")
+    return path
+
+
+def _content_hash(manifest: dict[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "model_version"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _read(path: Path) -> Bundle:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{MANIFEST} is not valid JSON") from error
+    if manifest["format"] != FORMAT:
+        raise ValueError(f"{MANIFEST} does not describe a CollectiveKV model")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise _NewerFormat(
+            f"the bundle {path} has format version {manifest['format_version']}, and this release "
+            f"reads up to {FORMAT_VERSION}; upgrade collectivekv"
+        )
+    if manifest["model_version"] != _content_hash(manifest):
+        raise ValueError(f"{MANIFEST} does not match its checksum")
+    files = {name: (path / name).read_bytes() for name in (_WEIGHTS, _ITEMS)}
+    for name, content in files.items():
+        if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
+            raise ValueError(f"{name} does not match its checksum")
+
+    config = ModelConfig.from_dict(manifest["model"])
+    item_ids = json.loads(files[_ITEMS])
+    if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.items:
+        raise ValueError(f"{_ITEMS} does not list {config.items} distinct ids")
+    tensors = safetensors.torch.load(files[_WEIGHTS])
+    with torch.random.fork_rng(devices=[]):
+        model = SequenceModel(config)
+    _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.items)})
+    popularity = tensors.pop(_POPULARITY)
+    model.load_state_dict(tensors)
+    rules = Rules.from_dict(manifest["rules"])
+    bundle = Bundle(model.eval().requires_grad_(False), item_ids, popularity, rules, manifest["training"])
+    bundle.version = manifest["model_version"]
+    return bundle
+
+
+def _check_tensors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    if odd := found.keys() ^ expected.keys():
+        raise ValueError(f"tensor {min(odd)} is missing or unexpected")
+    for name, tensor in found.items():
+        if tensor.shape != expected[name].shape or tensor.dtype != torch.float32:
+            raise ValueError(f"tensor {name} has the wrong shape or type")
+        if not tensor.isfinite().all() or (name.endswith(".step") and (tensor <= 0).any()):
+            raise ValueError(f"tensor {name} holds values out of range")

@@ -1,0 +1,90 @@
+"""The sequential recommender: item embeddings, a stack of blocks, and dot-product scores."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ckv_models.banded import attend_banded
+from ckv_models.blocks import BLOCKS, Block
+from ckv_models.config import ModelConfig
+from ckv_models.dropout import Dropout
+from ckv_models.pool import Pool
+
+Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Given a layer and its exact keys and values, the keys and values to attend to."""
+
+
+class SequenceModel(nn.Module):
+    def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.items, config.width)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        self.dropout = Dropout(dropout)
+        self.blocks: list[Block] = [BLOCKS[config.kind](config, i, dropout) for i in range(config.layers)]
+        self.layers = nn.ModuleList(self.blocks)
+        self.norm = nn.LayerNorm(config.width)
+
+    @property
+    def item_vectors(self) -> Tensor:
+        """[items, width]. An item's score is its row times the model's output."""
+        return self.embedding.weight
+
+    def embed(self, items: Tensor) -> Tensor:
+        return self.dropout(self.embedding(items) * self.config.width**0.5)
+
+    @torch.no_grad()
+    def round_weights(self) -> "SequenceModel":
+        """Rounds the matrices to values that fp16 holds exactly.
+
+        A server can then read them at half the size, and still compute what evaluation computed.
+        """
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                module.weight.copy_(module.weight.half())
+            elif isinstance(module, Pool):
+                module.round_weights()
+        return self
+
+    def as_cached(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values after a round trip through this model's cache format."""
+        return self.blocks[layer].keys(key), self.blocks[layer].values(value)
+
+    def forward(
+        self,
+        items: Tensor,
+        times: Tensor | None = None,
+        request_times: Tensor | None = None,
+        *,
+        valid: Tensor | None = None,
+        outputs: int | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Encodes [batch, n] histories, and returns [batch, outputs, width] for the last positions.
+
+        `times` are ticks, and so is `request_times`: when each output's prediction is asked for. Only the
+        last layer sees those, because its output is the only one never cached. Histories padded on the
+        left need `valid`. Each layer computes only the positions that the outputs depend on.
+        """
+        config = self.config
+        outputs = outputs or items.shape[1]
+        times = torch.zeros_like(items) if times is None else times
+        hidden = self.embed(items)
+        for layer, block in enumerate(self.blocks):
+            above = config.layers - 1 - layer
+            asked = slice(-(outputs + above * (config.window - 1)), None)
+            held = slice(-hidden.shape[1], None)
+            query, key, value, gate = block.project(hidden)
+            key, value = (cache or self.as_cached)(layer, key, value)
+            attended = attend_banded(
+                block,
+                query[:, asked],
+                key,
+                value,
+                query_times=(times if above or request_times is None else request_times)[:, asked],
+                key_times=times[:, held],
+                valid=None if valid is None else valid[:, held],
+            )
+            hidden = block.finish(hidden[:, asked], attended, gate[:, asked])
+        return self.norm(hidden)

@@ -1,0 +1,1 @@
+"""Event files, training, compression and evaluation. Internal."""

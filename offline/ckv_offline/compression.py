@@ -1,0 +1,62 @@
+"""Turning a model with a full cache into one with a collective cache."""
+
+import logging
+from dataclasses import asdict
+
+import torch
+
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.activations import sample_activations
+from ckv_offline.checkpoint import Checkpoints
+from ckv_offline.fitting import Fitting
+from ckv_offline.histories import Histories
+from ckv_offline.objectives import Distillation, SoftmaxLoss
+from ckv_offline.pool_start import start_collective
+from ckv_offline.ranking import metrics, model_ranks
+from ckv_offline.settings import Settings
+from ckv_offline.training import job_identity, split_for_training
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_EVENTS = 65_536
+
+
+def compress(
+    full: Bundle,
+    histories: Histories,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None = None,
+) -> Bundle:
+    """Starts the pools with k-means, then distils the whole model from `full`."""
+    if full.config.codes is not None:
+        raise InputError("this bundle is already compressed; compress one trained with --kv full")
+    codes = settings.layer_codes(full.config)
+    holdout_users = full.training.get("holdout_users", settings.holdout_users)
+    split = split_for_training(histories.known_to(full.item_index), holdout_users)
+    teacher = full.model.to(device).eval()
+    full_validation = metrics(model_ranks(teacher, split.validation, full.rules.include_seen))
+
+    log.info("compress: starting the pools with k-means")
+    samples = sample_activations(teacher, split.train, _SAMPLED_EVENTS, settings.seed)
+    loss = SoftmaxLoss(full.popularity.to(device), settings.negatives)
+    fitting = Fitting(
+        "distil",
+        start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout),
+        Distillation(loss, teacher, settings.teacher_weight, settings.commitment),
+        split,
+        settings,
+        learning_rate=settings.distill_learning_rate,
+        include_seen=full.rules.include_seen,
+    )
+    job = {"teacher": full.version, **job_identity(histories, settings)}
+    fitting.run(settings.distill_epochs, checkpoints and checkpoints.phase("distil", job))
+    log.info(
+        "compress: validation NDCG@10 is %.4f, and %.4f with the full cache",
+        *(fitting.progress.validation["ndcg@10"], full_validation["ndcg@10"]),
+    )
+    record = {"settings": asdict(settings), **asdict(fitting.progress), "full_validation": full_validation}
+    return Bundle(
+        fitting.best.cpu(), full.item_ids, full.popularity, full.rules, {**full.training, "collective": record}
+    )

@@ -1,0 +1,167 @@
+"""The optimisation loop that training and distillation share."""
+
+import copy
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ckv_models.errors import InputError
+from ckv_models.sequence import SequenceModel
+from ckv_offline.batches import Epoch, TrainingBatch
+from ckv_offline.checkpoint import Checkpoint
+from ckv_offline.histories import Split
+from ckv_offline.ranking import metrics, model_ranks
+from ckv_offline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Objective = Callable[[SequenceModel, TrainingBatch], Tensor]
+
+_WARMUP_STEPS = 50
+_MIN_STEPS_PER_EPOCH = 50
+_MIN_BATCH_EVENTS = 256
+# Attention biases have few parameters that must move far, so they learn faster than the rest.
+_BIASES = ("log_slopes", "position_bias", "time_bias")
+_BIAS_RATE = 10
+
+
+@dataclass
+class Progress:
+    epochs: int = 0
+    steps: int = 0
+    best_epoch: int = 0
+    best_score: float = -1.0
+    validation: dict[str, float] = field(default_factory=dict)  # Of the best epoch.
+
+
+class Fitting:
+    """Trains `model`, and validates a running average of its weights, which is steadier and better.
+
+    The starting weights compete for best too. Each epoch has its own seed, so that a resumed run
+    ends with the same weights as one that was never stopped.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: SequenceModel,
+        objective: Objective,
+        split: Split,
+        settings: Settings,
+        *,
+        learning_rate: float,
+        include_seen: bool,
+    ) -> None:
+        self._name, self._model, self._objective = name, model.requires_grad_(), objective
+        self._split, self._settings, self._include_seen = split, settings, include_seen
+        self._average = copy.deepcopy(model).eval().requires_grad_(False)
+        self.best = copy.deepcopy(self._average)
+        self.progress = Progress()
+        self._optimizer = _optimizer(model, learning_rate, settings.weight_decay)
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+
+    def run(self, epochs: int, checkpoint: Checkpoint | None = None) -> None:
+        if checkpoint and (saved := checkpoint.load()):
+            self._restore(saved[0])
+            self.progress = Progress(**saved[1])
+            log.info("%s: resuming after epoch %d", self._name, self.progress.epochs)
+        else:
+            log.info("%s: starts at validation NDCG@10 %.4f", self._name, self._validate()["ndcg@10"])
+        progress = self.progress
+        while progress.epochs < epochs and progress.epochs - progress.best_epoch < self._settings.patience:
+            began = time.monotonic()
+            progress.epochs += 1
+            loss = self._train_epoch()
+            ndcg = self._validate()["ndcg@10"]
+            if checkpoint:
+                checkpoint.save(self._state(), asdict(progress))
+            log.info(
+                "%s: epoch %d/%d, loss %.4f, validation NDCG@10 %.4f, %.0f s",
+                *(self._name, progress.epochs, epochs, loss, ndcg, time.monotonic() - began),
+            )
+        early = "stopped early, " if progress.epochs < epochs else ""
+        log.info("%s: %skeeping epoch %d", self._name, early, progress.best_epoch)
+
+    def _train_epoch(self) -> float:
+        settings, model, train = self._settings, self._model.train(), self._split.train
+        rng = np.random.default_rng([settings.seed, self.progress.epochs])
+        torch.manual_seed(int(rng.integers(2**63)))
+        tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
+        device = model.item_vectors.device
+        epoch = Epoch(train, model.config.window, min(settings.batch_events, tokens), rng, device)
+        total = torch.zeros((), device=device)
+        for batch in tqdm(epoch, f"{self._name}: epoch {self.progress.epochs}", leave=False, disable=None):
+            loss = self._objective(model, batch)
+            loss.backward()
+            self._step()
+            total += loss.detach()
+        if not math.isfinite(total):
+            raise InputError("training diverged; lower learning_rate in the config file")
+        return total.item() / len(epoch)
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        self.progress.steps += 1
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * min(1.0, self.progress.steps / _WARMUP_STEPS)
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        # This weight makes the average span about the last tenth of the run, however long it is.
+        weight = 9 / (self.progress.steps + 9)
+        for average, current in zip(self._average.parameters(), self._model.parameters(), strict=True):
+            average.lerp_(current, weight)
+
+    def _validate(self) -> dict[str, float]:
+        candidate = copy.deepcopy(self._average).round_weights()
+        ranks = model_ranks(candidate, self._split.validation, self._include_seen)
+        figures = metrics(ranks)
+        # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
+        score = (1 / torch.log2(ranks + 2)).mean().item()
+        if score > self.progress.best_score:
+            self.progress.best_epoch, self.progress.best_score = self.progress.epochs, score
+            self.progress.validation = figures
+            self.best = candidate
+        return figures
+
+    def _copies(self) -> dict[str, SequenceModel]:
+        return {"model": self._model, "average": self._average, "best": self.best}
+
+    def _state(self) -> dict[str, Tensor]:
+        groups = {name: model.state_dict() for name, model in self._copies().items()}
+        groups |= {str(index): state for index, state in self._optimizer.state_dict()["state"].items()}
+        return {f"{group}/{key}": tensor for group, state in groups.items() for key, tensor in state.items()}
+
+    def _restore(self, tensors: dict[str, Tensor]) -> None:
+        groups: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            group, key = name.split("/")
+            groups.setdefault(group, {})[key] = tensor
+        for name, model in self._copies().items():
+            model.load_state_dict(groups.pop(name))
+        state = {int(index): moments for index, moments in groups.items()}
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+
+
+def _optimizer(model: SequenceModel, learning_rate: float, weight_decay: float) -> torch.optim.AdamW:
+    matrices, biases, rest = [], [], []
+    for name, parameter in model.named_parameters():
+        if name.endswith(_BIASES):
+            biases.append(parameter)
+        elif name.endswith("weight") and parameter.ndim == 2:
+            matrices.append(parameter)
+        elif parameter.numel():
+            rest.append(parameter)
+    groups: list[dict] = [
+        {"params": matrices, "weight_decay": weight_decay},
+        {"params": biases, "lr": learning_rate * _BIAS_RATE},
+        {"params": rest},
+    ]
+    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.98), weight_decay=0.0, fused=True)

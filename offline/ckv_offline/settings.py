@@ -1,0 +1,90 @@
+"""Training settings: the defaults, a TOML file over them, and flags over that."""
+
+import math
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from ckv_models.config import LayerCode, ModelConfig, choose_codes
+from ckv_models.errors import InputError
+
+_MAY_BE_ZERO = {"seed", "dropout", "distill_dropout", "weight_decay", "distill_epochs", "teacher_weight", "commitment"}
+_BELOW_ONE = {"dropout", "distill_dropout"}
+_AT_MOST_ONE = {"teacher_weight", "budget"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/training.md explains each one."""
+
+    model: str = "sasrec"
+    kv: str = "collective"
+    width: int = 128
+    layers: int = 2
+    heads: int = 2
+    window: int = 200
+
+    seed: int = 0
+    epochs: int = 40
+    patience: int = 4
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.05
+    dropout: float = 0.2
+    batch_events: int = 4096
+    negatives: int = 1024
+    holdout_users: int = 25_000
+    include_seen: bool | None = None
+
+    code: str = "default"
+    budget: float | None = None
+    codes: list | None = None
+    distill_epochs: int = 4
+    distill_learning_rate: float = 1e-3
+    distill_dropout: float = 0.1
+    teacher_weight: float = 0.7
+    commitment: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Settings).items():
+            _check(name, getattr(self, name), get_args(hint) or (hint,))
+        if self.kv not in ("collective", "full"):
+            raise InputError(f"kv must be collective or full, not {self.kv!r}")
+
+    @classmethod
+    def load(cls, file: Path | None = None, **flags: Any) -> "Settings":
+        """A flag that is None was not given."""
+        try:
+            chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read the config file {file}: {error}") from error
+        if unknown := chosen.keys() - {field.name for field in fields(cls)}:
+            raise InputError(f"the config file {file} has an unknown setting: {min(unknown)}")
+        return cls(**chosen | {name: value for name, value in flags.items() if value is not None})
+
+    def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
+        return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)
+
+    def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        if self.codes is None:
+            return choose_codes(config, self.code, self.budget)
+        try:
+            codes = tuple(LayerCode.from_dict(code) for code in self.codes)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"each entry of codes needs valid keys and values tables: {error}") from error
+        codes = codes * config.layers if len(codes) == 1 else codes
+        share = sum(code.nbytes for code in codes) / config.full_kv_bytes_per_event
+        if self.budget is not None and share > self.budget:
+            raise InputError(f"these codes take {share:.5g} of the full cache, over the budget of {self.budget:g}")
+        return codes
+
+
+def _check(name: str, value: Any, types: tuple[type, ...]) -> None:
+    if type(value) not in types and not (float in types and type(value) is int):
+        raise InputError(f"{name} must be of type {types[0].__name__}, not {value!r}")
+    if type(value) not in (int, float):
+        return
+    if not math.isfinite(value) or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
+        raise InputError(f"{name} must be {'zero or more' if name in _MAY_BE_ZERO else 'above zero'}, not {value}")
+    if (name in _BELOW_ONE and value >= 1) or (name in _AT_MOST_ONE and value > 1):
+        raise InputError(f"{name} must be {'below' if name in _BELOW_ONE else 'at most'} 1, not {value}")

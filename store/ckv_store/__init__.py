@@ -1,0 +1,1 @@
+"""The event log, which is the truth that every cache derives from. Internal."""
