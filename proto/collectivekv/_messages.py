@@ -1,0 +1,96 @@
+"""Between the client's types and the wire's."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import grpc
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from collectivekv._types import (
+    ClientError,
+    Event,
+    EventOutcome,
+    IngestResult,
+    Recommendations,
+    RecommendRequest,
+    ScoredItem,
+)
+from collectivekv.v1 import recommender_pb2 as pb
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_STATUSES: dict[int, Any] = {
+    n: name.removeprefix("EVENT_STATUS_").lower() for name, n in pb.EventStatus.items()
+}
+
+
+def timestamp(time: datetime | float | None) -> Timestamp | None:
+    if time is None:
+        return None
+    stamp = Timestamp()
+    if not isinstance(time, datetime):
+        stamp.FromMicroseconds(round(time * 1_000_000))
+    elif time.utcoffset() is None:
+        raise ValueError("a datetime needs a time zone, as in datetime.now(UTC)")
+    else:
+        stamp.FromDatetime(time)
+    return stamp
+
+
+def id_list(ids: Sequence[str]) -> Sequence[str]:
+    if isinstance(ids, str):
+        raise TypeError(f"expected a list of ids, not the string {ids!r}")
+    return ids
+
+
+def event_messages(events: Iterable[Event]) -> list[pb.Event]:
+    return [
+        pb.Event(
+            user_id=event.user_id,
+            item_id=event.item_id,
+            time=timestamp(event.time),
+            event_id=event.event_id or uuid.uuid4().hex,
+            event_type=event.event_type,
+        )
+        for event in events
+    ]
+
+
+def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
+    return pb.RecommendRequest(
+        user_id=request.user_id,
+        k=request.k,
+        events=event_messages(request.events),
+        time=timestamp(request.time),
+        include_seen=request.include_seen,  # type: ignore[arg-type]
+        exclude_item_ids=id_list(request.exclude_item_ids),
+        allow=None if request.allow is None else pb.AllowList(item_ids=id_list(request.allow)),
+        request_id=request.request_id,
+    )
+
+
+def _outcomes(messages: Iterable[pb.EventOutcome]) -> list[EventOutcome]:
+    return [EventOutcome(message.event_id, _STATUSES[message.status]) for message in messages]
+
+
+def ingest_result(reply: pb.IngestResponse) -> IngestResult:
+    return IngestResult(
+        reply.accepted, reply.duplicates, reply.conflicts, reply.erased, _outcomes(reply.outcomes)
+    )
+
+
+def recommendations(reply: pb.RecommendResponse) -> Recommendations:
+    return Recommendations(
+        [ScoredItem(item.item_id, item.score) for item in reply.items],
+        "popular" if reply.source == pb.SOURCE_POPULAR else "model",
+        reply.model_version,
+        reply.request_id,
+        _outcomes(reply.outcomes),
+    )
+
+
+def result_or_error(reply: pb.RecommendResponse) -> Recommendations | ClientError:
+    if reply.HasField("error"):
+        return ClientError(_CODES[reply.error.code], reply.error.message, reply.request_id)
+    return recommendations(reply)

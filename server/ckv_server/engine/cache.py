@@ -1,0 +1,86 @@
+"""Which users are resident, within a budget of bytes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, ItemsView
+
+from ckv_server.engine.arena import Arena
+from ckv_server.engine.state import UserState
+
+
+class UserCache:
+    """Evicts the least recently used. A state that is checked out is not in the cache, so it is safe.
+
+    Every state that has pages must be checked in or released, or its pages leak.
+    """
+
+    def __init__(self, arena: Arena, budget_bytes: int, pool_bytes: int) -> None:
+        self.budget_bytes, self.pool_bytes = budget_bytes, pool_bytes
+        self.evictions = 0
+        self.on_evict: Callable[[str, UserState], None] | None = None  # Called while the pages are valid.
+        self._arena, self._allocator = arena, arena.allocator
+        self._states: OrderedDict[str, UserState] = OrderedDict()
+        self._host_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pool_bytes + self._allocator.used * self._arena.page_bytes + self._host_bytes
+
+    def residents(self) -> ItemsView[str, UserState]:
+        """From the least recently used."""
+        return self._states.items()
+
+    def peek(self, user_id: str) -> UserState | None:
+        """Marks the user as just used. The state is valid until the next call that may evict."""
+        if (state := self._states.get(user_id)) is not None:
+            self._states.move_to_end(user_id)
+        return state
+
+    def check_out(self, user_id: str) -> UserState | None:
+        if (state := self._states.pop(user_id, None)) is not None:
+            self._host_bytes -= state.charged
+        return state
+
+    def check_in(self, user_id: str, state: UserState) -> None:
+        self.drop(user_id)
+        self._states[user_id] = state
+        state.charged = state.host_bytes
+        self._host_bytes += state.charged
+        while self.nbytes > self.budget_bytes and self._states:
+            self._evict()
+
+    def grow(self, state: UserState, events: int) -> bool:
+        """Gives a checked-out state pages for `events`. False if other checked-out states hold too many."""
+        needed = -(-events // self._arena.page_size) - len(state.pages)
+        if needed <= 0:
+            return True
+        while self.nbytes + needed * self._arena.page_bytes > self.budget_bytes:
+            if not self._states:
+                return False
+            self._evict()
+        state.pages.extend(self._allocator.take(needed))
+        return True
+
+    def shrink(self, state: UserState, events: int) -> None:
+        """Frees the oldest pages that the newest `events` do not need."""
+        if (surplus := (state.held - events) // self._arena.page_size) > 0:
+            self._allocator.give_back(state.pages[:surplus])
+            del state.pages[:surplus]
+            state.held -= surplus * self._arena.page_size
+
+    def release(self, state: UserState) -> None:
+        self._allocator.give_back(state.pages)
+        del state.pages[:]
+
+    def drop(self, user_id: str) -> None:
+        if (state := self.check_out(user_id)) is not None:
+            self.release(state)
+
+    def _evict(self) -> None:
+        user_id, state = next(iter(self._states.items()))
+        if self.on_evict:
+            self.on_evict(user_id, state)
+        self.drop(user_id)
+        self.evictions += 1

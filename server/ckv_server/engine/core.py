@@ -1,0 +1,168 @@
+"""The engine: brings users' codes up to date in batches, and returns their vectors."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckv_kernels.ops import Backend, fastest_backend
+from ckv_models.bundle import Bundle
+from ckv_models.config import ModelConfig
+from ckv_models.errors import InputError
+from ckv_server.engine.arena import Arena, event_bytes
+from ckv_server.engine.cache import UserCache
+from ckv_server.engine.encoder import HistoryEncoder
+from ckv_server.engine.footprint import default_page_size, pool_bytes
+from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.retrieval import Filter, Items, ItemSearch
+from ckv_server.engine.state import Snapshot, Step, UserState
+from ckv_server.engine.tokens import Tokens, gather_tokens
+from ckv_server.engine.torch_step import TorchStep
+
+MAX_STEP_EVENTS = 32
+"""The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
+
+# Tables cost a product with every codebook row, and expansion a slower gather for every event.
+_ROWS_PER_EVENT_TO_EXPAND = 32
+
+
+@dataclass(slots=True)
+class Update:
+    """Asks for a user's vector after adding `steps`, in arrival order, to a starting state."""
+
+    user_id: str | None  # None keeps nothing afterwards.
+    start: Hashable | Snapshot  # The head of the resident state, or a snapshot, or None for no history.
+    steps: Sequence[Step]
+    head: Hashable  # Names the history after `steps`.
+    request_time: int
+
+
+class Encoded(NamedTuple):
+    row: int | None  # In the batch's vectors. None if the user has no event that the model knows.
+    seen: Items
+
+
+class Engine:
+    """One thread may use `advance`, `search` and `cache`, while another uses `encoder`."""
+
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        self.bundle, self.config = bundle, bundle.config
+        model = bundle.model
+        if options.device.type != "cpu" or options.dtype != torch.float32:
+            model = copy.deepcopy(model).to(options.device, options.dtype)
+        self.model = model.eval().requires_grad_(False)
+        backend = options.backend or fastest_backend(options.device, options.dtype)
+        self.encoder = HistoryEncoder(model, backend)
+
+        page_size = options.page_size or default_page_size(self.config)
+        page_bytes = page_size * event_bytes(self.config)
+        pools = pool_bytes(model)
+        one_user = (self.encoder.kept_events + MAX_STEP_EVENTS) // page_size + 2
+        if options.cache_bytes < (least := pools + one_user * page_bytes):
+            raise InputError(
+                f"--cache-bytes must be at least {least} to hold this model's pools and one user"
+            )
+        pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
+        self.arena = Arena(self.config, pages, page_size, options.device)
+        self.cache = UserCache(self.arena, pools + pages * page_bytes, pools)
+        self.search = ItemSearch(model.item_vectors, bundle.popularity)
+        self._step = self._choose_step(options, backend)
+
+    def _choose_step(self, options: EngineOptions, backend: Backend) -> Callable[[Tokens], Tensor]:
+        faiss = options.search == "faiss"
+        expand = options.attention == "expand" or (
+            options.attention == "auto" and _pools_are_large(self.config)
+        )
+        if backend == "numba" and not (options.backend or faiss or expand):
+            from ckv_server.engine.cpu_step import CpuStep
+
+            return CpuStep(self.model, self.arena)
+        return TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
+
+    def warm_up(self) -> None:
+        """Compiles every kernel now, so that no request waits for it."""
+        snapshot = self.encoder(None, [(0, 0)] * 2, [0])
+        vectors, _ = self.advance([Update(None, snapshot, [(0, 0)] * 2, None, 0)])
+        self.search.search(vectors, [Filter(1)])
+
+    def advance(self, updates: Sequence[Update]) -> tuple[Tensor, list[Encoded | None]]:
+        """Each user may appear once. None in the results asks for a snapshot: the resident state was
+        missing, or had another head, or an event came too late for it, or there were too many."""
+        results: list[Encoded | None] = []
+        vectors: list[Tensor] = []
+        group: list[tuple[Update, UserState]] = []
+        rows = 0
+        try:
+            for update in updates:
+                if (state := self._starting_state(update)) is None:
+                    results.append(None)
+                    continue
+                events = state.held + len(update.steps)
+                group.append((update, state))
+                if not self.cache.grow(state, events):  # The cache is smaller than the batch.
+                    vectors += self._run(group[:-1])
+                    del group[:-1]
+                    self.cache.grow(state, events)
+                if isinstance(update.start, Snapshot):
+                    self.arena.write(state.pages, update.start.records)
+                state.add_seen(update.steps)
+                results.append(Encoded(rows if events else None, np.frombuffer(state.seen, np.int32)))
+                rows += bool(events)
+            vectors += self._run(group)
+        except BaseException:
+            for update, state in group:
+                if update.user_id is not None:
+                    self.cache.drop(update.user_id)
+                self.cache.release(state)
+            raise
+        if not vectors:
+            return self.model.item_vectors[:0], results
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
+
+    def snapshot(self, state: UserState) -> Snapshot:
+        """A copy of a resident state."""
+        recent = list(zip(state.recent_times, state.recent_items, strict=True))
+        return Snapshot(state.head, self.arena.read(state.pages, state.held), recent, state.seen)
+
+    def _starting_state(self, update: Update) -> UserState | None:
+        state = None if update.user_id is None else self.cache.check_out(update.user_id)
+        if state is None or state.head != update.start:
+            if state is not None:
+                self.cache.release(state)
+            if isinstance(update.start, Snapshot):
+                state = update.start.state()
+            elif update.start is None:
+                state = UserState()
+            else:
+                return None
+        if len(update.steps) <= MAX_STEP_EVENTS and state.can_place(update.steps):
+            return state
+        self.cache.release(state)
+        return None
+
+    def _run(self, group: list[tuple[Update, UserState]]) -> list[Tensor]:
+        """Runs one step, then hands the group's states back to the cache."""
+        users = [
+            (state, state.place(update.steps), update.request_time)
+            for update, state in group
+            if state.held or update.steps
+        ]
+        vectors = [self._step(gather_tokens(users, self.config, self.arena.page_size))] if users else []
+        for update, state in group:
+            state.head = update.head
+            state.forget_old()
+            self.cache.shrink(state, self.encoder.kept_events)
+            if update.user_id is None:
+                self.cache.release(state)
+            else:
+                self.cache.check_in(update.user_id, state)
+        return vectors
+
+
+def _pools_are_large(config: ModelConfig) -> bool:
+    rows = sum(code.keys.entries + code.values.entries for code in config.codes or ()) / config.layers
+    return rows > max(4096, _ROWS_PER_EVENT_TO_EXPAND * config.window)

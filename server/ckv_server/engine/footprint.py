@@ -1,0 +1,40 @@
+"""What a model's cache costs in memory, by the engine's own accounting."""
+
+from array import array
+from dataclasses import dataclass
+
+from ckv_models.config import ModelConfig
+from ckv_models.pool import Pool
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.arena import event_bytes
+from ckv_server.engine.state import SPARE_EVENTS, UserState
+
+
+@dataclass(frozen=True)
+class Footprint:
+    pool_bytes: int
+    resident_bytes_per_user: int  # Codes, times, page slack, seen items and bookkeeping.
+    full_kv_bytes_per_user: int  # fp16 K and V alone.
+
+
+def default_page_size(config: ModelConfig) -> int:
+    return 16 if config.window <= 512 else 64
+
+
+def pool_bytes(model: SequenceModel) -> int:
+    return sum(
+        p.nbytes for module in model.modules() if isinstance(module, Pool) for p in module.parameters()
+    )
+
+
+def footprint(model: SequenceModel) -> Footprint:
+    """For a user with a full window of distinct items, at the point in a page that wastes the most."""
+    config, page_size = model.config, default_page_size(model.config)
+    pages = -(-(config.window + SPARE_EVENTS + page_size - 2) // page_size)
+    state = UserState(
+        pages=array("i", range(pages)),
+        recent_items=array("i", range(SPARE_EVENTS + 1)),
+        seen=array("i", range(min(config.window, config.items))),
+    )
+    resident = pages * page_size * event_bytes(config) + state.host_bytes
+    return Footprint(pool_bytes(model), resident, config.window * config.full_kv_bytes_per_event)

@@ -1,0 +1,78 @@
+"""The two ways to keep a layer's keys and values, behind one interface."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ckv_kernels import ops
+from ckv_kernels.layout import Scoring, Spans
+from ckv_models.blocks import Block
+from ckv_models.faiss_search import FlatIndex, faiss_serves
+from ckv_models.pool import Pool, Router
+
+Pair = tuple[Tensor, Tensor]
+
+
+class KVFormat(Protocol):
+    def encode(self, key: Tensor, value: Tensor) -> Pair:
+        """[n, width] vectors as the records to store."""
+
+    def decode(self, key: Tensor, value: Tensor) -> Pair:
+        """Records as [n, width] vectors."""
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+        """Attention on the records in an arena."""
+
+
+class FullFormat:
+    def __init__(self, block: Block, backend: ops.Backend) -> None:
+        self._dtype, self._backend = block.norm.weight.dtype, backend
+
+    def encode(self, key: Tensor, value: Tensor) -> Pair:
+        return key.half(), value.half()
+
+    def decode(self, key: Tensor, value: Tensor) -> Pair:
+        return key.to(self._dtype), value.to(self._dtype)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+        return ops.attend_vectors(query, keys, values, spans, scoring, self._backend)
+
+
+class CollectiveFormat:
+    def __init__(
+        self, keys: Pool, values: Pool, heads: int, backend: ops.Backend, faiss: bool, expand: bool
+    ) -> None:
+        self._keys, self._values, self._backend = keys, values, backend
+        self._books = keys.codebook(heads), values.codebook(heads)
+        self._routers = [
+            _faiss_router(pool) if faiss and faiss_serves(pool.rows) else None for pool in (keys, values)
+        ]
+        self._attend = ops.attend_expanded if expand else ops.attend_codes
+
+    def encode(self, key: Tensor, value: Tensor) -> Pair:
+        return self._keys.encode(key, self._routers[0]), self._values.encode(value, self._routers[1])
+
+    def decode(self, key: Tensor, value: Tensor) -> Pair:
+        slots = torch.arange(len(key), device=key.device)
+        keys, values = self._books
+        return ops.expand(key, slots, keys, self._backend), ops.expand(value, slots, values, self._backend)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+        return self._attend(query, keys, values, *self._books, spans, scoring, self._backend)
+
+
+def format_of(block: Block, backend: ops.Backend, *, faiss: bool, expand: bool = False) -> KVFormat:
+    """With `faiss`, FAISS searches the pools where it can. One thread at a time may use the result."""
+    if isinstance(block.keys, Pool) and isinstance(block.values, Pool):
+        return CollectiveFormat(block.keys, block.values, block.config.heads, backend, faiss, expand)
+    return FullFormat(block, backend)
+
+
+def _faiss_router(pool: Pool) -> Router:
+    indexes = [FlatIndex(rows, inner_product=False) for rows in pool.rows]
+
+    def route(stage: int, vectors: Tensor) -> Tensor:
+        return indexes[stage].search(vectors, 1)[1][:, 0].clamp(min=0).to(vectors.device)
+
+    return route

@@ -1,0 +1,73 @@
+"""One decode step, operator by operator. It serves every device, precision and pipeline."""
+
+import torch
+from torch import Tensor
+
+from ckv_kernels.layout import Scoring, Spans
+from ckv_kernels.ops import Backend
+from ckv_models.blocks import Block
+from ckv_models.clock import gap_buckets
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.arena import Arena
+from ckv_server.engine.formats import format_of
+from ckv_server.engine.tokens import Tokens
+
+
+class TorchStep:
+    def __init__(
+        self, model: SequenceModel, arena: Arena, backend: Backend, *, faiss: bool, expand: bool
+    ) -> None:
+        self._model, self._arena = model, arena
+        self._formats = [format_of(block, backend, faiss=faiss, expand=expand) for block in model.blocks]
+        self._lag_biases = [block.lag_bias().contiguous() for block in model.blocks]
+
+    @torch.inference_mode()
+    def __call__(self, tokens: Tokens) -> Tensor:
+        """Stores the tokens' codes, and returns each user's vector."""
+        on_device = {
+            name: torch.from_numpy(array).to(self._arena.device)
+            for name, array in vars(tokens).items()
+            if array is not None
+        }
+        return self.run(**on_device)
+
+    def run(
+        self,
+        items: Tensor,
+        slots: Tensor,
+        pages: Tensor,
+        start: Tensor,
+        length: Tensor,
+        newest: Tensor,
+        times: Tensor | None = None,
+        request_times: Tensor | None = None,
+    ) -> Tensor:
+        model, records = self._model, self._arena.records
+        spans = Spans(pages, start, length, self._arena.page_size)
+        if records.times is not None and times is not None:
+            records.times[slots] = times
+        hidden = model.embed(items)
+        for layer, (block, kv) in enumerate(zip(model.blocks, self._formats, strict=True)):
+            query, key, value, gate = block.project(hidden)
+            keys, values = records.keys[layer], records.values[layer]
+            keys[slots], values[slots] = kv.encode(key, value)
+            if block is model.blocks[-1]:  # Nothing stores this layer's output, so only the queries go on.
+                times = request_times
+                if len(newest) < len(items):
+                    hidden, query, gate, spans = (
+                        hidden[newest],
+                        query[newest],
+                        gate[newest],
+                        spans.take(newest),
+                    )
+            scoring = Scoring(block.softmax, self._lag_biases[layer], self._time_bias(block, spans, times))
+            attended = kv.attend(query.unflatten(1, (model.config.heads, -1)), keys, values, spans, scoring)
+            hidden = block.finish(hidden, attended.flatten(1), gate)
+        return model.norm(hidden)
+
+    def _time_bias(self, block: Block, spans: Spans, now: Tensor | None) -> Tensor | None:
+        times = self._arena.records.times
+        if block.time_bias is None or times is None or now is None:
+            return None
+        slots, _ = spans.slots(block.config.window)
+        return block.time_bias[gap_buckets(now[:, None], times[slots], block.config.time_buckets)]

@@ -1,0 +1,73 @@
+"""Prometheus metrics. No label names a user or an item."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ckv_server.engine.core import Engine
+from ckv_store.events import Status
+
+_SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_STAGES = ("queue", "store", "rebuild", "model", "search")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = self._counter(
+            "requests", "Requests, counting each one of a batch or stream.", "method", "code"
+        )
+        self.durations = self._histogram("request_duration_seconds", "Time to answer.", _SECONDS, "method")
+        stages = self._histogram(
+            "stage_duration_seconds",
+            "Queue and rebuild time for each request; the others for each batch.",
+            _SECONDS,
+            "stage",
+        )
+        self.stages = {stage: stages.labels(stage) for stage in _STAGES}
+        self.batch_size = self._histogram(
+            "batch_size", "Requests in an engine step.", tuple(2**n for n in range(9))
+        )
+        self.hits = self._counter("cache_hits", "Requests served from resident codes.")
+        self.misses = self._counter("cache_misses", "Requests whose user's codes were not resident.")
+        events = self._counter("events", "Events received, by what became of them.", "status")
+        self.events = {status: events.labels(status.value) for status in Status}
+        sources = self._counter("recommendations", "Replies, by where their items came from.", "source")
+        self.sources = {source: sources.labels(source) for source in ("model", "popular")}
+
+    def watch(self, engine: Callable[[], Engine], waiting: Callable[[], int]) -> None:
+        self.registry.register(_Gauges(engine, waiting))
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"ckv_{name}", help, labels, registry=self.registry)
+
+    def _histogram(self, name: str, help: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+        return Histogram(f"ckv_{name}", help, labels, registry=self.registry, buckets=buckets)
+
+
+class _Gauges(Collector):
+    """Read at each scrape, so they cost requests nothing."""
+
+    def __init__(self, engine: Callable[[], Engine], waiting: Callable[[], int]) -> None:
+        self._engine, self._waiting = engine, waiting
+
+    def collect(self) -> Iterator[Metric]:
+        engine = self._engine()
+        cache, config = engine.cache, engine.config
+        yield GaugeMetricFamily(
+            "ckv_cache_bytes", "Pools, pages in use and users' bookkeeping.", cache.nbytes
+        )
+        yield GaugeMetricFamily("ckv_cache_capacity_bytes", "What the cache may use.", cache.budget_bytes)
+        yield GaugeMetricFamily("ckv_cache_users", "Users whose codes are resident.", len(cache))
+        yield CounterMetricFamily("ckv_cache_evictions", "Users evicted to make room.", cache.evictions)
+        yield GaugeMetricFamily(
+            "ckv_queue_length", "Requests accepted and not yet answered.", self._waiting()
+        )
+        model = GaugeMetricFamily(
+            "ckv_model_info", "The model being served.", labels=["version", "kind", "kv"]
+        )
+        model.add_metric([engine.bundle.version, config.kind, "collective" if config.codes else "full"], 1)
+        yield model

@@ -1,0 +1,55 @@
+"""Turns finished jobs into replies, and errors into status codes."""
+
+from collections import Counter
+
+import grpc
+
+from ckv_models.errors import InputError
+from ckv_server.jobs import IngestJob, Overloaded, RecommendJob
+from ckv_store.events import Status, StoreError
+from collectivekv.v1 import recommender_pb2 as pb
+
+ERROR_CODES: dict[type[Exception], grpc.StatusCode] = {
+    InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    StoreError: grpc.StatusCode.UNAVAILABLE,
+}
+_STATUSES = {status: getattr(pb, f"EVENT_STATUS_{status.name}") for status in Status}
+
+
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    """An unexpected error's text stays in the log, since it could hold anything."""
+    for kind, code in ERROR_CODES.items():
+        if isinstance(error, kind):
+            return code, str(error)
+    return grpc.StatusCode.INTERNAL, "internal error; see the server's log"
+
+
+def error_reply(error: Exception, request_id: str) -> pb.RecommendResponse:
+    code, message = status_of(error)
+    return pb.RecommendResponse(request_id=request_id, error=pb.Error(code=code.value[0], message=message))
+
+
+def ingest_reply(job: IngestJob) -> pb.IngestResponse:
+    outcomes = job.outcomes or []
+    counts = Counter(outcome.status for outcome in outcomes)
+    reply = pb.IngestResponse(
+        accepted=counts[Status.ACCEPTED],
+        duplicates=counts[Status.DUPLICATE],
+        conflicts=counts[Status.CONFLICT],
+        erased=counts[Status.ERASED],
+    )
+    for status, event_id in outcomes:
+        reply.outcomes.add(status=_STATUSES[status], event_id=event_id)
+    return reply
+
+
+def recommend_reply(job: RecommendJob, request_id: str) -> pb.RecommendResponse:
+    source = pb.SOURCE_POPULAR if job.popular else pb.SOURCE_MODEL
+    reply = pb.RecommendResponse(model_version=job.model_version, source=source, request_id=request_id)
+    add = reply.items.add
+    for item_id, score in zip(job.item_ids, job.scores, strict=True):
+        add(item_id=item_id, score=score)
+    for status, event_id in job.outcomes or ():
+        reply.outcomes.add(status=_STATUSES[status], event_id=event_id)
+    return reply
