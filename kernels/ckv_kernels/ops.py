@@ -53,7 +53,9 @@ def attend_codes(
     _check_cache(value_codes, values.spec.nbytes, torch.uint8)
     _check_queries(query, spans, scoring)
     table = torch.bmm(query.transpose(0, 1), keys.by_head_transposed)
-    mass = _module(backend).weigh_entries(table, key_codes, value_codes, keys.spec, values.spec, spans, scoring)
+    mass = _module(backend).weigh_entries(
+        table, key_codes, value_codes, keys.spec, values.spec, spans, scoring
+    )
     return torch.bmm(mass, values.by_head).transpose(0, 1)
 
 
@@ -97,7 +99,9 @@ def _module(backend: Backend) -> ModuleType:
 def _check_cache(records: Tensor, columns: int, dtype: torch.dtype) -> None:
     # Making a whole arena contiguous behind the caller's back would copy gigabytes.
     if records.shape[1:] != (columns,) or records.dtype != dtype or not records.is_contiguous():
-        raise ValueError(f"expected contiguous [slots, {columns}] {dtype}, got {records.shape} {records.dtype}")
+        raise ValueError(
+            f"expected contiguous [slots, {columns}] {dtype}, got {records.shape} {records.dtype}"
+        )
 
 
 def _check_queries(query: Tensor, spans: Spans, scoring: Scoring) -> None:

@@ -44,3 +44,8 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def prepare(device: str, threads: int | None) -> torch.device:
+    use_threads(threads)
+    return resolve_device(device)

@@ -16,6 +16,6 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
         model.item_vectors.normal_(std=0.3 * config.width**-0.5)
         for name, parameter in model.named_parameters():
             if name.endswith(("norm.weight", "norm.bias", "time_bias", "position_bias")):
-                parameter += 0.3 * torch.randn_like(parameter)
+                parameter.add_(0.3 * torch.randn_like(parameter))
     item_ids = [f"item-{item}" for item in range(config.items)]
     return Bundle(model.round_weights(), item_ids, torch.arange(config.items, 0, -1).float())

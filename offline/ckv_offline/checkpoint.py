@@ -38,7 +38,9 @@ class Checkpoint:
                 metadata = file.metadata() or {}
             if not self._identity.items() <= metadata.items():
                 return None
-            tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(self._path).items()}
+            tensors = {
+                name: tensor.clone() for name, tensor in safetensors.torch.load_file(self._path).items()
+            }
             return tensors, json.loads(metadata["progress"])
         except (FileNotFoundError, SafetensorError):
             return None

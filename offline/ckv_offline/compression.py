@@ -51,12 +51,16 @@ def compress(
         include_seen=full.rules.include_seen,
     )
     job = {"teacher": full.version, **job_identity(histories, settings)}
-    fitting.run(settings.distill_epochs, checkpoints and checkpoints.phase("distil", job))
+    fitting.run(settings.distill_epochs, checkpoints.phase("distil", job) if checkpoints else None)
     log.info(
         "compress: validation NDCG@10 is %.4f, and %.4f with the full cache",
         *(fitting.progress.validation["ndcg@10"], full_validation["ndcg@10"]),
     )
     record = {"settings": asdict(settings), **asdict(fitting.progress), "full_validation": full_validation}
     return Bundle(
-        fitting.best.cpu(), full.item_ids, full.popularity, full.rules, {**full.training, "collective": record}
+        fitting.best.cpu(),
+        full.item_ids,
+        full.popularity,
+        full.rules,
+        {**full.training, "collective": record},
     )

@@ -43,7 +43,12 @@ class Histories:
         known = items >= 0
         before = np.concatenate(([0], np.cumsum(known)))
         return Histories(
-            self.user_ids, list(item_index), items[known], self.times[known], before[self.starts], before[self.ends]
+            self.user_ids,
+            list(item_index),
+            items[known],
+            self.times[known],
+            before[self.starts],
+            before[self.ends],
         )
 
     def fingerprint(self) -> str:
@@ -89,5 +94,7 @@ def leave_one_out(histories: Histories, max_users: int) -> Split:
     ends = histories.ends.copy()
     ends[users] -= 2
     return Split(
-        replace(histories, ends=ends), Cases(histories, users, ends[users]), Cases(histories, users, ends[users] + 1)
+        replace(histories, ends=ends),
+        Cases(histories, users, ends[users]),
+        Cases(histories, users, ends[users] + 1),
     )

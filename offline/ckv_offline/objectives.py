@@ -63,7 +63,9 @@ class SoftmaxLoss:
                 error[:, 0] = 0
                 gradients.hidden[rows].addmm_(error, vectors.candidates)
                 gradients.candidates.addmm_(error.T, vectors.hidden[rows])
-        carrier = torch.stack([x.flatten() @ g.flatten() for x, g in zip(vectors, gradients, strict=True)]).sum()
+        carrier = torch.stack(
+            [x.flatten() @ g.flatten() for x, g in zip(vectors, gradients, strict=True)]
+        ).sum()
         return (value + (carrier - carrier.detach())) / events
 
     def _draw(self) -> tuple[Tensor, Tensor]:
@@ -84,7 +86,9 @@ def _vectors(model: SequenceModel, batch: TrainingBatch, columns: Tensor, cache:
 
 
 def _probabilities(vectors: _Vectors, rows: slice, correction: Tensor, hits: Tensor) -> Tensor:
-    logits = torch.addmm(correction, vectors.hidden[rows], vectors.candidates.T).masked_fill_(hits, -torch.inf)
+    logits = torch.addmm(correction, vectors.hidden[rows], vectors.candidates.T).masked_fill_(
+        hits, -torch.inf
+    )
     logits[:, 0] = (vectors.hidden[rows] * vectors.targets[rows]).sum(1)
     return logits.softmax(1)
 
@@ -96,7 +100,9 @@ class Distillation:
     term keeps the two together, which straight-through gradients alone do not.
     """
 
-    def __init__(self, loss: SoftmaxLoss, teacher: SequenceModel, teacher_weight: float, commitment: float) -> None:
+    def __init__(
+        self, loss: SoftmaxLoss, teacher: SequenceModel, teacher_weight: float, commitment: float
+    ) -> None:
         self._loss, self._teacher = loss, teacher
         self._teacher_weight, self._commitment = teacher_weight, commitment
 

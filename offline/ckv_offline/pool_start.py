@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ckv_models.blocks import SASRecBlock
 from ckv_models.config import LayerCode
 from ckv_models.faiss_search import load_faiss
 from ckv_models.pool import PRIVATE_LIMIT, Pool, nearest
@@ -14,19 +13,20 @@ from ckv_offline.activations import LayerSample
 
 _ITERATIONS = 20
 _PRIVATE_HEADROOM = 1.2  # Private values drift in distillation; int8 has precision to spare.
-_RIDGE = 1e-2
 
 
 @torch.no_grad()
 def start_collective(
-    full: SequenceModel, codes: tuple[LayerCode, ...], samples: list[LayerSample], seed: int, dropout: float = 0.0
+    full: SequenceModel,
+    codes: tuple[LayerCode, ...],
+    samples: list[LayerSample],
+    seed: int,
+    dropout: float = 0.0,
 ) -> SequenceModel:
     """A copy of `full` whose keys and values go through pools fitted to `samples`."""
     model = SequenceModel(replace(full.config, codes=codes), dropout).eval()
     model.load_state_dict(full.state_dict(), strict=False)
     for block, sample in zip(model.blocks, samples, strict=True):
-        if isinstance(block, SASRecBlock):
-            sample = _rebase(block, sample)
         for pool, vectors in ((block.keys, sample.key), (block.values, sample.value)):
             assert isinstance(pool, Pool)
             fit_pool(pool, vectors, seed)
@@ -43,7 +43,9 @@ def fit_pool(pool: Pool, vectors: Tensor, seed: int) -> None:
         directions = torch.linalg.eigh(residual.T @ residual).eigenvectors.flip(1)[:, : pool.spec.private].T
         pool.encoder.copy_(directions)
         pool.basis.copy_(directions)
-        reach = (residual @ directions.T).abs().amax(0).clamp(min=0.05 * vectors.square().mean().sqrt() + 1e-6)
+        reach = (
+            (residual @ directions.T).abs().amax(0).clamp(min=0.05 * vectors.square().mean().sqrt() + 1e-6)
+        )
         pool.step.copy_(2 ** (reach * _PRIVATE_HEADROOM / PRIVATE_LIMIT).log2().ceil())
 
 
@@ -54,8 +56,6 @@ def _kmeans(vectors: Tensor, size: int, seed: int) -> Tensor:
     values, groups = fingerprints[order].unique(return_inverse=True)
     first = torch.full((len(values),), len(order)).scatter_reduce(0, groups, torch.arange(len(order)), "amin")
     distinct = vectors[order[first.sort().values]]
-    if len(vectors) <= size:
-        distinct = vectors
     if len(distinct) <= size:
         spare = vectors.new_zeros(size - len(distinct), vectors.shape[1])
         spare[:, 0] = 4 * vectors.norm(dim=1).max() + 1  # Out of reach, so that no vector sits on a tie.
@@ -65,28 +65,3 @@ def _kmeans(vectors: Tensor, size: int, seed: int) -> Tensor:
     )
     kmeans.train(vectors.numpy(), init_centroids=distinct[:size].numpy())
     return torch.from_numpy(kmeans.centroids)
-
-
-def _rebase(block: SASRecBlock, sample: LayerSample) -> LayerSample:
-    """Changes each head's basis so that distance between vectors measures harm to the model.
-
-    A key's error matters as the queries see it, and a value's as the output projection does. K → K·A
-    with Q → Q·A⁻¹ leaves every score unchanged, and likewise for V, so the nearest-row router can have
-    those metrics at no cost. HSTU applies SiLU after projecting, so it cannot.
-    """
-    heads, width = block.config.heads, block.config.width
-    to_key = _metric_root(sample.query, heads)
-    to_value = _metric_root(block.output.weight, heads)
-    change = torch.block_diag(to_key.inverse(), to_key, to_value)
-    block.projection.weight.copy_(change @ block.projection.weight)
-    block.projection.bias.copy_(change @ block.projection.bias)
-    block.output.weight.copy_(block.output.weight @ to_value.inverse())
-    return LayerSample(sample.query @ change[:width, :width], sample.key @ to_key, sample.value @ to_value)
-
-
-def _metric_root(rows: Tensor, heads: int) -> Tensor:
-    """The square root of each head's second moment, as one symmetric block-diagonal matrix."""
-    by_head = rows.double().unflatten(1, (heads, -1)).transpose(0, 1)
-    strengths, axes = torch.linalg.eigh(by_head.mT @ by_head)
-    strengths = strengths / (strengths.mean() + 1e-30) + _RIDGE
-    return torch.block_diag(*(axes * strengths.sqrt()[:, None]) @ axes.mT).float()

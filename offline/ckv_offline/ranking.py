@@ -32,7 +32,11 @@ def user_vectors(
         positions = ends[group, None] + np.arange(-lengths[group].max(), 0)
         valid = positions >= starts[group, None]
         positions = np.maximum(positions, starts[group, None])
-        arrays = histories.items[positions], ticks(histories.times[positions]), ticks(request_times[group, None])
+        arrays = (
+            histories.items[positions],
+            ticks(histories.times[positions]),
+            ticks(request_times[group, None]),
+        )
         items, times, asked = (torch.from_numpy(array).to(device) for array in arrays)
         output = model(items, times, asked, valid=torch.from_numpy(valid).to(device), outputs=1)
         vectors[torch.from_numpy(group)] = output[:, 0]
@@ -50,7 +54,10 @@ def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool, context:
 
 def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Tensor:
     return torch.cat(
-        [_ranks(popularity.repeat(part.stop - part.start, 1), cases, part, include_seen) for part in _parts(cases)]
+        [
+            _ranks(popularity.repeat(part.stop - part.start, 1), cases, part, include_seen)
+            for part in _parts(cases)
+        ]
     )
 
 

@@ -9,7 +9,15 @@ from typing import Any, get_args, get_type_hints
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
 
-_MAY_BE_ZERO = {"seed", "dropout", "distill_dropout", "weight_decay", "distill_epochs", "teacher_weight", "commitment"}
+_MAY_BE_ZERO = {
+    "seed",
+    "dropout",
+    "distill_dropout",
+    "weight_decay",
+    "distill_epochs",
+    "teacher_weight",
+    "commitment",
+}
 _BELOW_ONE = {"dropout", "distill_dropout"}
 _AT_MOST_ONE = {"teacher_weight", "budget"}
 
@@ -75,7 +83,9 @@ class Settings:
         codes = codes * config.layers if len(codes) == 1 else codes
         share = sum(code.nbytes for code in codes) / config.full_kv_bytes_per_event
         if self.budget is not None and share > self.budget:
-            raise InputError(f"these codes take {share:.5g} of the full cache, over the budget of {self.budget:g}")
+            raise InputError(
+                f"these codes take {share:.5g} of the full cache, over the budget of {self.budget:g}"
+            )
         return codes
 
 
@@ -85,6 +95,8 @@ def _check(name: str, value: Any, types: tuple[type, ...]) -> None:
     if type(value) not in (int, float):
         return
     if not math.isfinite(value) or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
-        raise InputError(f"{name} must be {'zero or more' if name in _MAY_BE_ZERO else 'above zero'}, not {value}")
+        raise InputError(
+            f"{name} must be {'zero or more' if name in _MAY_BE_ZERO else 'above zero'}, not {value}"
+        )
     if (name in _BELOW_ONE and value >= 1) or (name in _AT_MOST_ONE and value > 1):
         raise InputError(f"{name} must be {'below' if name in _BELOW_ONE else 'at most'} 1, not {value}")

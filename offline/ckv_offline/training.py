@@ -57,7 +57,10 @@ def train_full(
         learning_rate=settings.learning_rate,
         include_seen=include_seen,
     )
-    fitting.run(settings.epochs, checkpoints and checkpoints.phase("train", job_identity(histories, settings)))
+    fitting.run(
+        settings.epochs,
+        checkpoints.phase("train", job_identity(histories, settings)) if checkpoints else None,
+    )
     record = {
         "events": histories.fingerprint(),
         "holdout_users": settings.holdout_users,

@@ -29,7 +29,9 @@ CREATE TABLE events (
 ) STRICT, WITHOUT ROWID;
 CREATE UNIQUE INDEX events_by_id ON events (user, event_id);
 CREATE INDEX events_by_time ON events (user, time, seq);
-CREATE TABLE tombstones (hash BLOB PRIMARY KEY, time INTEGER NOT NULL, seq INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE tombstones (
+    hash BLOB PRIMARY KEY, time INTEGER NOT NULL, seq INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
 """
 
 

@@ -109,7 +109,9 @@ class SqliteStore:
             items = {action.item_id for action in actions}
             if len(actions) == count:
                 query = f"SELECT DISTINCT item_id, event_type FROM events WHERE user = {_USER}"
-                items.update(item for item, kind in connection.execute(query, (user_id,)) if counts(item, kind))
+                items.update(
+                    item for item, kind in connection.execute(query, (user_id,)) if counts(item, kind)
+                )
         return Tail(head, actions[::-1], list(items))
 
     def delete_user(self, user_id: str) -> bool:

@@ -25,7 +25,9 @@ def layer_norm(x: Any, gain: Any, shift: Any, epsilon: float) -> Any:
 
 
 @jit
-def route(codes: Any, slots: Any, column: int, index_bytes: int, scores: Any, rows: Any, residual: Any) -> None:
+def route(
+    codes: Any, slots: Any, column: int, index_bytes: int, scores: Any, rows: Any, residual: Any
+) -> None:
     """Writes each best-scoring pool index at `column` of its slot's code, and subtracts that pool row."""
     for n in range(len(slots)):
         best, peak = 0, scores[n, 0]
@@ -47,7 +49,9 @@ def quantise(codes: Any, slots: Any, residual: Any, encoder: Any, step: Any, lim
             amount = np.float32(0)
             for i in range(encoder.shape[1]):
                 amount += residual[n, i] * encoder[value, i]
-            codes[slots[n], column + value] = np.int64(np.rint(min(max(amount / step[value], -limit), limit))) & 255
+            codes[slots[n], column + value] = (
+                np.int64(np.rint(min(max(amount / step[value], -limit), limit))) & 255
+            )
 
 
 @jit
@@ -60,12 +64,20 @@ def store_half(arena: Any, slots: Any, vectors: Any, lanes: Any) -> None:
 
 @jit
 def gap_bias(
-    times: Any, pages: Any, start: Any, length: Any, page_size: int, window: int, now: Any, edges: Any, bias: Any
+    times: Any,
+    pages: Any,
+    start: Any,
+    length: Any,
+    page_size: int,
+    window: int,
+    now: Any,
+    edges: Any,
+    bias: Any,
 ) -> Any:
     """[queries, window] time biases. Times only rise along a span, so its buckets only fall."""
     out = np.zeros((len(start), window), np.float32)
     for query in range(len(start)):
-        page, offset = divmod(np.int64(start[query]), page_size)
+        page, offset = divmod(int(start[query]), page_size)
         bucket = len(edges)
         for t in range(window - length[query], window):
             gap = np.int64(now[query]) - at(times, np.int64(pages[query, page]) * page_size + offset)

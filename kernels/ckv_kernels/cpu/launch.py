@@ -37,7 +37,9 @@ def expand(arena: Tensor, slots: Tensor, book: Codebook) -> Tensor:
     rows = book.rows.numpy()
     out = np.empty((len(slots), rows.shape[1]), np.float32)
     slots = slots.contiguous()
-    codes.expand(out, arena.numpy(), slots.numpy(), rows, spec_tuple(book.spec), lanes_dividing(rows.shape[1]))
+    codes.expand(
+        out, arena.numpy(), slots.numpy(), rows, spec_tuple(book.spec), lanes_dividing(rows.shape[1])
+    )
     return torch.from_numpy(out)
 
 

@@ -46,7 +46,12 @@ def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int, scratch: 
 @jit
 def _eight_rows(x: Any, first: int, stride: int, last: int, weights: Any, panel: int, bias: Any) -> Any:
     """Rows past `last` repeat it, and the caller drops them."""
-    x0, x1, x2, x3 = first, min(first + stride, last), min(first + 2 * stride, last), min(first + 3 * stride, last)
+    x0, x1, x2, x3 = (
+        first,
+        min(first + stride, last),
+        min(first + 2 * stride, last),
+        min(first + 3 * stride, last),
+    )
     x4, x5 = min(first + 4 * stride, last), min(first + 5 * stride, last)
     x6, x7 = min(first + 6 * stride, last), min(first + 7 * stride, last)
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = bias
@@ -99,7 +104,9 @@ def _product(out: Any, x: Any, weights: Any, bias: Any, mode: int) -> None:
                         _finish(out, target, columns - column, sums, mode, scratch)
                         row += 1
                         continue
-                    tile = _eight_rows(x, first, x_stride, x_start + (end - 1) * x_stride, weights, panel, start)
+                    tile = _eight_rows(
+                        x, first, x_stride, x_start + (end - 1) * x_stride, weights, panel, start
+                    )
                     for i in range(min(8, end - row)):
                         _finish(out, target + i * out_stride, columns - column, tile[i], mode, scratch)
                     row += 8

@@ -44,7 +44,9 @@ def _bias(
 
 
 @triton.jit
-def _activate(score: tl.tensor, mask: tl.tensor, peak: tl.tensor, total: tl.tensor, SOFTMAX: tl.constexpr) -> tuple:
+def _activate(
+    score: tl.tensor, mask: tl.tensor, peak: tl.tensor, total: tl.tensor, SOFTMAX: tl.constexpr
+) -> tuple:
     """A block's weights, the factor that corrects earlier blocks' sums, and the running peak and total."""
     if SOFTMAX:
         score = tl.where(mask, score, float("-inf"))
@@ -170,7 +172,10 @@ def attend_vectors(
         t = first + tl.arange(0, BLOCK)
         mask = t < length
         slot = _slots(pages + query * max_pages, start + t, mask, PAGE_SIZE)
-        offsets, held = slot[:, None] * (HEADS * HEAD_SIZE) + columns[None, :], mask[:, None] & in_head[None, :]
+        offsets, held = (
+            slot[:, None] * (HEADS * HEAD_SIZE) + columns[None, :],
+            mask[:, None] & in_head[None, :],
+        )
         score = _bias(lag_bias, event_bias, WINDOW - length + t, mask, HEADS, WINDOW, EVENT_BIAS)
         score += tl.sum(tl.load(keys + offsets, mask=held, other=0.0).to(tl.float32) * vector[None, :], 1)
         weight, rescale, peak, total = _activate(score, mask, peak, total, SOFTMAX)

@@ -24,17 +24,25 @@ def launch(kernel: Any, grid: tuple[int, ...], out: Tensor, *arguments: Any, **c
 
 
 def _spec_constants(spec: CodeSpec, prefix: str = "") -> dict[str, int]:
-    values = {"STAGES": spec.stages, "POOL": spec.pool_size, "INDEX_BYTES": spec.index_bytes, "PRIVATE": spec.private}
+    values = {
+        "STAGES": spec.stages,
+        "POOL": spec.pool_size,
+        "INDEX_BYTES": spec.index_bytes,
+        "PRIVATE": spec.private,
+    }
     return {prefix + name: value for name, value in values.items()}
 
 
-def _launch_attention(kernel: Any, *tensors: Tensor, spans: Spans, scoring: Scoring, **constants: int) -> Tensor:
+def _launch_attention(
+    kernel: Any, *tensors: Tensor, spans: Spans, scoring: Scoring, **constants: Any
+) -> Tensor:
     window, heads = scoring.lag_bias.shape
     event_bias = scoring.lag_bias if scoring.event_bias is None else scoring.event_bias
     return launch(
         kernel,
         (len(spans.start), heads),
-        *tensors,
+        tensors[0],
+        *tensors[1:],
         *(spans.pages, spans.start, spans.length, scoring.lag_bias, event_bias, spans.pages.shape[1]),
         HEADS=heads,
         WINDOW=window,

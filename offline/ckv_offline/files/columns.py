@@ -12,7 +12,11 @@ _USUAL_NAMES = {
     "type": ("eventtype", "event", "type", "action"),
 }
 # Files with no header, by their number of columns. Four is MovieLens: user, item, rating, time.
-_POSITIONS = {2: {"user": 0, "item": 1}, 3: {"user": 0, "item": 1, "time": 2}, 4: {"user": 0, "item": 1, "time": 3}}
+_POSITIONS = {
+    2: {"user": 0, "item": 1},
+    3: {"user": 0, "item": 1, "time": 2},
+    4: {"user": 0, "item": 1, "time": 3},
+}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ class EventFile:
     def __init__(self, connection: duckdb.DuckDBPyConnection, path: Path, options: ReadOptions) -> None:
         self._connection = connection
         chosen = choose_columns(open_table(connection, path), options)
-        text = {role: "trim(CAST(\"{}\" AS VARCHAR))".format(name.replace('"', '""')) for role, name in chosen.items()}
+        text = {
+            role: 'trim(CAST("{}" AS VARCHAR))'.format(name.replace('"', '""'))
+            for role, name in chosen.items()
+        }
         time = text.get("time", "NULL::VARCHAR")
         number = f"TRY_CAST({time} AS DOUBLE)"
         connection.execute(

@@ -1,0 +1,3 @@
+from ckv.main import main
+
+main()

@@ -1,0 +1,67 @@
+"""What the commands that make bundles share."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ckv import options
+from ckv.options import PATH, report
+from ckv_offline.files.columns import ReadOptions
+
+if TYPE_CHECKING:
+    from ckv_models.bundle import Bundle
+    from ckv_offline.histories import Histories
+
+log = logging.getLogger(__name__)
+
+fitting_options = options.stacked(
+    click.option("--out", type=PATH, required=True, help="The bundle directory to write."),
+    click.option("--code", type=click.Choice(["default", "paper"]), help="How the 4 bytes are spent."),
+    click.option("--budget", type=float, help="A ceiling on code bytes, as a share of fp16 K and V."),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--config", type=PATH, help="A TOML file of settings. Flags override it."),
+    options.device,
+    options.threads,
+    options.reading,
+    options.as_json,
+)
+
+
+def read_log(events: Path, reading: ReadOptions) -> "Histories":
+    from ckv_offline.files.event_file import read_histories
+
+    histories = read_histories(events, reading)
+    users, items = len(histories.user_ids), len(histories.item_ids)
+    log.info(f"read {len(histories.items):,} events of {users:,} users and {items:,} items")
+    return histories
+
+
+def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
+    from ckv_server.engine.footprint import footprint
+
+    config, sizes = bundle.config, footprint(bundle.model)
+    ratio = config.kv_bytes_per_event / config.full_kv_bytes_per_event
+    result = {
+        "model_version": bundle.version,
+        "kv": "collective" if config.codes else "full",
+        "kv_bytes_per_event": config.kv_bytes_per_event,
+        "full_kv_bytes_per_event": config.full_kv_bytes_per_event,
+        "kv_ratio": ratio,
+        **asdict(sizes),
+        "model": asdict(config),
+        "rules": asdict(bundle.rules),
+        "training": bundle.training,
+    }
+    text = f"""\
+{path}: model {bundle.version}
+  {config.kind}, width {config.width}, {config.layers} layers, {config.heads} heads, window {config.window}, \
+{config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
+  cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \
+that fp16 K and V take
+  all in: {sizes.resident_bytes_per_user:,} bytes for a user with a full window, \
+{sizes.resident_bytes_per_user / sizes.full_kv_bytes_per_user:.2%} of their fp16 K and V, \
+and {sizes.pool_bytes:,} bytes of pools that all users share"""
+    report(result, text, as_json)

@@ -1,0 +1,76 @@
+"""What the benchmarks share: shapes, fair timing, and a record of the machine."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckv_models.config import ModelConfig, choose_codes
+
+SHAPES = {
+    "reference": ModelConfig(items=10_000, width=256, layers=4, heads=4, window=2048),
+    "default": ModelConfig(items=3706),
+}
+K = 100
+
+_ROUNDS = 7
+
+
+def collective(config: ModelConfig) -> ModelConfig:
+    return replace(config, codes=choose_codes(config, "default"))
+
+
+def time_side_by_side(
+    contenders: Mapping[str, Callable[[], object]], per: int, seconds: float, device: torch.device
+) -> dict[str, dict[str, float]]:
+    """Microseconds for each of a call's `per` requests: the median, and the quartiles.
+
+    Contenders take turns for about `seconds` each in all, so that a noisy spell hits them alike.
+    """
+
+    def timed(call: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - began
+
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for call in contenders.values():  # Compilation, and first touches of memory.
+        timed(call)
+    for _ in range(_ROUNDS):
+        for name, call in contenders.items():
+            spent = 0.0
+            while spent < seconds / _ROUNDS:
+                samples[name].append(timed(call))
+                spent += samples[name][-1]
+    keys = ("p25_us", "median_us", "p75_us")
+    return {
+        name: {key: value * 1e6 / per for key, value in zip(keys, statistics.quantiles(times), strict=True)}
+        for name, times in samples.items()
+    }
+
+
+def speedup(timings: dict[str, dict[str, float]], *baselines: str) -> float:
+    """Ours against the fastest of the baselines."""
+    return min(timings[name]["median_us"] for name in baselines) / timings["collective"]["median_us"]
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.machine(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "numba": version("numba"),
+    }

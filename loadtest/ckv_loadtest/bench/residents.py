@@ -1,0 +1,76 @@
+"""An engine filled with synthetic users whose windows are full."""
+
+from array import array
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckv_kernels.problems import random_codes
+from ckv_loadtest.bench.harness import K
+from ckv_models.config import ModelConfig
+from ckv_models.synthetic import random_bundle
+from ckv_server.engine.arena import Records
+from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.footprint import footprint
+from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.retrieval import Filter, Ranking
+from ckv_server.engine.state import SPARE_EVENTS, Snapshot
+
+_MINUTE = 60_000_000
+_HEAD = 0
+
+
+def synthetic_snapshot(config: ModelConfig, generator: torch.Generator) -> Snapshot:
+    """Random codes or vectors, and random seen items: attention costs the same whatever they hold."""
+    events = config.window - 1 + SPARE_EVENTS
+    records = Records.empty(config, events, torch.device("cpu"))
+    for layer, (keys, values) in enumerate(zip(records.keys, records.values, strict=True)):
+        if config.codes:
+            keys.copy_(random_codes(config.codes[layer].keys, events, generator))
+            values.copy_(random_codes(config.codes[layer].values, events, generator))
+        else:
+            keys.copy_(torch.randn(keys.shape, generator=generator))
+            values.copy_(keys.flip(0))
+    if records.times is not None:
+        records.times.copy_(torch.arange(events) * 60 - 2**31)
+    items = torch.randint(config.items, (config.window,), generator=generator).tolist()
+    recent = list(
+        zip(range((events - SPARE_EVENTS - 1) * _MINUTE, events * _MINUTE, _MINUTE), items, strict=False)
+    )
+    return Snapshot(_HEAD, records, recent, array("i", sorted(set(items))))
+
+
+class Residents:
+    """Each request is for the next user in turn, adds a new event, and returns the top 100 unseen items."""
+
+    def __init__(self, config: ModelConfig, users: int, **options: Any) -> None:
+        bundle, generator = random_bundle(config), torch.Generator().manual_seed(0)
+        sizes = footprint(bundle.model)
+        room = sizes.pool_bytes + (users + 2) * (2 * sizes.resident_bytes_per_user + 4 * config.items)
+        self.engine = Engine(bundle, EngineOptions(room, **options))
+        self._users, self._turns, self._rng = users, count(), np.random.default_rng(0)
+        self._now = (config.window + SPARE_EVENTS) * _MINUTE
+        # Requests filter what each user had seen at the start, so that a long run does not use up the items.
+        self._filters = []
+        for user in range(users):
+            snapshot = synthetic_snapshot(config, generator)
+            self.engine.advance([Update(str(user), snapshot, (), _HEAD, self._now)])
+            self._filters.append(Filter(K, np.array(snapshot.seen, np.int32)))
+
+    def encode(self, batch: int) -> tuple[torch.Tensor, list[Filter]]:
+        self._now += _MINUTE
+        users = [next(self._turns) % self._users for _ in range(batch)]
+        items = self._rng.integers(self.engine.config.items, size=batch).tolist()
+        updates = [
+            Update(str(user), _HEAD, [(self._now, item)], _HEAD, self._now)
+            for user, item in zip(users, items, strict=True)
+        ]
+        vectors, _ = self.engine.advance(updates)
+        if len(vectors) != batch:
+            raise RuntimeError("a benchmark user was not resident")
+        return vectors, [self._filters[user] for user in users]
+
+    def request(self, batch: int) -> list[Ranking]:
+        return self.engine.search.search(*self.encode(batch))

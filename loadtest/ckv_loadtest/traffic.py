@@ -1,0 +1,57 @@
+"""The load test's users: copies of real histories under reserved ids."""
+
+import secrets
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckv_offline.histories import Histories
+from ckv_store.events import RESERVED_PREFIX
+from collectivekv.v1 import recommender_pb2 as pb
+
+MAX_HISTORY = 10_000  # A longer one is cut to its newest events.
+
+
+class Traffic:
+    """Each user starts with a random real user's history, and each request adds one event to it."""
+
+    def __init__(self, histories: Histories, users: int, k: int, seed: int) -> None:
+        self._histories, self._k = histories, k
+        self._rng = np.random.default_rng(seed)
+        self.prefix = f"{RESERVED_PREFIX}{secrets.token_hex(4)}/"
+        self.user_ids = [f"{self.prefix}{user}" for user in range(users)]
+        real = len(histories.user_ids)
+        self._models = self._rng.choice(real, users, replace=users > real)
+
+    def histories(self, batch_size: int) -> Iterator[pb.IngestRequest]:
+        histories, request = self._histories, pb.IngestRequest()
+        for user_id, model in zip(self.user_ids, self._models, strict=True):
+            part = slice(
+                max(histories.starts[model], histories.ends[model] - MAX_HISTORY), histories.ends[model]
+            )
+            for item, time in zip(
+                histories.items[part].tolist(), histories.times[part].tolist(), strict=True
+            ):
+                event = request.events.add(user_id=user_id, item_id=histories.item_ids[item])
+                if time:
+                    event.time.FromMicroseconds(time)
+                if len(request.events) == batch_size:
+                    yield request
+                    request = pb.IngestRequest()
+        if request.events:
+            yield request
+
+    def requests(self) -> Iterator[pb.RecommendRequest]:
+        """Endless. Users are drawn evenly, and items as often as the log has them."""
+        histories = self._histories
+        while True:
+            users = self._rng.integers(len(self.user_ids), size=256)
+            items = histories.items[self._rng.integers(len(histories.items), size=256)]
+            for user, item in zip(users.tolist(), items.tolist(), strict=True):
+                event = pb.Event(item_id=histories.item_ids[item], event_id=secrets.token_hex(8))
+                yield pb.RecommendRequest(user_id=self.user_ids[user], k=self._k, events=[event])
+
+    def gaps(self, rate: float) -> Iterator[float]:
+        """Endless seconds between Poisson arrivals."""
+        while True:
+            yield from self._rng.exponential(1 / rate, 1024).tolist()

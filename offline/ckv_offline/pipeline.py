@@ -1,0 +1,53 @@
+"""From histories to a saved bundle, resuming where an earlier run stopped."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ckv_models.bundle import Bundle, check_destination
+from ckv_models.devices import keep_freed_memory
+from ckv_models.errors import InputError
+from ckv_offline.checkpoint import Checkpoints
+from ckv_offline.compression import compress
+from ckv_offline.histories import Histories
+from ckv_offline.settings import Settings
+from ckv_offline.training import train_full
+
+
+def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
+    """Finds what would otherwise fail only after training."""
+    config = settings.model_config(items=1)
+    if settings.kv == "collective":
+        replace(config, codes=settings.layer_codes(config))
+    destination = check_destination(out)
+    if keep_full:
+        other = check_destination(keep_full)
+        if other.is_relative_to(destination) or destination.is_relative_to(other):
+            raise InputError("--keep-full and --out must be separate directories")
+
+
+def train_bundle(
+    histories: Histories, settings: Settings, device: torch.device, out: Path, keep_full: Path | None = None
+) -> Bundle:
+    keep_freed_memory()
+    checkpoints = Checkpoints(out)
+    bundle = train_full(histories, settings, device, checkpoints)
+    if keep_full:
+        bundle.save(keep_full)
+    if settings.kv == "collective":
+        bundle = compress(bundle, histories, settings, device, checkpoints)
+    bundle.save(out)
+    checkpoints.remove()
+    return bundle
+
+
+def compress_bundle(
+    full: Bundle, histories: Histories, settings: Settings, device: torch.device, out: Path
+) -> Bundle:
+    keep_freed_memory()
+    checkpoints = Checkpoints(out)
+    bundle = compress(full, histories, settings, device, checkpoints)
+    bundle.save(out)
+    checkpoints.remove()
+    return bundle
