@@ -7,6 +7,7 @@ import click
 
 from ckv import options
 from ckv.bundles import describe_bundle, fitting_options, read_log
+from ckv.ingest import ingest
 from ckv.options import PATH, report, table
 from ckv_offline.files.columns import ReadOptions
 
@@ -84,4 +85,4 @@ def inspect(bundle: Path, as_json: bool) -> None:
     describe_bundle(Bundle.load(bundle), bundle, as_json)
 
 
-COMMANDS = (train, evaluate, inspect)
+COMMANDS = (ingest, train, evaluate, inspect)

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import click
 
-from ckv_offline.files.columns import ReadOptions
+from ckv.reading import reading as reading
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -111,16 +111,3 @@ def _click_type(field: dataclasses.Field, hint: Any) -> Any:
     if field.name == "cache_bytes":
         return ByteSize()
     return click.IntRange(field.metadata["least"], field.metadata["most"]) if hint is int else hint
-
-
-reading = gathered(
-    ReadOptions,
-    "reading",
-    click.option("--user-col", help="The user column's name, or its position from 1."),
-    click.option("--item-col", help="The item column."),
-    click.option("--time-col", help="The time column. Without one, row order is time order."),
-    click.option("--type-col", help="The event type column."),
-    click.option(
-        "--event-id-col", help="The event id column. Without one, ids derive from the other columns."
-    ),
-)

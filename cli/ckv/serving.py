@@ -1,7 +1,5 @@
-"""Commands that fill a store, serve it, and call the server."""
+"""Commands that serve a store and call the server."""
 
-from collections import Counter
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,41 +7,7 @@ import click
 
 from ckv import options
 from ckv.options import PATH, report, table
-from ckv_offline.files.columns import ReadOptions
 from ckv_server.settings import ServerSettings
-
-_INGEST_BATCH = 5000  # Small enough that a running server's writes wait only briefly for each commit.
-
-
-@click.command()
-@click.argument("events", type=PATH)
-@options.store
-@options.reading
-@options.as_json
-def ingest(events: Path, store: str, reading: ReadOptions, as_json: bool) -> None:
-    """Load users' histories into a store. Loading an event again adds nothing."""
-    from tqdm import tqdm
-
-    from ckv_offline.files.event_file import read_events
-    from ckv_store.base import open_store
-    from ckv_store.events import Status
-
-    counts: Counter[Status] = Counter()
-    with (
-        read_events(events, reading) as file,
-        closing(open_store(store)) as opened,
-        tqdm(desc="ingest", unit=" events", leave=False, disable=None) as progress,
-    ):
-        for batch in file.events(_INGEST_BATCH):
-            counts.update(outcome.status for outcome in opened.append(batch).outcomes)
-            progress.update(len(batch))
-    result = {
-        "accepted": counts[Status.ACCEPTED],
-        "duplicates": counts[Status.DUPLICATE],
-        "conflicts": counts[Status.CONFLICT],
-        "erased": counts[Status.ERASED],
-    }
-    report(result, ", ".join(f"{count:,} {name}" for name, count in result.items()), as_json)
 
 
 @click.command()
@@ -84,4 +48,4 @@ def recommend(user: str, k: int, target: str, as_json: bool) -> None:
     report(result, f"From {source} (version {reply.model_version}):\n{table(rows)}", as_json)
 
 
-COMMANDS = (ingest, serve, recommend)
+COMMANDS = (serve, recommend)
