@@ -15,7 +15,8 @@ from ckv_offline.objectives import Distillation, SoftmaxLoss
 from ckv_offline.pool_start import start_collective
 from ckv_offline.ranking import metrics, model_ranks
 from ckv_offline.settings import Settings
-from ckv_offline.training import job_identity, split_for_training
+from ckv_offline.splits import split_of
+from ckv_offline.training import job_identity
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,7 @@ def compress(
     if full.config.codes is not None:
         raise InputError("this bundle is already compressed; compress one trained with --kv full")
     codes = settings.layer_codes(full.config)
-    holdout_users = full.training.get("holdout_users", settings.holdout_users)
-    split = split_for_training(histories.known_to(full.item_index), holdout_users)
+    split = split_of(full, histories)
     teacher = full.model.to(device).eval()
     full_validation = metrics(model_ranks(teacher, split.validation, full.rules.include_seen))
 

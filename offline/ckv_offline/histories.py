@@ -36,6 +36,13 @@ class Histories:
         pairs = np.sort(users * len(self.item_ids) + self.items[self.positions()])
         return float((pairs[1:] == pairs[:-1]).sum() / max(1, len(pairs)))
 
+    def until(self, time: int | None) -> "Histories":
+        """Without the events after `time`. Positions in `items` stay as they are."""
+        if time is None:
+            return self
+        kept = np.concatenate(([0], np.cumsum(self.times <= time)))
+        return replace(self, ends=self.starts + kept[self.ends] - kept[self.starts])
+
     def known_to(self, item_index: dict[str, int]) -> "Histories":
         """The same histories in a model's item numbering, without the events it does not know."""
         numbering = np.array([item_index.get(item, -1) for item in self.item_ids], dtype=np.int32)
@@ -81,16 +88,20 @@ class Split:
     test: Cases
 
 
+def sample_users(histories: Histories, users: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """A hash of the id picks them, so that training and evaluation agree without storing any id."""
+    if len(users) <= count:
+        return users
+    keys = [hashlib.blake2b(histories.user_ids[user].encode(), digest_size=8).digest() for user in users]
+    return np.sort(users[np.argsort(np.frombuffer(b"".join(keys), dtype=">u8"))[:count]])
+
+
 def leave_one_out(histories: Histories, max_users: int) -> Split:
     """Each held-out user's last event is a test case, and the one before it a validation case.
 
-    Users with fewer than three events, and those past `max_users`, train on everything. A hash of the
-    id picks the users, so that training and evaluation agree on them without storing any id.
+    Users with fewer than three events, and those past `max_users`, train on everything.
     """
-    users = np.flatnonzero(histories.lengths >= 3)
-    if len(users) > max_users:
-        keys = [hashlib.blake2b(histories.user_ids[user].encode(), digest_size=8).digest() for user in users]
-        users = np.sort(users[np.argsort(np.frombuffer(b"".join(keys), dtype=">u8"))[:max_users]])
+    users = sample_users(histories, np.flatnonzero(histories.lengths >= 3), max_users)
     ends = histories.ends.copy()
     ends[users] -= 2
     return Split(

@@ -8,27 +8,21 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_models.clock import buckets_to_cover
-from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD, Rules
 from ckv_models.sequence import SequenceModel
 from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.fitting import Fitting
-from ckv_offline.histories import Histories, Split, leave_one_out
+from ckv_offline.histories import Histories, Split
 from ckv_offline.objectives import SoftmaxLoss
 from ckv_offline.settings import Settings
+from ckv_offline.splits import Holdout
 
 # A checkpoint outlives a change to these, so that a stopped run can be given more or fewer epochs.
 _STOPPING = ("epochs", "distill_epochs", "patience")
 
 
 def split_for_training(histories: Histories, holdout_users: int) -> Split:
-    split = leave_one_out(histories, holdout_users)
-    if not len(split.validation) or split.train.lengths.max() < 2:
-        raise InputError(
-            "the log is too small to train on: each user's last two events are held out, "
-            "so it needs users with at least four events"
-        )
-    return split
+    return Holdout(users=holdout_users).apply(histories)
 
 
 def job_identity(histories: Histories, settings: Settings) -> dict[str, Any]:
