@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import click
 
 from ckv.reading import reading as reading
+from collectivekv._channel import Endpoint
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -95,6 +96,7 @@ def from_settings(settings: type, argument: str) -> Decorator:
         click.option(
             "--" + field.name.replace("_", "-"),
             type=_click_type(field, hints[field.name]),
+            is_flag=hints[field.name] is bool or None,
             default=field.default,
             envvar=f"CKV_{field.name.upper()}",
             show_default=True,
@@ -108,6 +110,28 @@ def from_settings(settings: type, argument: str) -> Decorator:
 def _click_type(field: dataclasses.Field, hint: Any) -> Any:
     if get_origin(hint) is Literal:
         return click.Choice(get_args(hint))
-    if field.name == "cache_bytes":
+    if field.metadata.get("size") or field.name == "cache_bytes":
         return ByteSize()
+    if hint == Path | None:
+        return PATH
     return click.IntRange(field.metadata["least"], field.metadata["most"]) if hint is int else hint
+
+
+def _client_option(flag: str, envvar: str, help: str, **settings: Any) -> Decorator:
+    return click.option(flag, envvar=envvar, show_envvar=True, help=help, **settings)
+
+
+_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+endpoint = gathered(
+    Endpoint,
+    "endpoint",
+    target,
+    _client_option("--token", "CKV_TOKEN", "The server's app or admin token."),
+    _client_option("--tls", "CKV_TLS", "Use TLS. Naming any TLS file does too.", is_flag=True),
+    _client_option("--tls-ca", "CKV_TLS_CA", "Who signed the server's certificate, in PEM.", type=_PEM),
+    # Not CKV_TLS_CERT and CKV_TLS_KEY, which are the server's.
+    _client_option("--tls-cert", "CKV_CLIENT_CERT", "This client's certificate, for mutual TLS.", type=_PEM),
+    _client_option("--tls-key", "CKV_CLIENT_KEY", "That certificate's private key.", type=_PEM),
+)
+"""Passes the command an `Endpoint`, for `open_channel(endpoint)` or `Client(**vars(endpoint))`."""

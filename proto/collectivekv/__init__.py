@@ -1,23 +1,35 @@
 """The Python client for CollectiveKV. These names, and the stubs in `collectivekv.v1`, are the public API."""
 
+from collectivekv._async_client import AsyncClient
 from collectivekv._client import Client
 from collectivekv._types import (
     ClientError,
     Event,
     EventOutcome,
+    HistoryPage,
     IngestResult,
+    Item,
+    ItemUpdate,
+    ModelStatus,
     Recommendations,
     RecommendRequest,
     ScoredItem,
+    TagFilter,
 )
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "ClientError",
     "Event",
     "EventOutcome",
+    "HistoryPage",
     "IngestResult",
+    "Item",
+    "ItemUpdate",
+    "ModelStatus",
     "RecommendRequest",
     "Recommendations",
     "ScoredItem",
+    "TagFilter",
 ]

@@ -1,80 +1,63 @@
 """The blocking client."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import datetime
-from typing import Self
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Concatenate, ParamSpec, Self
 
 import grpc
 
-from collectivekv import _messages
-from collectivekv._types import ClientError, Event, IngestResult, Recommendations, RecommendRequest
-from collectivekv.v1 import recommender_pb2 as pb
-from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
+from collectivekv import _calls, _messages
+from collectivekv._base import BaseClient, client_error, describe
+from collectivekv._calls import Call, Result
+from collectivekv._types import ClientError, Recommendations, RecommendRequest
+
+Arguments = ParamSpec("Arguments")
 
 
-class Client:
+def _method(build: Callable[Arguments, Call[Result]]) -> Callable[Concatenate["Client", Arguments], Result]:
+    def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        call = build(*args, **kwargs)
+        send, attempts = self._methods[call.method], self._attempts(call)
+        while True:
+            try:
+                return call.convert(send(call.message, timeout=attempts.remaining, metadata=self._metadata))
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+
+    describe(method, build)
+    return method
+
+
+class Client(BaseClient):
     """A connection to a server. Threads may share it. Failed calls raise `ClientError`."""
 
-    def __init__(self, target: str = "127.0.0.1:50051", *, timeout: float = 10.0) -> None:
-        """`timeout` is each call's deadline, in seconds. Streams have none."""
-        self._timeout = timeout
-        self._channel = grpc.insecure_channel(target)
-        self._stub = RecommenderServiceStub(self._channel)
+    _AIO = False
 
-    def ingest(self, events: Iterable[Event]) -> IngestResult:
-        request = pb.IngestRequest(events=_messages.event_messages(events))
-        with self._errors():
-            return _messages.ingest_result(self._stub.Ingest(request, timeout=self._timeout))
-
-    def recommend(
-        self,
-        user_id: str = "",
-        k: int = 10,
-        *,
-        events: Sequence[Event] = (),
-        time: datetime | float | None = None,
-        include_seen: bool | None = None,
-        exclude_item_ids: Sequence[str] = (),
-        allow: Sequence[str] | None = None,
-    ) -> Recommendations:
-        """Stores `events`, then recommends. With no `user_id` they are a session, and are not stored."""
-        request = RecommendRequest(
-            user_id,
-            k,
-            events=events,
-            time=time,
-            include_seen=include_seen,
-            exclude_item_ids=exclude_item_ids,
-            allow=allow,
-        )
-        with self._errors():
-            reply = self._stub.Recommend(_messages.recommend_message(request), timeout=self._timeout)
-        return _messages.recommendations(reply)
-
-    def batch_recommend(self, requests: Iterable[RecommendRequest]) -> list[Recommendations | ClientError]:
-        """A result for each request, in order. One that fails is returned as its error, not raised."""
-        batch = pb.BatchRecommendRequest(requests=map(_messages.recommend_message, requests))
-        with self._errors():
-            replies = self._stub.BatchRecommend(batch, timeout=self._timeout).responses
-        return [_messages.result_or_error(reply) for reply in replies]
+    ingest = _method(_calls.ingest)
+    recommend = _method(_calls.recommend)
+    batch_recommend = _method(_calls.batch_recommend)
+    rank = _method(_calls.rank)
+    similar_items = _method(_calls.similar_items)
+    get_history = _method(_calls.get_history)
+    delete_user = _method(_calls.delete_user)
+    update_items = _method(_calls.update_items)
+    get_items = _method(_calls.get_items)
+    load_model = _method(_calls.load_model)
+    rollback_model = _method(_calls.rollback_model)
+    get_model = _method(_calls.get_model)
 
     def stream_recommend(
         self, requests: Iterable[RecommendRequest]
     ) -> Iterator[Recommendations | ClientError]:
         """Results as they are ready. Match them to requests by `request_id`."""
-        call = self._stub.StreamRecommend(map(_messages.recommend_message, requests))
+        messages = map(_messages.recommend_message, requests)
+        call = self._methods["StreamRecommend"](messages, metadata=self._metadata)
         try:
-            with self._errors():
-                yield from map(_messages.result_or_error, call)
+            yield from map(_messages.result_or_error, call)
+        except grpc.RpcError as error:
+            raise client_error(error) from None
         finally:
             call.cancel()
-
-    def delete_user(self, user_id: str) -> bool:
-        """Returns whether the user's bytes are gone from the store's files too, and not only deleted."""
-        with self._errors():
-            reply = self._stub.DeleteUser(pb.DeleteUserRequest(user_id=user_id), timeout=self._timeout)
-        return not reply.erasure_delayed
 
     def close(self) -> None:
         self._channel.close()
@@ -84,10 +67,3 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            raise ClientError(error.code(), error.details() or "") from None

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -12,10 +12,12 @@ from collectivekv._types import (
     ClientError,
     Event,
     EventOutcome,
+    HistoryPage,
     IngestResult,
     Recommendations,
     RecommendRequest,
     ScoredItem,
+    TagFilter,
 )
 from collectivekv.v1 import recommender_pb2 as pb
 
@@ -40,7 +42,7 @@ def timestamp(time: datetime | float | None) -> Timestamp | None:
 
 def id_list(ids: Sequence[str]) -> Sequence[str]:
     if isinstance(ids, str):
-        raise TypeError(f"expected a list of ids, not the string {ids!r}")
+        raise TypeError(f"expected a list, not the string {ids!r}")
     return ids
 
 
@@ -57,6 +59,16 @@ def event_messages(events: Iterable[Event]) -> list[pb.Event]:
     ]
 
 
+def filter_fields(
+    exclude_item_ids: Sequence[str], allow: Sequence[str] | None, tags: TagFilter | None
+) -> dict[str, Any]:
+    return {
+        "exclude_item_ids": id_list(exclude_item_ids),
+        "allow": None if allow is None else pb.AllowList(item_ids=id_list(allow)),
+        "tags": tags and pb.TagFilter(**{name: id_list(given) for name, given in vars(tags).items()}),
+    }
+
+
 def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
     return pb.RecommendRequest(
         user_id=request.user_id,
@@ -64,9 +76,8 @@ def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
         events=event_messages(request.events),
         time=timestamp(request.time),
         include_seen=request.include_seen,  # type: ignore[arg-type]
-        exclude_item_ids=id_list(request.exclude_item_ids),
-        allow=None if request.allow is None else pb.AllowList(item_ids=id_list(request.allow)),
         request_id=request.request_id,
+        **filter_fields(request.exclude_item_ids, request.allow, request.tags),
     )
 
 
@@ -80,9 +91,13 @@ def ingest_result(reply: pb.IngestResponse) -> IngestResult:
     )
 
 
+def scored_items(reply: pb.RecommendResponse | pb.SimilarItemsResponse) -> list[ScoredItem]:
+    return [ScoredItem(item.item_id, item.score, item.unscored) for item in reply.items]
+
+
 def recommendations(reply: pb.RecommendResponse) -> Recommendations:
     return Recommendations(
-        [ScoredItem(item.item_id, item.score) for item in reply.items],
+        scored_items(reply),
         "popular" if reply.source == pb.SOURCE_POPULAR else "model",
         reply.model_version,
         reply.request_id,
@@ -94,3 +109,17 @@ def result_or_error(reply: pb.RecommendResponse) -> Recommendations | ClientErro
     if reply.HasField("error"):
         return ClientError(_CODES[reply.error.code], reply.error.message, reply.request_id)
     return recommendations(reply)
+
+
+def history_page(reply: pb.GetHistoryResponse) -> HistoryPage:
+    events = [
+        Event(
+            user_id=event.user_id,
+            item_id=event.item_id,
+            time=event.time.ToDatetime(UTC),
+            event_id=event.event_id,
+            event_type=event.event_type,
+        )
+        for event in reply.events
+    ]
+    return HistoryPage(events, reply.next_page_token)

@@ -31,6 +31,15 @@ class Event:
     event_type: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TagFilter:
+    """An item passes if it meets every list that is not empty."""
+
+    any_of: Sequence[str] = ()
+    all_of: Sequence[str] = ()
+    none_of: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class RecommendRequest:
     """The arguments of `Client.recommend`, for batches and streams."""
@@ -43,6 +52,7 @@ class RecommendRequest:
     include_seen: bool | None = None
     exclude_item_ids: Sequence[str] = ()
     allow: Sequence[str] | None = None
+    tags: TagFilter | None = None
     request_id: str = ""
 
 
@@ -65,6 +75,7 @@ class IngestResult:
 class ScoredItem:
     item_id: str
     score: float
+    unscored: bool = False  # Only from `rank`: the model does not know the item, and `score` means nothing.
 
 
 @dataclass(frozen=True)
@@ -78,3 +89,33 @@ class Recommendations:
     @property
     def item_ids(self) -> list[str]:
         return [item.item_id for item in self.items]
+
+
+@dataclass(frozen=True)
+class HistoryPage:
+    events: list[Event]  # Oldest first. Their times are datetimes in UTC.
+    next_page_token: str  # Empty on the last page.
+
+
+@dataclass(frozen=True)
+class ItemUpdate:
+    """None keeps a field's value."""
+
+    item_id: str
+    _: KW_ONLY
+    tags: Sequence[str] | None = None
+    hidden: bool | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    item_id: str
+    tags: list[str]
+    hidden: bool
+    known: bool  # Whether the model being served can score it.
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    model_version: str
+    previous_model_version: str  # What a rollback would serve, or empty.

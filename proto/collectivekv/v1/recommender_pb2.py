@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!collectivekv/v1/recommender.proto\x12\x0f\x63ollectivekv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"y\n\x05\x45vent\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x0f\n\x07item_id\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x65vent_id\x18\x04 \x01(\t\x12\x12\n\nevent_type\x18\x05 \x01(\t\"N\n\x0c\x45ventOutcome\x12,\n\x06status\x18\x01 \x01(\x0e\x32\x1c.collectivekv.v1.EventStatus\x12\x10\n\x08\x65vent_id\x18\x02 \x01(\t\"7\n\rIngestRequest\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.collectivekv.v1.Event\"\x8a\x01\n\x0eIngestResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x05\x12\x12\n\nduplicates\x18\x02 \x01(\x05\x12/\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1d.collectivekv.v1.EventOutcome\x12\x11\n\tconflicts\x18\x04 \x01(\x05\x12\x0e\n\x06\x65rased\x18\x05 \x01(\x05\"\x1d\n\tAllowList\x12\x10\n\x08item_ids\x18\x01 \x03(\t\"\x85\x02\n\x10RecommendRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\t\n\x01k\x18\x02 \x01(\x05\x12&\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x16.collectivekv.v1.Event\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x0cinclude_seen\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10\x65xclude_item_ids\x18\x06 \x03(\t\x12)\n\x05\x61llow\x18\x07 \x01(\x0b\x32\x1a.collectivekv.v1.AllowList\x12\x12\n\nrequest_id\x18\x08 \x01(\tB\x0f\n\r_include_seen\",\n\nScoredItem\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x02\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xeb\x01\n\x11RecommendResponse\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.collectivekv.v1.ScoredItem\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\'\n\x06source\x18\x03 \x01(\x0e\x32\x17.collectivekv.v1.Source\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12/\n\x08outcomes\x18\x05 \x03(\x0b\x32\x1d.collectivekv.v1.EventOutcome\x12%\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x16.collectivekv.v1.Error\"L\n\x15\x42\x61tchRecommendRequest\x12\x33\n\x08requests\x18\x01 \x03(\x0b\x32!.collectivekv.v1.RecommendRequest\"O\n\x16\x42\x61tchRecommendResponse\x12\x35\n\tresponses\x18\x01 \x03(\x0b\x32\".collectivekv.v1.RecommendResponse\"$\n\x11\x44\x65leteUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\"-\n\x12\x44\x65leteUserResponse\x12\x17\n\x0f\x65rasure_delayed\x18\x01 \x01(\x08*\x96\x01\n\x0b\x45ventStatus\x12\x1c\n\x18\x45VENT_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45VENT_STATUS_ACCEPTED\x10\x01\x12\x1a\n\x16\x45VENT_STATUS_DUPLICATE\x10\x02\x12\x19\n\x15\x45VENT_STATUS_CONFLICT\x10\x03\x12\x17\n\x13\x45VENT_STATUS_ERASED\x10\x04*F\n\x06Source\x12\x16\n\x12SOURCE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSOURCE_MODEL\x10\x01\x12\x12\n\x0eSOURCE_POPULAR\x10\x02\x32\xcb\x03\n\x12RecommenderService\x12I\n\x06Ingest\x12\x1e.collectivekv.v1.IngestRequest\x1a\x1f.collectivekv.v1.IngestResponse\x12R\n\tRecommend\x12!.collectivekv.v1.RecommendRequest\x1a\".collectivekv.v1.RecommendResponse\x12\x61\n\x0e\x42\x61tchRecommend\x12&.collectivekv.v1.BatchRecommendRequest\x1a\'.collectivekv.v1.BatchRecommendResponse\x12\\\n\x0fStreamRecommend\x12!.collectivekv.v1.RecommendRequest\x1a\".collectivekv.v1.RecommendResponse(\x01\x30\x01\x12U\n\nDeleteUser\x12\".collectivekv.v1.DeleteUserRequest\x1a#.collectivekv.v1.DeleteUserResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!collectivekv/v1/recommender.proto\x12\x0f\x63ollectivekv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"y\n\x05\x45vent\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x0f\n\x07item_id\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x65vent_id\x18\x04 \x01(\t\x12\x12\n\nevent_type\x18\x05 \x01(\t\"N\n\x0c\x45ventOutcome\x12,\n\x06status\x18\x01 \x01(\x0e\x32\x1c.collectivekv.v1.EventStatus\x12\x10\n\x08\x65vent_id\x18\x02 \x01(\t\"7\n\rIngestRequest\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.collectivekv.v1.Event\"\x8a\x01\n\x0eIngestResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x05\x12\x12\n\nduplicates\x18\x02 \x01(\x05\x12/\n\x08outcomes\x18\x03 \x03(\x0b\x32\x1d.collectivekv.v1.EventOutcome\x12\x11\n\tconflicts\x18\x04 \x01(\x05\x12\x0e\n\x06\x65rased\x18\x05 \x01(\x05\"\x1d\n\tAllowList\x12\x10\n\x08item_ids\x18\x01 \x03(\t\"<\n\tTagFilter\x12\x0e\n\x06\x61ny_of\x18\x01 \x03(\t\x12\x0e\n\x06\x61ll_of\x18\x02 \x03(\t\x12\x0f\n\x07none_of\x18\x03 \x03(\t\"\xaf\x02\n\x10RecommendRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\t\n\x01k\x18\x02 \x01(\x05\x12&\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x16.collectivekv.v1.Event\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x0cinclude_seen\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10\x65xclude_item_ids\x18\x06 \x03(\t\x12)\n\x05\x61llow\x18\x07 \x01(\x0b\x32\x1a.collectivekv.v1.AllowList\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12(\n\x04tags\x18\t \x01(\x0b\x32\x1a.collectivekv.v1.TagFilterB\x0f\n\r_include_seen\"\xb1\x02\n\x0bRankRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x10\n\x08item_ids\x18\x02 \x03(\t\x12&\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x16.collectivekv.v1.Event\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x0cinclude_seen\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10\x65xclude_item_ids\x18\x06 \x03(\t\x12)\n\x05\x61llow\x18\x07 \x01(\x0b\x32\x1a.collectivekv.v1.AllowList\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12(\n\x04tags\x18\t \x01(\x0b\x32\x1a.collectivekv.v1.TagFilterB\x0f\n\r_include_seen\">\n\nScoredItem\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x02\x12\x10\n\x08unscored\x18\x03 \x01(\x08\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xeb\x01\n\x11RecommendResponse\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.collectivekv.v1.ScoredItem\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\'\n\x06source\x18\x03 \x01(\x0e\x32\x17.collectivekv.v1.Source\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12/\n\x08outcomes\x18\x05 \x03(\x0b\x32\x1d.collectivekv.v1.EventOutcome\x12%\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x16.collectivekv.v1.Error\"L\n\x15\x42\x61tchRecommendRequest\x12\x33\n\x08requests\x18\x01 \x03(\x0b\x32!.collectivekv.v1.RecommendRequest\"O\n\x16\x42\x61tchRecommendResponse\x12\x35\n\tresponses\x18\x01 \x03(\x0b\x32\".collectivekv.v1.RecommendResponse\"\xa0\x01\n\x13SimilarItemsRequest\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\t\n\x01k\x18\x02 \x01(\x05\x12\x18\n\x10\x65xclude_item_ids\x18\x03 \x03(\t\x12)\n\x05\x61llow\x18\x04 \x01(\x0b\x32\x1a.collectivekv.v1.AllowList\x12(\n\x04tags\x18\x05 \x01(\x0b\x32\x1a.collectivekv.v1.TagFilter\"Y\n\x14SimilarItemsResponse\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.collectivekv.v1.ScoredItem\x12\x15\n\rmodel_version\x18\x02 \x01(\t\"K\n\x11GetHistoryRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"U\n\x12GetHistoryResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.collectivekv.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x11\x44\x65leteUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\"-\n\x12\x44\x65leteUserResponse\x12\x17\n\x0f\x65rasure_delayed\x18\x01 \x01(\x08*\x96\x01\n\x0b\x45ventStatus\x12\x1c\n\x18\x45VENT_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45VENT_STATUS_ACCEPTED\x10\x01\x12\x1a\n\x16\x45VENT_STATUS_DUPLICATE\x10\x02\x12\x19\n\x15\x45VENT_STATUS_CONFLICT\x10\x03\x12\x17\n\x13\x45VENT_STATUS_ERASED\x10\x04*F\n\x06Source\x12\x16\n\x12SOURCE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSOURCE_MODEL\x10\x01\x12\x12\n\x0eSOURCE_POPULAR\x10\x02\x32\xc9\x05\n\x12RecommenderService\x12I\n\x06Ingest\x12\x1e.collectivekv.v1.IngestRequest\x1a\x1f.collectivekv.v1.IngestResponse\x12R\n\tRecommend\x12!.collectivekv.v1.RecommendRequest\x1a\".collectivekv.v1.RecommendResponse\x12\x61\n\x0e\x42\x61tchRecommend\x12&.collectivekv.v1.BatchRecommendRequest\x1a\'.collectivekv.v1.BatchRecommendResponse\x12\\\n\x0fStreamRecommend\x12!.collectivekv.v1.RecommendRequest\x1a\".collectivekv.v1.RecommendResponse(\x01\x30\x01\x12H\n\x04Rank\x12\x1c.collectivekv.v1.RankRequest\x1a\".collectivekv.v1.RecommendResponse\x12[\n\x0cSimilarItems\x12$.collectivekv.v1.SimilarItemsRequest\x1a%.collectivekv.v1.SimilarItemsResponse\x12U\n\nGetHistory\x12\".collectivekv.v1.GetHistoryRequest\x1a#.collectivekv.v1.GetHistoryResponse\x12U\n\nDeleteUser\x12\".collectivekv.v1.DeleteUserRequest\x1a#.collectivekv.v1.DeleteUserResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'collectivekv.v1.recommender_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVENTSTATUS']._serialized_start=1352
-  _globals['_EVENTSTATUS']._serialized_end=1502
-  _globals['_SOURCE']._serialized_start=1504
-  _globals['_SOURCE']._serialized_end=1574
+  _globals['_EVENTSTATUS']._serialized_start=2200
+  _globals['_EVENTSTATUS']._serialized_end=2350
+  _globals['_SOURCE']._serialized_start=2352
+  _globals['_SOURCE']._serialized_end=2422
   _globals['_EVENT']._serialized_start=87
   _globals['_EVENT']._serialized_end=208
   _globals['_EVENTOUTCOME']._serialized_start=210
@@ -46,22 +46,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INGESTRESPONSE']._serialized_end=486
   _globals['_ALLOWLIST']._serialized_start=488
   _globals['_ALLOWLIST']._serialized_end=517
-  _globals['_RECOMMENDREQUEST']._serialized_start=520
-  _globals['_RECOMMENDREQUEST']._serialized_end=781
-  _globals['_SCOREDITEM']._serialized_start=783
-  _globals['_SCOREDITEM']._serialized_end=827
-  _globals['_ERROR']._serialized_start=829
-  _globals['_ERROR']._serialized_end=867
-  _globals['_RECOMMENDRESPONSE']._serialized_start=870
-  _globals['_RECOMMENDRESPONSE']._serialized_end=1105
-  _globals['_BATCHRECOMMENDREQUEST']._serialized_start=1107
-  _globals['_BATCHRECOMMENDREQUEST']._serialized_end=1183
-  _globals['_BATCHRECOMMENDRESPONSE']._serialized_start=1185
-  _globals['_BATCHRECOMMENDRESPONSE']._serialized_end=1264
-  _globals['_DELETEUSERREQUEST']._serialized_start=1266
-  _globals['_DELETEUSERREQUEST']._serialized_end=1302
-  _globals['_DELETEUSERRESPONSE']._serialized_start=1304
-  _globals['_DELETEUSERRESPONSE']._serialized_end=1349
-  _globals['_RECOMMENDERSERVICE']._serialized_start=1577
-  _globals['_RECOMMENDERSERVICE']._serialized_end=2036
+  _globals['_TAGFILTER']._serialized_start=519
+  _globals['_TAGFILTER']._serialized_end=579
+  _globals['_RECOMMENDREQUEST']._serialized_start=582
+  _globals['_RECOMMENDREQUEST']._serialized_end=885
+  _globals['_RANKREQUEST']._serialized_start=888
+  _globals['_RANKREQUEST']._serialized_end=1193
+  _globals['_SCOREDITEM']._serialized_start=1195
+  _globals['_SCOREDITEM']._serialized_end=1257
+  _globals['_ERROR']._serialized_start=1259
+  _globals['_ERROR']._serialized_end=1297
+  _globals['_RECOMMENDRESPONSE']._serialized_start=1300
+  _globals['_RECOMMENDRESPONSE']._serialized_end=1535
+  _globals['_BATCHRECOMMENDREQUEST']._serialized_start=1537
+  _globals['_BATCHRECOMMENDREQUEST']._serialized_end=1613
+  _globals['_BATCHRECOMMENDRESPONSE']._serialized_start=1615
+  _globals['_BATCHRECOMMENDRESPONSE']._serialized_end=1694
+  _globals['_SIMILARITEMSREQUEST']._serialized_start=1697
+  _globals['_SIMILARITEMSREQUEST']._serialized_end=1857
+  _globals['_SIMILARITEMSRESPONSE']._serialized_start=1859
+  _globals['_SIMILARITEMSRESPONSE']._serialized_end=1948
+  _globals['_GETHISTORYREQUEST']._serialized_start=1950
+  _globals['_GETHISTORYREQUEST']._serialized_end=2025
+  _globals['_GETHISTORYRESPONSE']._serialized_start=2027
+  _globals['_GETHISTORYRESPONSE']._serialized_end=2112
+  _globals['_DELETEUSERREQUEST']._serialized_start=2114
+  _globals['_DELETEUSERREQUEST']._serialized_end=2150
+  _globals['_DELETEUSERRESPONSE']._serialized_start=2152
+  _globals['_DELETEUSERRESPONSE']._serialized_end=2197
+  _globals['_RECOMMENDERSERVICE']._serialized_start=2425
+  _globals['_RECOMMENDERSERVICE']._serialized_end=3138
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,21 @@ class RecommenderServiceStub(object):
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendRequest.SerializeToString,
                 response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
                 _registered_method=True)
+        self.Rank = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/Rank',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.RankRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
+                _registered_method=True)
+        self.SimilarItems = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/SimilarItems',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsResponse.FromString,
+                _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/GetHistory',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
         self.DeleteUser = channel.unary_unary(
                 '/collectivekv.v1.RecommenderService/DeleteUser',
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteUserRequest.SerializeToString,
@@ -99,8 +114,29 @@ class RecommenderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rank(self, request, context):
+        """Orders the given items for a user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SimilarItems(self, request, context):
+        """The items whose vectors are nearest to one item's. NOT_FOUND if the model does not know it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHistory(self, request, context):
+        """A page of a user's events, oldest first. Once an app token is set, it needs the admin's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteUser(self, request, context):
-        """Removes a user's events and codes.
+        """Removes a user's events and codes. Once an app token is set, it needs the admin's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +164,21 @@ def add_RecommenderServiceServicer_to_server(servicer, server):
                     servicer.StreamRecommend,
                     request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendRequest.FromString,
                     response_serializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.SerializeToString,
+            ),
+            'Rank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rank,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RankRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.SerializeToString,
+            ),
+            'SimilarItems': grpc.unary_unary_rpc_method_handler(
+                    servicer.SimilarItems,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.GetHistoryRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.GetHistoryResponse.SerializeToString,
             ),
             'DeleteUser': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteUser,
@@ -247,6 +298,87 @@ class RecommenderService(object):
             '/collectivekv.v1.RecommenderService/StreamRecommend',
             collectivekv_dot_v1_dot_recommender__pb2.RecommendRequest.SerializeToString,
             collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/Rank',
+            collectivekv_dot_v1_dot_recommender__pb2.RankRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SimilarItems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/SimilarItems',
+            collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/GetHistory',
+            collectivekv_dot_v1_dot_recommender__pb2.GetHistoryRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.GetHistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

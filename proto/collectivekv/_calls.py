@@ -1,0 +1,173 @@
+"""Each unary call, described once for both clients. These signatures are the clients' methods'."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from os import PathLike, fspath
+from typing import Any, Generic, TypeVar
+
+from collectivekv import _messages
+from collectivekv._types import (
+    ClientError,
+    Event,
+    HistoryPage,
+    IngestResult,
+    Item,
+    ItemUpdate,
+    ModelStatus,
+    Recommendations,
+    RecommendRequest,
+    ScoredItem,
+    TagFilter,
+)
+from collectivekv.v1 import admin_pb2, catalogue_pb2
+from collectivekv.v1 import recommender_pb2 as pb
+
+Result = TypeVar("Result")
+
+_SWAP_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Call(Generic[Result]):
+    """Every attempt sends the same message, event ids included, so a retry counts no event twice."""
+
+    method: str
+    message: Any
+    convert: Callable[[Any], Result]
+    timeout: float | None
+    repeatable: bool = True
+
+
+def ingest(events: Iterable[Event], *, timeout: float | None = None) -> Call[IngestResult]:
+    """Stores events durably. After a retry, some may be reported as duplicates."""
+    message = pb.IngestRequest(events=_messages.event_messages(events))
+    return Call("Ingest", message, _messages.ingest_result, timeout)
+
+
+def recommend(
+    user_id: str = "",
+    k: int = 10,
+    *,
+    events: Sequence[Event] = (),
+    time: datetime | float | None = None,
+    include_seen: bool | None = None,
+    exclude_item_ids: Sequence[str] = (),
+    allow: Sequence[str] | None = None,
+    tags: TagFilter | None = None,
+    timeout: float | None = None,
+) -> Call[Recommendations]:
+    """Stores `events`, then recommends. With no `user_id` they are a session, and are not stored."""
+    request = RecommendRequest(
+        user_id,
+        k,
+        events=events,
+        time=time,
+        include_seen=include_seen,
+        exclude_item_ids=exclude_item_ids,
+        allow=allow,
+        tags=tags,
+    )
+    return Call("Recommend", _messages.recommend_message(request), _messages.recommendations, timeout)
+
+
+def batch_recommend(
+    requests: Iterable[RecommendRequest], *, timeout: float | None = None
+) -> Call[list[Recommendations | ClientError]]:
+    """A result for each request, in order. One that fails is returned as its error, not raised."""
+    message = pb.BatchRecommendRequest(requests=map(_messages.recommend_message, requests))
+    return Call(
+        "BatchRecommend", message, lambda reply: [*map(_messages.result_or_error, reply.responses)], timeout
+    )
+
+
+def rank(
+    user_id: str,
+    item_ids: Sequence[str],
+    *,
+    events: Sequence[Event] = (),
+    time: datetime | float | None = None,
+    include_seen: bool = True,
+    exclude_item_ids: Sequence[str] = (),
+    allow: Sequence[str] | None = None,
+    tags: TagFilter | None = None,
+    timeout: float | None = None,
+) -> Call[Recommendations]:
+    """Stores `events`, then orders `item_ids`. Items that the model does not know come last."""
+    message = pb.RankRequest(
+        user_id=user_id,
+        item_ids=_messages.id_list(item_ids),
+        events=_messages.event_messages(events),
+        time=_messages.timestamp(time),
+        include_seen=include_seen,
+        **_messages.filter_fields(exclude_item_ids, allow, tags),
+    )
+    return Call("Rank", message, _messages.recommendations, timeout)
+
+
+def similar_items(
+    item_id: str,
+    k: int = 10,
+    *,
+    exclude_item_ids: Sequence[str] = (),
+    allow: Sequence[str] | None = None,
+    tags: TagFilter | None = None,
+    timeout: float | None = None,
+) -> Call[list[ScoredItem]]:
+    """The nearest items by cosine."""
+    filters = _messages.filter_fields(exclude_item_ids, allow, tags)
+    message = pb.SimilarItemsRequest(item_id=item_id, k=k, **filters)
+    return Call("SimilarItems", message, _messages.scored_items, timeout)
+
+
+def get_history(
+    user_id: str, *, page_size: int = 100, page_token: str = "", timeout: float | None = None
+) -> Call[HistoryPage]:
+    """One page of the user's events, oldest first."""
+    message = pb.GetHistoryRequest(user_id=user_id, page_size=page_size, page_token=page_token)
+    return Call("GetHistory", message, _messages.history_page, timeout)
+
+
+def delete_user(user_id: str, *, timeout: float | None = None) -> Call[bool]:
+    """Returns whether the user's bytes are gone from the store's files too, and not only deleted."""
+    message = pb.DeleteUserRequest(user_id=user_id)
+    return Call("DeleteUser", message, lambda reply: not reply.erasure_delayed, timeout)
+
+
+def update_items(items: Iterable[ItemUpdate], *, timeout: float | None = None) -> Call[None]:
+    """Tags, hides or shows items, for every later request."""
+    message = catalogue_pb2.UpdateItemsRequest()
+    for item in items:
+        tags = None if item.tags is None else catalogue_pb2.TagList(tags=_messages.id_list(item.tags))
+        message.items.add(item_id=item.item_id, tags=tags, hidden=item.hidden)
+    return Call("UpdateItems", message, lambda _: None, timeout)
+
+
+def get_items(item_ids: Sequence[str], *, timeout: float | None = None) -> Call[list[Item]]:
+    """What the catalogue says of each item."""
+
+    def convert(reply: catalogue_pb2.GetItemsResponse) -> list[Item]:
+        return [Item(item.item_id, list(item.tags), item.hidden, item.known) for item in reply.items]
+
+    return Call(
+        "GetItems", catalogue_pb2.GetItemsRequest(item_ids=_messages.id_list(item_ids)), convert, timeout
+    )
+
+
+def load_model(path: str | PathLike[str], *, timeout: float = _SWAP_TIMEOUT) -> Call[ModelStatus]:
+    """Swaps in the bundle at `path`, under the server's --model-root."""
+    return Call("LoadModel", admin_pb2.LoadModelRequest(path=fspath(path)), _model_status, timeout)
+
+
+def rollback_model(*, timeout: float = _SWAP_TIMEOUT) -> Call[ModelStatus]:
+    """Returns to the model that the last swap replaced. Never retried, since a second call undoes it."""
+    return Call("RollbackModel", admin_pb2.RollbackModelRequest(), _model_status, timeout, repeatable=False)
+
+
+def get_model(*, timeout: float | None = None) -> Call[ModelStatus]:
+    """The model being served, and the one that a rollback would serve."""
+    return Call("GetModel", admin_pb2.GetModelRequest(), _model_status, timeout)
+
+
+def _model_status(reply: admin_pb2.ModelStatus) -> ModelStatus:
+    return ModelStatus(reply.model_version, reply.previous_model_version)

@@ -1,0 +1,47 @@
+"""How to reach a server: its address, TLS and token."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+File = str | PathLike[str]
+Metadata = tuple[tuple[str, str], ...]
+
+_OPTIONS = (
+    ("grpc.keepalive_time_ms", 60_000),
+    # By default a channel waits up to two minutes before it tries a restarted server again.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Naming any TLS file turns TLS on. Without `tls_ca`, the usual public authorities are trusted."""
+
+    target: str = "127.0.0.1:50051"
+    token: str | None = field(default=None, repr=False)
+    tls: bool = False
+    tls_ca: File | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
+
+
+def open_channel(
+    endpoint: Endpoint, *, aio: bool = False, options: tuple[tuple[str, Any], ...] = ()
+) -> tuple[Any, Metadata]:
+    """A channel, and the metadata to send with each call. Raises `ValueError` or `OSError`."""
+    token = endpoint.token
+    if token and not (token.isascii() and token.isprintable()):
+        raise ValueError("a token must be printable ASCII, with no line break")
+    if (endpoint.tls_cert is None) != (endpoint.tls_key is None):
+        raise ValueError("a client certificate and its key must be given together")
+    metadata = (("authorization", f"Bearer {token}"),) if token else ()
+    api, files = grpc.aio if aio else grpc, (endpoint.tls_ca, endpoint.tls_key, endpoint.tls_cert)
+    if not (endpoint.tls or any(files)):
+        return api.insecure_channel(endpoint.target, _OPTIONS + options), metadata
+    credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+    return api.secure_channel(endpoint.target, credentials, _OPTIONS + options), metadata
