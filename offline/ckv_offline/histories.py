@@ -1,10 +1,12 @@
 """Users' histories as flat arrays, and the split that keeps their last events out of training."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ckv_models.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Histories:
     times: NDArray[np.int64]  # Unix microseconds; all zero when the log has no times.
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
+    rules: Rules = field(default_factory=Rules)  # Those that chose these events from the file.
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -56,6 +59,7 @@ class Histories:
             self.times[known],
             before[self.starts],
             before[self.ends],
+            self.rules,
         )
 
     def fingerprint(self) -> str:

@@ -1,0 +1,184 @@
+"""Delimited text: finding its separator and header, and the query that reads it."""
+
+import csv
+import gzip
+import io
+import re
+from collections import Counter, deque
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from ckv_models.errors import InputError
+from ckv_offline.files.names import USUAL_NAMES, plain
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.files.sql import identifier, literal, one_file
+
+_SEPARATORS = ("::", "\t", ";", ",", "|")
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
+_SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 20, 1000, 30
+_LONGEST_ROW = 1 << 24
+_UNIT = "\x1f"  # Stands in for `::`, as Python's reader takes one character.
+_NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d\s.,:/TZ]*")
+_KNOWN = {name for names in USUAL_NAMES.values() for name in names}
+_IDS = {*USUAL_NAMES["user"], *USUAL_NAMES["item"]}
+
+
+@dataclass(frozen=True)
+class Delimited:
+    query: str
+    has_header: bool
+
+
+def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited:
+    """Cells are text, and an empty one is NULL."""
+    csv.field_size_limit(_LONGEST_ROW)
+    with _open(path, gzipped) as file:
+        sample = file.read(_SAMPLE_CHARACTERS) + file.readline(_LONGEST_ROW)
+    lines = list(islice(io.StringIO(sample, newline=None), _SAMPLE_ROWS))
+    separator = _SPELLED.get(options.separator or "", options.separator) or _find_separator(lines)
+    if separator != "::" and (len(separator) != 1 or separator in '"\r\n'):
+        raise InputError(f"--separator must be one character, tab, space or ::, not {separator!r}")
+    quoted = _quotes_are_syntax(path, gzipped, separator)
+    rows = _split(lines, separator, quoted)
+    if not any(map(any, rows)):
+        raise InputError(f"{path} is empty")
+
+    def scan(width: int, skip: int) -> str:
+        columns = {f"c{i}": "VARCHAR" for i in range(width + 1)}
+        quote = literal('"' if quoted else "")
+        return f"""read_csv({one_file(path)}, auto_detect = false, header = false, skip = {skip},
+            delim = {literal(_UNIT if separator == " " else separator)}, quote = {quote}, escape = {quote},
+            columns = {columns}, null_padding = true, parallel = false, strict_mode = false,
+            hive_partitioning = false, max_line_size = {_LONGEST_ROW}, buffer_size = {_LONGEST_ROW * 2},
+            compression = '{"gzip" if gzipped else "none"}')"""
+
+    if options.user_per_line:
+        between = literal(rf"\s*{re.escape(separator) if separator.strip() else ''}\s*")
+        between = between if separator.strip() else literal(r"\s+")
+        separator, quoted = " ", False
+        return Delimited(
+            f"""SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM
+            (SELECT regexp_split_to_array(trim(c0), {between}) AS cells FROM {scan(1, int(bool(options.header)))})""",
+            has_header=True,
+        )
+    first, has_header = _find_header(path, rows, options)
+    names = _column_names(rows[first]) if has_header else _positions(path, rows[first:])
+    width, skip = len(names), first + has_header
+    if separator == " ":
+        source = rf"(SELECT regexp_extract_all(c0, '\S+') AS cells FROM {scan(1, skip)})"
+        cells = [f"cells[{i + 1}]" for i in range(width + 1)]
+    else:
+        source, cells = scan(width, skip), [f"c{i}" for i in range(width + 1)]
+    message = f"a row has more than {width} cells; quote the cell that holds a {separator!r} in: "
+    surplus = f"error({literal(message)} || left(concat_ws({literal(separator)}, {', '.join(cells)}), 200))"
+    selected = ", ".join(f"{cell} AS {identifier(name)}" for cell, name in zip(cells, names, strict=False))
+    query = f"SELECT {selected} FROM {source} WHERE CASE WHEN trim({cells[-1]}) <> '' THEN {surplus} ELSE true END"
+    return Delimited(query, has_header)
+
+
+def _open(path: Path, gzipped: bool) -> TextIO:
+    if gzipped:
+        return gzip.open(path, "rt", encoding="utf-8-sig", errors="replace")
+    return open(path, encoding="utf-8-sig", errors="replace")
+
+
+def _split(lines: list[str], separator: str, quoted: bool = True) -> list[list[str]]:
+    if separator == " ":
+        return [line.split() for line in lines]
+    if separator == "::":
+        lines, separator = [line.replace("::", _UNIT) for line in lines], _UNIT
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in reader]
+
+
+def _find_separator(lines: list[str]) -> str:
+    """The one that reveals a header, or else splits the most rows alike. Spaces are the last resort."""
+
+    def evidence(separator: str) -> tuple[bool, bool, int, int]:
+        rows = [row for row in _split(lines, separator) if any(row)]
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        width, alike = max(widths.items(), key=lambda pair: pair[::-1], default=(0, 0))
+        named = any(sum(plain(cell) in _KNOWN for cell in row) > 1 for row in rows[:_TITLE_ROWS])
+        return named, 2 * widths.total() > len(rows), alike, width
+
+    best = max(_SEPARATORS, key=evidence)
+    return best if any(evidence(best)[:2]) or not evidence(" ")[1] else " "
+
+
+def _quotes_are_syntax(path: Path, gzipped: bool, separator: str) -> bool:
+    """DuckDB lets an unclosed quote swallow the rows after it, so a file with quotes is checked first."""
+    if separator in (" ", "::"):
+        return False
+    with _open(path, gzipped) as file:
+        if not any('"' in chunk for chunk in iter(lambda: file.read(_SAMPLE_CHARACTERS), "")):
+            return False
+        file.seek(0)
+        reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), 0
+        try:
+            deque((line := reader.line_num for _ in reader), maxlen=0)
+        except csv.Error as error:
+            if separator == "\t":  # Tab-separated files often have no quoting at all.
+                return False
+            raise InputError(
+                f"line {line + 1} of {path} has a quote that does not close at the end of its cell; "
+                'inside a quoted cell, write " as ""'
+            ) from error
+    return True
+
+
+def _find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tuple[int, bool]:
+    """The first row after any title, and whether it is a header."""
+    given = {plain(name) for name in options.named_columns().values() if not name.isdecimal()}
+
+    def names_in(row: list[str]) -> int:
+        cells = {plain(cell) for cell in row}
+        found = len(cells & (_KNOWN | given))
+        return found if found > 1 or (cells & (_IDS | given) and not _has_numbers(row)) else 0
+
+    named = max(range(min(len(rows), _TITLE_ROWS)), key=lambda row: names_in(rows[row]))
+    if options.header is not False and names_in(rows[named]):
+        return named, True
+    first = next((i for i, row in enumerate(rows) if sum(map(bool, row)) > 1 and row[0][:1] != "#"), 0)
+    if options.header is not None:
+        return first, options.header
+    top, body = rows[first], [row for row in rows[first + 1 :] if any(row)]
+    if _has_numbers(top) or not body:
+        return first, False
+    columns = [[row[i] for row in body if i < len(row) and row[i]] for i in range(len(top))]
+    if any(column and all(map(_NUMBER_OR_DATE.fullmatch, column)) for column in columns):
+        return first, True
+    if any(cell in column for cell, column in zip(top, columns, strict=True)):
+        return first, False
+    raise InputError(
+        f"cannot tell whether {path} starts with a header ({', '.join(top)[:200]}); pass --header or --no-header"
+    )
+
+
+def _has_numbers(row: list[str]) -> bool:
+    return any(map(_NUMBER_OR_DATE.fullmatch, row))
+
+
+def _column_names(header: list[str]) -> list[str]:
+    """Distinct even when letter case is ignored, as SQL needs."""
+    names: dict[str, str] = {}
+    for position, cell in enumerate(header, 1):
+        name = cell or f"column {position}"
+        while name.lower() in names:
+            name += f" ({position})"
+        names[name.lower()] = name
+    return list(names.values())
+
+
+def _positions(path: Path, rows: list[list[str]]) -> list[str]:
+    filled = [[i for i, cell in enumerate(row, 1) if cell] for row in rows]
+    widths = Counter(row[-1] for row in filled if len(row) > 1) or Counter([1])
+    if len(widths) > 2 and max(widths.values()) < 0.8 * widths.total():
+        raise InputError(
+            f"{path} has no header, and rows of {min(widths)} to {max(widths)} cells; "
+            "if each line is a user and then their items, pass --user-per-line"
+        )
+    width = max(width for width, count in widths.items() if count >= 0.1 * max(widths.values()))
+    return [f"column {position}" for position in range(1, width + 1)]

@@ -1,0 +1,41 @@
+"""Users' names, values and paths as DuckDB SQL, and a database that stays within a memory budget."""
+
+import glob
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+Connection = duckdb.DuckDBPyConnection
+
+_MEMORY = "900MB"
+_MOST_THREADS = 4  # Each needs its own share of the memory.
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def one_file(path: Path) -> str:
+    """DuckDB reads a path as a pattern, in which a backslash cannot be escaped."""
+    name = str(path.absolute())
+    pattern = glob.escape(name)
+    return literal(name if pattern == name else pattern.replace("\\", "[!!-[^-~]"))
+
+
+@contextmanager
+def scratch_database() -> Iterator[Connection]:
+    """What does not fit in memory spills to a temporary directory."""
+    with tempfile.TemporaryDirectory(prefix="ckv-") as spill:
+        config: dict = {"temp_directory": spill, "memory_limit": _MEMORY, "autoinstall_known_extensions": False}
+        with duckdb.connect(config=config) as connection:
+            [(threads,)] = connection.sql("SELECT current_setting('threads')").fetchall()
+            connection.execute(f"SET threads = {min(threads, _MOST_THREADS)}")
+            connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            yield connection

@@ -1,0 +1,162 @@
+"""From the view `source` to the table `rows`, in which each row has its time and any reason to skip it."""
+
+from dataclasses import dataclass, replace
+
+from ckv_models.errors import InputError
+from ckv_models.rules import LABELLED_TYPE, Rules
+from ckv_offline.files.columns import MISSING, Columns, as_text
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.files.sql import Connection, identifier, literal
+from ckv_offline.files.tables import Table
+from ckv_offline.files.times import read_times
+from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
+
+REASONS = (
+    *("empty", "a repeated header", "no user", "no item", "a load test's user", "no time", "an unreadable time"),
+    *("a type that does not count", "a label that does not count"),
+)
+"""`rows.skip` is a position in this, from 1, or 0 for a row that counts."""
+BY_RULE = len(REASONS) - 1
+"""From this reason on, a row is a sound event that the rule leaves out."""
+
+_UNREADABLE_SHARE = 0.01
+_YEARS_1_TO_9999 = "-62135596800000000 AND 253402300799999999"
+_WORDS = {"true": "1", "yes": "1", "y": "1", "t": "1", "false": "0", "no": "0", "n": "0", "f": "0"}
+_EXACT_UP_TO = {"double": 2**53, "float": 2**24}
+
+
+@dataclass(frozen=True)
+class Staged:
+    rules: Rules
+    time_kind: str | None
+    notes: list[str]
+
+
+def stage(connection: Connection, table: Table, columns: Columns, options: ReadOptions) -> Staged:
+    notes: list[str] = []
+    _copy_cells(connection, table, columns)
+    rules = _rules(connection, columns, options, notes)
+    timed = _first(connection, "time FROM cells WHERE time IS NOT NULL") is not None
+    times = read_times(connection, columns.roles["time"], options.time_format) if timed else None
+    if options.time_format and "time" not in columns.roles:
+        raise InputError("--time-format was given, but no time column was found; name it with --time-col")
+    types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
+    counted = ", ".join(literal(kind) for kind in ("", *types) if rules.counts_type(kind)) if rules.event_types else ""
+    least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
+    header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
+    conditions = (
+        "user_id = '' AND item_id = ''",
+        header if table.delimited else "false",
+        "user_id = ''",
+        "item_id = ''",
+        f"starts_with(user_id, {literal(RESERVED_PREFIX)})",
+        "time IS NULL" if times else "false",
+        f"NOT coalesce(moment BETWEEN {_YEARS_1_TO_9999}, false)" if times else "false",
+        f"type NOT IN ({counted})" if counted else "false",
+        f"label_name = {literal(rules.label)} AND NOT coalesce(isfinite(value) AND value {least}, false)"
+        if rules.label
+        else "false",
+    )
+    skip = " ".join(f"WHEN {condition} THEN {i}" for i, condition in enumerate(conditions, 1))
+    words = " ".join(f"WHEN '{word}' THEN '{number}'" for word, number in _WORDS.items())
+    connection.execute(
+        f"""CREATE TABLE rows AS SELECT user_id, item_id, moment AS time, type, event_id, tie,
+            if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
+                if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
+            (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
+            label <> '' AND NOT coalesce(isfinite(value), false) AS bad_label
+        FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment,
+            TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE) AS value FROM cells)"""
+    )
+    _check(connection, columns, notes)
+    connection.execute("DROP TABLE cells")
+    return Staged(rules, times.kind if times else None, notes)
+
+
+def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
+    """The one pass over the file. A row's `rowid` is its place in the file, here and in `rows`."""
+    roles = columns.roles
+    text = {role: as_text(table, name) for role, name in roles.items()}
+    for role in roles.keys() & {"user", "item", "event_id"}:
+        if limit := _EXACT_UP_TO.get(table.types[roles[role]].id):
+            column = identifier(roles[role])
+            message = literal(f"{roles[role]} holds floating-point ids too large to be exact; save it as text")
+            text[role] = f"if(isfinite({column}) AND abs({column}) > {limit}, error({message}), {text[role]})"
+    if "date" in roles:
+        text["time"] = f"{text['date']} || ' ' || {text['time']}"
+    missing = ", ".join(map(literal, MISSING))
+    time, label, order = (f"trim({text.get(role, 'NULL::VARCHAR')})" for role in ("time", "label", "order"))
+    ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
+    groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
+    own = "label" in roles
+    connection.execute(
+        f"""CREATE TABLE cells AS SELECT user_id, item_id, event_id,
+            if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
+            TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
+            labelled AND NOT {own} AS carried,
+            {literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"} AS label_name,
+            {f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"} AS label
+        FROM (SELECT *, if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
+            FROM (SELECT {", ".join(ids)}, {time}, {label}, {order} FROM source)
+            AS given (user_id, item_id, kind, event_id, time, label, tie))"""
+    )
+    if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
+        raise InputError(f"{roles['order']} holds no numbers to order events by; pass another --order-col, or none")
+
+
+def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes: list[str]) -> Rules:
+    """The options' rule where they give one, and otherwise the bundle's."""
+    rules = options.rules or Rules()
+    if options.event_types:
+        found = connection.sql("SELECT type FROM cells WHERE type <> '' GROUP BY 1 ORDER BY count(*) DESC, 1")
+        types = [kind for (kind,) in found.fetchall()]
+        if not types:
+            raise InputError("--event-types was given, but no row has a type; name its column with --type-col")
+        present = set(map(str.casefold, types))
+        absent = [kind for kind in options.event_types if kind.casefold() not in present]
+        problem = f"no row has the type {' or '.join(absent)}; the commonest are {', '.join(types[:10])}"
+        if len(absent) == len(options.event_types):
+            raise InputError(f"--event-types: {problem}")
+        notes += [problem] if absent else []
+        rules = replace(rules, event_types=tuple(sorted(set(options.event_types))))
+    elif rules.event_types and "type" not in columns.roles:
+        notes.append("the bundle counts only some types, and with no --type-col every row here counts")
+
+    carried = connection.sql("SELECT DISTINCT label_name FROM cells WHERE label_name IS NOT NULL LIMIT 2")
+    names = [name for (name,) in carried.fetchall()]
+    label = columns.label or rules.label or (names[0] if len(names) == 1 and options.min_label is not None else None)
+    if options.min_label is not None and not (label and names):
+        raise InputError("--min-label was given, but no label column was found; name it with --label-col")
+    if rules.label and not names:
+        notes.append(f"the bundle counts events by {label}, and with no --label-col every row here counts")
+    return replace(rules, label=label, min_label=rules.min_label if options.min_label is None else options.min_label)
+
+
+def _check(connection: Connection, columns: Columns, notes: list[str]) -> None:
+    def cell(name: str, row: int) -> str:
+        return f"row {row + 1} has {str(_first(connection, f'{name} FROM cells WHERE rowid = {row}'))[:60]!r}"
+
+    sound = f"(skip = 0 OR skip >= {BY_RULE})"
+    unreadable = f"skip = {REASONS.index('an unreadable time') + 1}"
+    lengths = "greatest(strlen(user_id), strlen(item_id), strlen(event_id), strlen(event_type))"
+    [(events, bad_times, bad_time, bad_label, too_long)] = connection.sql(
+        f"""SELECT count(*) FILTER ({sound}), count(*) FILTER ({unreadable}), min(rowid) FILTER ({unreadable}),
+            min(rowid) FILTER ({sound} AND bad_label), min(rowid) FILTER ({sound} AND {lengths} > {MAX_ID_BYTES})
+        FROM rows"""
+    ).fetchall()
+    if bad_times:
+        problem = f"{cell('time', bad_time)} in {columns.roles['time']}, which cannot be read as a time"
+        if bad_times > _UNREADABLE_SHARE * (events + bad_times):
+            raise InputError(
+                f"{problem} ({bad_times:,} such rows); correct it, or pass --time-format or another --time-col"
+            )
+        notes.append(problem)
+    if bad_label is not None:
+        raise InputError(f"{cell('label', bad_label)} as its label, which must be a number, true or false")
+    if too_long is not None:
+        raise InputError(f"row {too_long + 1} has an id or a type of more than {MAX_ID_BYTES} bytes")
+
+
+def _first(connection: Connection, query: str) -> object:
+    rows = connection.sql(f"SELECT {query} LIMIT 1").fetchall()
+    return rows[0][0] if rows else None

@@ -1,0 +1,132 @@
+"""Reading the `time` column of the table `cells`, which is text, as Unix microseconds."""
+
+from typing import NamedTuple
+
+import duckdb
+
+from ckv_models.errors import InputError
+from ckv_offline.files.sql import Connection, literal
+from ckv_offline.moments import UNITS
+
+_SHORT_UNITS = dict(zip(("s", "ms", "us", "ns"), UNITS, strict=True))
+_COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %I:%M%p")
+_CLOCKS += (" %H:%M%z", " %H:%M:%S%z", " %H:%M:%S %z", " %H:%M:%S.%f%z", " %H:%M:%S.%f %z")
+_UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
+_DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
+_GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
+
+# Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or the zone UTC.
+_WORDS = "time"
+for _pattern, _replacement in (
+    (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +", ""),
+    (r"(\d)(st|nd|rd|th)\b", r"\1"),
+    (r"^(\d{4})(\d\d)(\d\d)[T ](\d\d):?(\d\d):?(\d\d)", r"\1 \2 \3 \4:\5:\6"),
+    (r"^(\d+|[a-z]+)[-/., ]+(\d+|[a-z]+)[-/., ]+(\d+)\.?(T|,? +(at )?|$)", r"\1 \2 \3 "),
+    (r" *(z|utc|gmt)?$", ""),
+):
+    _WORDS = f"regexp_replace({_WORDS}, '{_pattern}', '{_replacement}', 'i')"
+
+
+class Times(NamedTuple):
+    sql: str  # NULL where the time cannot be read.
+    kind: str
+
+
+def read_times(connection: Connection, column: str, time_format: str | None) -> Times:
+    return _given(connection, time_format) if time_format else _found(connection, column)
+
+
+def _given(connection: Connection, time_format: str) -> Times:
+    unit = _SHORT_UNITS.get(time_format, time_format)
+    if unit in UNITS:
+        return Times(_number("time", list(UNITS).index(unit)), unit)
+    if time_format == "iso":
+        return Times(_text(_UNAMBIGUOUS), "ISO 8601")
+    sql = f"epoch_us(try_strptime(time, {literal(time_format)}))"
+    try:
+        connection.sql(f"SELECT {sql} FROM cells LIMIT 0").fetchall()
+    except duckdb.Error as error:
+        raise InputError(f"--time-format {time_format!r} has a % code that is not known") from error
+    if "%" not in time_format:
+        raise InputError(f"--time-format must be s, ms, us, ns, iso or a pattern with %, not {time_format!r}")
+    return Times(sql, time_format)
+
+
+def _found(connection: Connection, column: str) -> Times:
+    [(present, numbers, middle, rounded)] = connection.sql(
+        r"""SELECT count(time), count(TRY_CAST(time AS DOUBLE)),
+            approx_quantile(TRY_CAST(time AS DOUBLE), 0.5) FILTER (isfinite(TRY_CAST(time AS DOUBLE))),
+            count(*) FILTER (contains(time, 'E+') AND regexp_matches(time, '^\d[.,]\d{1,5}E\+\d+$'))
+        FROM cells"""
+    ).fetchall()
+    if 2 * rounded > present:
+        raise InputError(
+            f"{column} holds times such as 1.65088E+12, which a spreadsheet has rounded; export it with all "
+            "its digits"
+        )
+    if 2 * numbers > present and (compact := _compact(connection, middle or 0)):
+        return compact
+    unit = next((name for name, limit in UNITS.items() if abs(middle or 0) < limit), "numbers")
+    if numbers == present:
+        return Times(_number("time"), unit)
+    dates, kind = _date_formats(connection, column)
+    digits = rf"if(regexp_full_match(time, '{_GROUPED}'), regexp_replace(time, '\D', '', 'g'), replace(time, ',', '.'))"
+    sql = f"coalesce({_number('time')}, {_text(dates)}, {_number(digits)})"
+    return Times(sql, unit if 2 * numbers > present else kind)
+
+
+def _compact(connection: Connection, middle: float) -> Times | None:
+    """Digits such as 20240531 are dates if nearly all of them can be. As Unix times, few would."""
+    pattern = _COMPACT.get(len(str(int(middle))))
+    if not pattern or not "1900" <= str(int(middle))[:4] < "2100":
+        return None
+    sql = f"if(strlen(time) = {len(str(int(middle)))}, epoch_us(try_strptime(time, '{pattern}')), NULL)"
+    [(dates, present)] = connection.sql(f"SELECT count({sql}), count(time) FROM cells").fetchall()
+    return Times(sql, pattern) if dates >= 0.9 * present else None
+
+
+def _date_formats(connection: Connection, column: str) -> tuple[tuple[str, ...], str]:
+    """Day first or month first only where the values prove it."""
+    [(example, short_year, day_first, month_first, differing)] = connection.sql(
+        f"""SELECT min(time), min(time) FILTER (strlen(y) = 2), min(time) FILTER (a::INT > 12 AND b::INT <= 12),
+            min(time) FILTER (b::INT > 12 AND a::INT <= 12), min(time) FILTER (a::INT <> b::INT)
+        FROM (SELECT time, unnest(regexp_extract(time, '{_DAY_AND_MONTH}', ['a', 'b', 'y']))
+            FROM cells WHERE regexp_matches(time, '{_DAY_AND_MONTH}'))"""
+    ).fetchall()
+    if example is None:
+        return _UNAMBIGUOUS, "dates"
+    if day_first and month_first:
+        raise InputError(
+            f"{column} has the day first in {day_first!r} and the month first in {month_first!r}; "
+            "write all its dates one way"
+        )
+    if short_year or (differing and not day_first and not month_first):
+        value = short_year or differing
+        mark, year = next(c for c in value if not c.isdigit()), "%y" if short_year else "%Y"
+        clock = ("", " %H:%M", " %H:%M:%S")[min(2, value.count(":"))]
+        clock = clock.replace("%H", "%I") + " %p" if value.lower().endswith("m") else clock
+        raise InputError(
+            f"{column} has dates such as {value!r}, which can be read in more than one order; pass "
+            f"--time-format '%d{mark}%m{mark}{year}{clock}' or '%m{mark}%d{mark}{year}{clock}'"
+        )
+    if month_first:
+        return ("%m %d %Y", *_UNAMBIGUOUS), "dates, month first"
+    return ("%d %m %Y", *_UNAMBIGUOUS), "dates, day first"
+
+
+def _number(text: str, unit: int | None = None) -> str:
+    """`unit` indexes `UNITS`. Without it each value's size decides, since logs do mix units."""
+    real, whole = f"TRY_CAST({text} AS DOUBLE)", f"TRY_CAST({text} AS BIGINT)"
+    scaled = [f"TRY_CAST({real} * 1e6 AS BIGINT)", f"TRY_CAST({real} * 1e3 AS BIGINT)", whole, f"{whole} // 1000"]
+    if unit is not None:
+        return scaled[unit]
+    cases = (f"WHEN abs({real}) < {limit:e} THEN {sql}" for limit, sql in zip(UNITS.values(), scaled, strict=True))
+    return f"CASE {' '.join(cases)} END"
+
+
+def _text(dates: tuple[str, ...]) -> str:
+    formats = [date + clock for date in dates for clock in _CLOCKS]
+    return rf"""coalesce(
+        if(regexp_matches(time, '^\d{{4}}[-/]'), epoch_us(TRY_CAST(time AS TIMESTAMPTZ)), NULL),
+        if(regexp_matches(time, '\d{{4}}'), epoch_us(try_strptime({_WORDS}, {formats})), NULL))"""
