@@ -31,12 +31,11 @@ fitting_options = options.stacked(
 
 
 def read_log(events: Path, reading: ReadOptions) -> "Histories":
-    from ckv_offline.files.event_file import read_histories
+    from ckv_offline.files.event_file import read_events
 
-    histories = read_histories(events, reading)
-    users, items = len(histories.user_ids), len(histories.item_ids)
-    log.info(f"read {len(histories.items):,} events of {users:,} users and {items:,} items")
-    return histories
+    with read_events(events, reading) as file:
+        log.info(file.summary.describe())
+        return file.histories()
 
 
 def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
@@ -59,6 +58,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
 {path}: model {bundle.version}
   {config.kind}, width {config.width}, {config.layers} layers, {config.heads} heads, window {config.window}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
+  counts {bundle.rules.describe()}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \
 that fp16 K and V take
   all in: {sizes.resident_bytes_per_user:,} bytes for a user with a full window, \

@@ -1,14 +1,19 @@
 """The command that loads an event file into a store."""
 
+import logging
 from collections import Counter
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from ckv import options
 from ckv.options import PATH, report
+from ckv_models.errors import InputError
 from ckv_offline.files.columns import ReadOptions
+
+log = logging.getLogger(__name__)
 
 _INGEST_BATCH = 5000  # Small enough that a running server's writes wait only briefly for each commit.
 
@@ -16,9 +21,13 @@ _INGEST_BATCH = 5000  # Small enough that a running server's writes wait only br
 @click.command()
 @click.argument("events", type=PATH)
 @options.store
+@click.option("--bundle", type=PATH, help="Read the file by this bundle's rule on types and labels.")
+@click.option("--keep-all", is_flag=True, help="Also store the events that the rule leaves out.")
 @options.reading
 @options.as_json
-def ingest(events: Path, store: str, reading: ReadOptions, as_json: bool) -> None:
+def ingest(
+    events: Path, store: str, bundle: Path | None, keep_all: bool, reading: ReadOptions, as_json: bool
+) -> None:
     """Load users' histories into a store. Loading an event again adds nothing."""
     from tqdm import tqdm
 
@@ -26,19 +35,26 @@ def ingest(events: Path, store: str, reading: ReadOptions, as_json: bool) -> Non
     from ckv_store.base import open_store
     from ckv_store.events import Status
 
+    if bundle and not reading.rules:
+        raise InputError(f"{bundle} is not a model bundle, or is damaged; ckv inspect says which")
     counts: Counter[Status] = Counter()
-    with (
-        read_events(events, reading) as file,
-        closing(open_store(store)) as opened,
-        tqdm(desc="ingest", unit=" events", leave=False, disable=None) as progress,
-    ):
-        for batch in file.events(_INGEST_BATCH):
-            counts.update(outcome.status for outcome in opened.append(batch).outcomes)
-            progress.update(len(batch))
+    with read_events(events, reading) as file, closing(open_store(store)) as opened:
+        summary = file.summary
+        log.info(summary.describe())
+        total = None if keep_all else summary.events
+        with tqdm(desc="ingest", total=total, unit=" events", leave=False, disable=None) as progress:
+            for batch in file.events(_INGEST_BATCH, keep_all):
+                counts.update(outcome.status for outcome in opened.append(batch).outcomes)
+                progress.update(len(batch))
     result = {
         "accepted": counts[Status.ACCEPTED],
         "duplicates": counts[Status.DUPLICATE],
         "conflicts": counts[Status.CONFLICT],
         "erased": counts[Status.ERASED],
+        "skipped": summary.rows - counts.total(),
     }
-    report(result, ", ".join(f"{count:,} {name}" for name, count in result.items()), as_json)
+    report(
+        {**result, "read": asdict(summary)},
+        ", ".join(f"{count:,} {name}" for name, count in result.items()),
+        as_json,
+    )

@@ -1,5 +1,6 @@
 """Commands that make and examine bundles."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,12 @@ import click
 
 from ckv import options
 from ckv.bundles import describe_bundle, fitting_options, read_log
+from ckv.evaluating import evaluate, top_k
 from ckv.ingest import ingest
-from ckv.options import PATH, report, table
+from ckv.options import PATH
 from ckv_offline.files.columns import ReadOptions
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -24,11 +28,19 @@ from ckv_offline.files.columns import ReadOptions
 @click.option("--epochs", type=int, help="The most epochs; it stops early on validation.  [default: 40]")
 @click.option("--distill-epochs", type=int, help="The most epochs of distillation.  [default: 4]")
 @click.option("--keep-full", type=PATH, help="Also save the full-cache model that is distilled from.")
+@click.option("--warm-start", type=PATH, help="A bundle to start from, with its shape, code and rule.")
+@click.option("--until", metavar="TIME", help="Leave out every event after this time.")
+@click.option(
+    "--split",
+    type=click.Choice(["leave-one-out", "time"]),
+    help="What to hold out.  [default: time with --warm-start or --until, else leave-one-out]",
+)
 @fitting_options
 def train(
     events: Path,
     out: Path,
     keep_full: Path | None,
+    warm_start: Path | None,
     config: Path | None,
     device: str,
     threads: int | None,
@@ -37,42 +49,21 @@ def train(
     **flags: Any,
 ) -> None:
     """Train a model on an event log. Run it again to resume."""
+    from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
     from ckv_offline.pipeline import check_plan, train_bundle
     from ckv_offline.settings import Settings
 
-    settings, chosen = Settings.load(config, **flags), prepare(device, threads)
+    parent = Bundle.load(warm_start) if warm_start else None
+    settings, chosen = Settings.load(config, parent, **flags), prepare(device, threads)
     check_plan(settings, out, keep_full)
-    describe_bundle(train_bundle(read_log(events, reading), settings, chosen, out, keep_full), out, as_json)
-
-
-@click.command()
-@click.argument("bundle", type=PATH)
-@click.argument("events", type=PATH)
-@click.option("--k", type=click.IntRange(1), default=10, show_default=True, help="The list's length.")
-@options.device
-@options.threads
-@options.reading
-@options.as_json
-def evaluate(
-    bundle: Path, events: Path, k: int, device: str, threads: int | None, reading: ReadOptions, as_json: bool
-) -> None:
-    """Rank all items for each user's last event, beside baselines."""
-    from ckv_models.bundle import Bundle
-    from ckv_models.devices import prepare
-    from ckv_offline import evaluation
-
-    chosen = prepare(device, threads)
-    result = evaluation.evaluate(Bundle.load(bundle), read_log(events, reading), chosen, k)
-    rows = [["", f"HR@{k}", f"NDCG@{k}"]]
-    for name in ("model", "last_item_only", "popularity"):
-        rows.append([name.replace("_", " "), *(f"{value:.4f}" for value in result[name].values())])
-    seen = "kept" if result["include_seen"] else "removed"
-    report(
-        result,
-        f"{result['users']:,} users' last events, all items ranked, seen items {seen}\n{table(rows)}",
-        as_json,
-    )
+    bundle = train_bundle(read_log(events, reading), settings, chosen, out, keep_full, parent)
+    describe_bundle(bundle, out, as_json)
+    if bundle.rules.label:
+        log.info(
+            f"The rule needs labels: ingest with --bundle {out}, and have apps send "
+            f"event types such as {bundle.rules.label}=1"
+        )
 
 
 @click.command()
@@ -85,4 +76,4 @@ def inspect(bundle: Path, as_json: bool) -> None:
     describe_bundle(Bundle.load(bundle), bundle, as_json)
 
 
-COMMANDS = (ingest, train, evaluate, inspect)
+COMMANDS = (ingest, train, evaluate, top_k, inspect)

@@ -48,7 +48,9 @@ class Rules:
         parts = [f"type {' or '.join(self.event_types)}"] if self.event_types else []
         if self.label:
             parts.append(
-                f"{self.label} above 0" if self.min_label is None else f"{self.label} {self.min_label:g} or more"
+                f"{self.label} above 0"
+                if self.min_label is None
+                else f"{self.label} {self.min_label:g} or more"
             )
         return f"events with {' and '.join(parts)}" if parts else "all events"
 

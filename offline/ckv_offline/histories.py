@@ -1,6 +1,7 @@
 """Users' histories as flat arrays, and the split that keeps their last events out of training."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -61,6 +62,11 @@ class Histories:
             before[self.ends],
             self.rules,
         )
+
+    def items_in_use(self, first: Sequence[str] = ()) -> dict[str, int]:
+        """A numbering for a model: `first`, and then the other items that these events name."""
+        used = (self.item_ids[item] for item in np.flatnonzero(self.item_counts()))
+        return {item: number for number, item in enumerate(dict.fromkeys((*first, *used)))}
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256("\0".join(self.item_ids).encode())

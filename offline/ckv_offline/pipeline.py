@@ -28,11 +28,16 @@ def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
 
 
 def train_bundle(
-    histories: Histories, settings: Settings, device: torch.device, out: Path, keep_full: Path | None = None
+    histories: Histories,
+    settings: Settings,
+    device: torch.device,
+    out: Path,
+    keep_full: Path | None = None,
+    parent: Bundle | None = None,
 ) -> Bundle:
     keep_freed_memory()
     checkpoints = Checkpoints(out)
-    bundle = train_full(histories, settings, device, checkpoints)
+    bundle = train_full(histories, settings, device, checkpoints, parent)
     if keep_full:
         bundle.save(keep_full)
     if settings.kv == "collective":

@@ -6,8 +6,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
+from ckv_offline.moments import parse_moment
+from ckv_offline.warm_start import inherited_settings
 
 _MAY_BE_ZERO = {
     "seed",
@@ -42,6 +45,8 @@ class Settings:
     batch_events: int = 4096
     negatives: int = 1024
     holdout_users: int = 25_000
+    split: str = "leave-one-out"
+    until: str | None = None
     include_seen: bool | None = None
 
     code: str = "default"
@@ -58,17 +63,25 @@ class Settings:
             _check(name, getattr(self, name), get_args(hint) or (hint,))
         if self.kv not in ("collective", "full"):
             raise InputError(f"kv must be collective or full, not {self.kv!r}")
+        if self.split not in ("leave-one-out", "time"):
+            raise InputError(f"split must be leave-one-out or time, not {self.split!r}")
+        if self.until is not None:
+            parse_moment(self.until, "until")
+        if self.seed >= 2**63:
+            raise InputError("seed must be below 2^63")
 
     @classmethod
-    def load(cls, file: Path | None = None, **flags: Any) -> "Settings":
-        """A flag that is None was not given."""
+    def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> "Settings":
+        """A flag that is None was not given. `parent` is the bundle that training starts from."""
         try:
             chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the config file {file}: {error}") from error
         if unknown := chosen.keys() - {field.name for field in fields(cls)}:
             raise InputError(f"the config file {file} has an unknown setting: {min(unknown)}")
-        return cls(**chosen | {name: value for name, value in flags.items() if value is not None})
+        chosen |= {name: value for name, value in flags.items() if value is not None}
+        implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
+        return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
 
     def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
         return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)

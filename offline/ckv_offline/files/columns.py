@@ -54,7 +54,9 @@ def choose_columns(connection: Connection, table: Table, options: ReadOptions) -
         chosen.notes.append(f"{found[0]} is not used; if it holds your app's event ids, pass --event-id-col")
     if "time" in roles and _mostly(_CLOCK, sample[roles["time"]]):
         if not (dates := usual(free, ("eventdate", "date", "day"))):
-            raise InputError(f"{roles['time']} holds only times of day; name a column of dates with --time-col")
+            raise InputError(
+                f"{roles['time']} holds only times of day; name a column of dates with --time-col"
+            )
         roles["date"] = dates[0]
     _choose_label(chosen, table, options)
     for role, name in roles.items():
@@ -90,8 +92,9 @@ def _by_name(chosen: Columns, free: list[str], named: dict[str, str], sample: Sa
         users = sample[roles["user"]]
         if (share := sum(user.lower() in MISSING for user in users) / max(1, len(users))) > 0.05:
             raise InputError(
-                f"{roles['user']} is empty or NA in {share:.0%} of the first rows; pass --user-col {sessions[0]} "
-                f"to treat each session as a user, or --user-col {roles['user']} to use it as it is"
+                f"{roles['user']} is empty or NA in {share:.0%} of the first rows; "
+                f"pass --user-col {sessions[0]} to treat each session as a user, "
+                f"or --user-col {roles['user']} to use it as it is"
             )
     if "time" not in roles and "time" not in named:
         spare = [name for name in free if name not in roles.values()]

@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -18,8 +18,8 @@ from ckv_offline.files.sql import identifier, literal, one_file
 _SEPARATORS = ("::", "\t", ";", ",", "|")
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 20, 1000, 30
-_LONGEST_ROW = 1 << 24
-_UNIT = "\x1f"  # Stands in for `::`, as Python's reader takes one character.
+_LONGEST_ROW = 1 << 21
+_UNIT = "\x1f"  # Stands in for `::`, as Python's reader takes one character, and for no separator.
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d\s.,:/TZ]*")
 _KNOWN = {name for names in USUAL_NAMES.values() for name in names}
 _IDS = {*USUAL_NAMES["user"], *USUAL_NAMES["item"]}
@@ -45,37 +45,49 @@ def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty")
 
-    def scan(width: int, skip: int) -> str:
-        columns = {f"c{i}": "VARCHAR" for i in range(width + 1)}
-        quote = literal('"' if quoted else "")
-        return f"""read_csv({one_file(path)}, auto_detect = false, header = false, skip = {skip},
-            delim = {literal(_UNIT if separator == " " else separator)}, quote = {quote}, escape = {quote},
-            columns = {columns}, null_padding = true, parallel = false, strict_mode = false,
-            hive_partitioning = false, max_line_size = {_LONGEST_ROW}, buffer_size = {_LONGEST_ROW * 2},
-            compression = '{"gzip" if gzipped else "none"}')"""
-
+    text = _Text(path, gzipped, separator, quoted)
     if options.user_per_line:
-        between = literal(rf"\s*{re.escape(separator) if separator.strip() else ''}\s*")
-        between = between if separator.strip() else literal(r"\s+")
-        separator, quoted = " ", False
-        return Delimited(
-            f"""SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM
-            (SELECT regexp_split_to_array(trim(c0), {between}) AS cells FROM {scan(1, int(bool(options.header)))})""",
-            has_header=True,
-        )
+        source = text.lines(skip=1 if options.header else 0)
+        return Delimited(f"SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM {source}", True)
     first, has_header = _find_header(path, rows, options)
     names = _column_names(rows[first]) if has_header else _positions(path, rows[first:])
-    width, skip = len(names), first + has_header
-    if separator == " ":
-        source = rf"(SELECT regexp_extract_all(c0, '\S+') AS cells FROM {scan(1, skip)})"
-        cells = [f"cells[{i + 1}]" for i in range(width + 1)]
-    else:
-        source, cells = scan(width, skip), [f"c{i}" for i in range(width + 1)]
-    message = f"a row has more than {width} cells; quote the cell that holds a {separator!r} in: "
-    surplus = f"error({literal(message)} || left(concat_ws({literal(separator)}, {', '.join(cells)}), 200))"
-    selected = ", ".join(f"{cell} AS {identifier(name)}" for cell, name in zip(cells, names, strict=False))
-    query = f"SELECT {selected} FROM {source} WHERE CASE WHEN trim({cells[-1]}) <> '' THEN {surplus} ELSE true END"
-    return Delimited(query, has_header)
+    return Delimited(text.table(names, skip=first + has_header), has_header)
+
+
+@dataclass(frozen=True)
+class _Text:
+    path: Path
+    gzipped: bool
+    separator: str
+    quoted: bool
+
+    def lines(self, skip: int) -> str:
+        """Each line as a list named `cells`, however many it has."""
+        cell = literal(rf"[^{re.escape(self.separator)}]+" if self.separator.strip() else r"\S+")
+        scan = replace(self, separator=_UNIT, quoted=False)._scan(1, skip)
+        cells = f"regexp_extract_all(c0, {cell})"
+        if self.quoted:
+            cells = f"""list_transform({cells}, lambda cell: trim(cell, ' "'))"""
+        return f"(SELECT {cells} AS cells FROM {scan})"
+
+    def table(self, names: list[str], skip: int) -> str:
+        """One cell more than `names` is read, since a row that fills it has its cells out of place."""
+        width, spaced = len(names), self.separator == " "
+        cells = [f"cells[{i + 1}]" if spaced else f"c{i}" for i in range(width + 1)]
+        message = f"a row has more than {width} cells; quote the cell that holds a {self.separator!r} in: "
+        row = f"concat_ws({literal(self.separator)}, {', '.join(cells)})"
+        selected = (f"{cell} AS {identifier(name)}" for cell, name in zip(cells, names, strict=False))
+        source = self.lines(skip) if spaced else self._scan(width + 1, skip)
+        return f"""SELECT {", ".join(selected)} FROM {source}
+            WHERE if(trim({cells[-1]}) <> '', error({literal(message)} || left({row}, 200)), true)"""
+
+    def _scan(self, width: int, skip: int) -> str:
+        columns = {f"c{i}": "VARCHAR" for i in range(width)}
+        quote = literal('"' if self.quoted else "")
+        return f"""read_csv({one_file(self.path)}, auto_detect = false, header = false, skip = {skip},
+            delim = {literal(self.separator)}, quote = {quote}, escape = {quote}, columns = {columns},
+            null_padding = true, parallel = false, strict_mode = false, hive_partitioning = false,
+            max_line_size = {_LONGEST_ROW}, compression = '{"gzip" if self.gzipped else "none"}')"""
 
 
 def _open(path: Path, gzipped: bool) -> TextIO:
@@ -89,8 +101,12 @@ def _split(lines: list[str], separator: str, quoted: bool = True) -> list[list[s
         return [line.split() for line in lines]
     if separator == "::":
         lines, separator = [line.replace("::", _UNIT) for line in lines], _UNIT
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+    )
     return [[cell.strip() for cell in row] for row in reader]
 
 
@@ -153,7 +169,8 @@ def _find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tup
     if any(cell in column for cell, column in zip(top, columns, strict=True)):
         return first, False
     raise InputError(
-        f"cannot tell whether {path} starts with a header ({', '.join(top)[:200]}); pass --header or --no-header"
+        f"cannot tell whether {path} starts with a header ({', '.join(top)[:200]}); "
+        "pass --header or --no-header"
     )
 
 

@@ -72,7 +72,8 @@ class EventFile:
                 f"""SELECT user_id, item_id, time, if(event_id <> '', event_id,
                     left(md5(json_array(user_id, item_id, time, type, occurrence)::VARCHAR), 24)), event_type
                 FROM (SELECT rowid AS row, *,
-                        row_number() OVER (PARTITION BY user_id, item_id, time, type ORDER BY rowid) AS occurrence
+                        row_number() OVER (PARTITION BY user_id, item_id, time, type ORDER BY rowid)
+                        AS occurrence
                     FROM rows WHERE skip = 0 OR skip >= {BY_RULE})
                 WHERE skip = 0 OR {keep_all} ORDER BY user_id, {self._order}"""
             )

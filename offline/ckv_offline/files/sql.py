@@ -8,6 +8,8 @@ from pathlib import Path
 
 import duckdb
 
+from ckv_models.errors import InputError
+
 Connection = duckdb.DuckDBPyConnection
 
 _MEMORY = "900MB"
@@ -26,14 +28,20 @@ def one_file(path: Path) -> str:
     """DuckDB reads a path as a pattern, in which a backslash cannot be escaped."""
     name = str(path.absolute())
     pattern = glob.escape(name)
-    return literal(name if pattern == name else pattern.replace("\\", "[!!-[^-~]"))
+    if pattern != name and "\\" in name:
+        raise InputError(f"cannot read {path}: its path has both a backslash and one of * ? [; rename it")
+    return literal(pattern)
 
 
 @contextmanager
 def scratch_database() -> Iterator[Connection]:
     """What does not fit in memory spills to a temporary directory."""
     with tempfile.TemporaryDirectory(prefix="ckv-") as spill:
-        config: dict = {"temp_directory": spill, "memory_limit": _MEMORY, "autoinstall_known_extensions": False}
+        config: dict = {
+            "temp_directory": spill,
+            "memory_limit": _MEMORY,
+            "autoinstall_known_extensions": False,
+        }
         with duckdb.connect(config=config) as connection:
             [(threads,)] = connection.sql("SELECT current_setting('threads')").fetchall()
             connection.execute(f"SET threads = {min(threads, _MOST_THREADS)}")

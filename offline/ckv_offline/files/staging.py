@@ -12,7 +12,15 @@ from ckv_offline.files.times import read_times
 from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
 
 REASONS = (
-    *("empty", "a repeated header", "no user", "no item", "a load test's user", "no time", "an unreadable time"),
+    *(
+        "empty",
+        "a repeated header",
+        "no user",
+        "no item",
+        "a load test's user",
+        "no time",
+        "an unreadable time",
+    ),
     *("a type that does not count", "a label that does not count"),
 )
 """`rows.skip` is a position in this, from 1, or 0 for a row that counts."""
@@ -41,7 +49,11 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     if options.time_format and "time" not in columns.roles:
         raise InputError("--time-format was given, but no time column was found; name it with --time-col")
     types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
-    counted = ", ".join(literal(kind) for kind in ("", *types) if rules.counts_type(kind)) if rules.event_types else ""
+    counted = (
+        ", ".join(literal(kind) for kind in ("", *types) if rules.counts_type(kind))
+        if rules.event_types
+        else ""
+    )
     least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
     header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
     conditions = (
@@ -59,14 +71,14 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     )
     skip = " ".join(f"WHEN {condition} THEN {i}" for i, condition in enumerate(conditions, 1))
     words = " ".join(f"WHEN '{word}' THEN '{number}'" for word, number in _WORDS.items())
+    number = f"TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE)"
     connection.execute(
         f"""CREATE TABLE rows AS SELECT user_id, item_id, moment AS time, type, event_id, tie,
             if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
                 if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
             (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
             label <> '' AND NOT coalesce(isfinite(value), false) AS bad_label
-        FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment,
-            TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE) AS value FROM cells)"""
+        FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment, {number} AS value FROM cells)"""
     )
     _check(connection, columns, notes)
     connection.execute("DROP TABLE cells")
@@ -80,7 +92,9 @@ def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
     for role in roles.keys() & {"user", "item", "event_id"}:
         if limit := _EXACT_UP_TO.get(table.types[roles[role]].id):
             column = identifier(roles[role])
-            message = literal(f"{roles[role]} holds floating-point ids too large to be exact; save it as text")
+            message = literal(
+                f"{roles[role]} holds floating-point ids too large to be exact; save it as text"
+            )
             text[role] = f"if(isfinite({column}) AND abs({column}) > {limit}, error({message}), {text[role]})"
     if "date" in roles:
         text["time"] = f"{text['date']} || ' ' || {text['time']}"
@@ -89,29 +103,36 @@ def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
     ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
     groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
     own = "label" in roles
+    name = literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"
+    value = f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"
     connection.execute(
         f"""CREATE TABLE cells AS SELECT user_id, item_id, event_id,
             if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
             TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
-            labelled AND NOT {own} AS carried,
-            {literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"} AS label_name,
-            {f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"} AS label
-        FROM (SELECT *, if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
+            labelled AND NOT {own} AS carried, {name} AS label_name, {value} AS label
+        FROM (SELECT *,
+                if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
             FROM (SELECT {", ".join(ids)}, {time}, {label}, {order} FROM source)
             AS given (user_id, item_id, kind, event_id, time, label, tie))"""
     )
     if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
-        raise InputError(f"{roles['order']} holds no numbers to order events by; pass another --order-col, or none")
+        raise InputError(
+            f"{roles['order']} holds no numbers to order events by; pass another --order-col, or none"
+        )
 
 
 def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes: list[str]) -> Rules:
     """The options' rule where they give one, and otherwise the bundle's."""
     rules = options.rules or Rules()
+    if options.label_col and not columns.label:  # It is `none`.
+        rules = replace(rules, label=None, min_label=None)
     if options.event_types:
         found = connection.sql("SELECT type FROM cells WHERE type <> '' GROUP BY 1 ORDER BY count(*) DESC, 1")
         types = [kind for (kind,) in found.fetchall()]
         if not types:
-            raise InputError("--event-types was given, but no row has a type; name its column with --type-col")
+            raise InputError(
+                "--event-types was given, but no row has a type; name its column with --type-col"
+            )
         present = set(map(str.casefold, types))
         absent = [kind for kind in options.event_types if kind.casefold() not in present]
         problem = f"no row has the type {' or '.join(absent)}; the commonest are {', '.join(types[:10])}"
@@ -124,12 +145,18 @@ def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes
 
     carried = connection.sql("SELECT DISTINCT label_name FROM cells WHERE label_name IS NOT NULL LIMIT 2")
     names = [name for (name,) in carried.fetchall()]
-    label = columns.label or rules.label or (names[0] if len(names) == 1 and options.min_label is not None else None)
+    label = (
+        columns.label
+        or rules.label
+        or (names[0] if len(names) == 1 and options.min_label is not None else None)
+    )
     if options.min_label is not None and not (label and names):
         raise InputError("--min-label was given, but no label column was found; name it with --label-col")
     if rules.label and not names:
         notes.append(f"the bundle counts events by {label}, and with no --label-col every row here counts")
-    return replace(rules, label=label, min_label=rules.min_label if options.min_label is None else options.min_label)
+    return replace(
+        rules, label=label, min_label=rules.min_label if options.min_label is None else options.min_label
+    )
 
 
 def _check(connection: Connection, columns: Columns, notes: list[str]) -> None:
@@ -140,15 +167,17 @@ def _check(connection: Connection, columns: Columns, notes: list[str]) -> None:
     unreadable = f"skip = {REASONS.index('an unreadable time') + 1}"
     lengths = "greatest(strlen(user_id), strlen(item_id), strlen(event_id), strlen(event_type))"
     [(events, bad_times, bad_time, bad_label, too_long)] = connection.sql(
-        f"""SELECT count(*) FILTER ({sound}), count(*) FILTER ({unreadable}), min(rowid) FILTER ({unreadable}),
-            min(rowid) FILTER ({sound} AND bad_label), min(rowid) FILTER ({sound} AND {lengths} > {MAX_ID_BYTES})
+        f"""SELECT count(*) FILTER ({sound}), count(*) FILTER ({unreadable}),
+            min(rowid) FILTER ({unreadable}), min(rowid) FILTER ({sound} AND bad_label),
+            min(rowid) FILTER ({sound} AND {lengths} > {MAX_ID_BYTES})
         FROM rows"""
     ).fetchall()
     if bad_times:
         problem = f"{cell('time', bad_time)} in {columns.roles['time']}, which cannot be read as a time"
         if bad_times > _UNREADABLE_SHARE * (events + bad_times):
             raise InputError(
-                f"{problem} ({bad_times:,} such rows); correct it, or pass --time-format or another --time-col"
+                f"{problem} ({bad_times:,} such rows); "
+                "correct it, or pass --time-format or another --time-col"
             )
         notes.append(problem)
     if bad_label is not None:

@@ -8,6 +8,7 @@ from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.staging import REASONS, Staged
 from ckv_offline.moments import show_moment
 
+_ROLES = ("user", "item", "date", "time", "order", "type", "label", "event_id")
 _1973 = 10**14
 _DAY = 86_400 * 10**6
 
@@ -61,7 +62,7 @@ def summarise(connection: Connection, columns: Columns, staged: Staged) -> Summa
     if staged.time_kind and last > time.time() * 1e6 + _DAY:
         notes.append("some times are in the future; a store counts those as the time of receipt")
     return Summary(
-        columns=columns.roles,
+        columns={role: columns.roles[role] for role in _ROLES if role in columns.roles},
         time_kind=staged.time_kind,
         rule=staged.rules.describe(),
         rows=sum(counts.values()),

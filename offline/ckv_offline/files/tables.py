@@ -107,7 +107,8 @@ def _parquet(path: Path) -> str:
 
 def _json(connection: Connection, path: Path, gzipped: bool) -> str:
     """Keys come from the whole file. Strings stay strings, even if they look like dates or UUIDs."""
-    file = f"{one_file(path)}, compression = '{'gzip' if gzipped else 'uncompressed'}', hive_partitioning = false"
+    compression = "gzip" if gzipped else "uncompressed"
+    file = f"{one_file(path)}, compression = '{compression}', hive_partitioning = false"
     found = connection.sql(
         f"FROM read_json({file}, records = true, sample_size = -1, field_appearance_threshold = 0,"
         " map_inference_threshold = -1, maximum_depth = 3)"
@@ -135,5 +136,6 @@ def _flattened(name: str, kind: DuckDBPyType) -> str:
     if kind.id != "struct":
         return identifier(name)
     return ", ".join(
-        f"{identifier(name)}.{identifier(field)} AS {identifier(f'{name}.{field}')}" for field, _ in kind.children
+        f"{identifier(name)}.{identifier(field)} AS {identifier(f'{name}.{field}')}"
+        for field, _ in kind.children
     )

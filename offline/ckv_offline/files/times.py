@@ -10,15 +10,25 @@ from ckv_offline.moments import UNITS
 
 _SHORT_UNITS = dict(zip(("s", "ms", "us", "ns"), UNITS, strict=True))
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %I:%M%p")
-_CLOCKS += (" %H:%M%z", " %H:%M:%S%z", " %H:%M:%S %z", " %H:%M:%S.%f%z", " %H:%M:%S.%f %z")
+_CLOCKS = (
+    "",
+    " %H:%M",
+    " %H:%M:%S",
+    " %H:%M:%S.%f",
+    " %I:%M %p",
+    " %I:%M:%S %p",
+    " %I:%M%p",
+)
 _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
+# DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
+_OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 
-# Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or the zone UTC.
+# Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or a zone.
 _WORDS = "time"
 for _pattern, _replacement in (
+    (_OFFSET, r"\1"),
     (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +", ""),
     (r"(\d)(st|nd|rd|th)\b", r"\1"),
     (r"^(\d{4})(\d\d)(\d\d)[T ](\d\d):?(\d\d):?(\d\d)", r"\1 \2 \3 \4:\5:\6"),
@@ -71,7 +81,8 @@ def _found(connection: Connection, column: str) -> Times:
     if numbers == present:
         return Times(_number("time"), unit)
     dates, kind = _date_formats(connection, column)
-    digits = rf"if(regexp_full_match(time, '{_GROUPED}'), regexp_replace(time, '\D', '', 'g'), replace(time, ',', '.'))"
+    grouped = f"regexp_full_match(time, '{_GROUPED}')"
+    digits = rf"if({grouped}, regexp_replace(time, '\D', '', 'g'), replace(time, ',', '.'))"
     sql = f"coalesce({_number('time')}, {_text(dates)}, {_number(digits)})"
     return Times(sql, unit if 2 * numbers > present else kind)
 
@@ -89,8 +100,9 @@ def _compact(connection: Connection, middle: float) -> Times | None:
 def _date_formats(connection: Connection, column: str) -> tuple[tuple[str, ...], str]:
     """Day first or month first only where the values prove it."""
     [(example, short_year, day_first, month_first, differing)] = connection.sql(
-        f"""SELECT min(time), min(time) FILTER (strlen(y) = 2), min(time) FILTER (a::INT > 12 AND b::INT <= 12),
-            min(time) FILTER (b::INT > 12 AND a::INT <= 12), min(time) FILTER (a::INT <> b::INT)
+        f"""SELECT min(time), min(time) FILTER (strlen(y) = 2),
+            min(time) FILTER (a::INT > 12 AND b::INT <= 12), min(time) FILTER (b::INT > 12 AND a::INT <= 12),
+            min(time) FILTER (a::INT <> b::INT)
         FROM (SELECT time, unnest(regexp_extract(time, '{_DAY_AND_MONTH}', ['a', 'b', 'y']))
             FROM cells WHERE regexp_matches(time, '{_DAY_AND_MONTH}'))"""
     ).fetchall()
@@ -118,15 +130,25 @@ def _date_formats(connection: Connection, column: str) -> tuple[tuple[str, ...],
 def _number(text: str, unit: int | None = None) -> str:
     """`unit` indexes `UNITS`. Without it each value's size decides, since logs do mix units."""
     real, whole = f"TRY_CAST({text} AS DOUBLE)", f"TRY_CAST({text} AS BIGINT)"
-    scaled = [f"TRY_CAST({real} * 1e6 AS BIGINT)", f"TRY_CAST({real} * 1e3 AS BIGINT)", whole, f"{whole} // 1000"]
+    scaled = [
+        f"TRY_CAST({real} * 1e6 AS BIGINT)",
+        f"TRY_CAST({real} * 1e3 AS BIGINT)",
+        whole,
+        f"{whole} // 1000",
+    ]
     if unit is not None:
         return scaled[unit]
-    cases = (f"WHEN abs({real}) < {limit:e} THEN {sql}" for limit, sql in zip(UNITS.values(), scaled, strict=True))
+    cases = (
+        f"WHEN abs({real}) < {limit:e} THEN {sql}" for limit, sql in zip(UNITS.values(), scaled, strict=True)
+    )
     return f"CASE {' '.join(cases)} END"
 
 
 def _text(dates: tuple[str, ...]) -> str:
     formats = [date + clock for date in dates for clock in _CLOCKS]
+    sign, hours, minutes = (f"regexp_extract(time, '{_OFFSET}', {group})" for group in (2, 3, 4))
+    offset = f"if({sign} = '-', -60, 60) * (('0' || {hours})::BIGINT * 60 + ('0' || {minutes})::BIGINT)"
+    spelled = f"epoch_us(try_strptime({_WORDS}, {formats})) - {offset} * 1000000"
     return rf"""coalesce(
         if(regexp_matches(time, '^\d{{4}}[-/]'), epoch_us(TRY_CAST(time AS TIMESTAMPTZ)), NULL),
-        if(regexp_matches(time, '\d{{4}}'), epoch_us(try_strptime({_WORDS}, {formats})), NULL))"""
+        if(regexp_matches(time, '\d{{4}}'), {spelled}, NULL))"""

@@ -1,0 +1,136 @@
+"""Commands that run a bundle over an event log."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckv import options
+from ckv.bundles import read_log
+from ckv.options import PATH, report, table
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.moments import parse_moment
+
+_GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--k", type=click.IntRange(1, 2**31), default=10, show_default=True, help="The list's length.")
+@click.option(
+    "--after", metavar="TIME", help="Test on the events after this.  [default: the bundle's --until]"
+)
+@click.option("--incumbent", type=PATH, help="A bundle to compare with, on the same cases.")
+@click.option(
+    "--max-drop",
+    type=options.Positive(1),
+    default=0.05,
+    show_default=True,
+    help="The share of the incumbent's NDCG that the bundle may lose and pass.",
+)
+@click.option("--gate", is_flag=True, help=f"Exit with status {_GATE_FAILED} unless the bundle passes.")
+@options.device
+@options.threads
+@options.reading
+@options.as_json
+def evaluate(
+    bundle: Path,
+    events: Path,
+    k: int,
+    after: str | None,
+    incumbent: Path | None,
+    max_drop: float,
+    gate: bool,
+    device: str,
+    threads: int | None,
+    reading: ReadOptions,
+    as_json: bool,
+) -> None:
+    """Rank all items for events that training left out, beside baselines."""
+    if gate and not incumbent:
+        raise click.UsageError("--gate needs an --incumbent to compare with")
+    cut = None if after is None else parse_moment(after, "--after")
+
+    from ckv_models.bundle import Bundle
+    from ckv_models.devices import prepare
+    from ckv_offline import evaluation
+
+    chosen, new = prepare(device, threads), Bundle.load(bundle)
+    old = Bundle.load(incumbent) if incumbent else None
+    result = evaluation.evaluate(
+        new, read_log(events, reading), chosen, k, after=cut, incumbent=old, max_drop=max_drop
+    )
+    report(result, _describe(result, k), as_json)
+    if gate and not result["passed"]:
+        raise SystemExit(_GATE_FAILED)
+
+
+def _describe(result: dict[str, Any], k: int) -> str:
+    rows = [["", f"HR@{k}", f"NDCG@{k}"]]
+    for name in ("model", "incumbent", "last_item_only", "popularity"):
+        if name in result:
+            rows.append([name.replace("_", " "), *(f"{value:.4f}" for value in result[name].values())])
+    cases = f"{result['users']:,} users' last events"
+    if result["after"]:
+        cases = f"{result['cases']:,} events of {result['users']:,} users after {result['after']}"
+    lines = [f"{cases}, all items ranked, seen items {'kept' if result['include_seen'] else 'removed'}"]
+    lines.append(table(rows))
+    comparison = result.get("comparison", {})
+    unknown = {"model": result["unknown_targets"], "incumbent": comparison.get("incumbent_unknown_targets")}
+    lines += [f"{n:,} items to predict are unknown to the {name}: misses" for name, n in unknown.items() if n]
+    if comparison:
+        interval = comparison["interval_95"]
+        spread = f" (95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
+        lines.append(f"NDCG@{k} against the incumbent: {comparison['difference']:+.4f}{spread}")
+        outcome = "passed" if result["passed"] else "not passed"
+        if result["trained_on_test"]:
+            outcome += ", as the bundle may have trained on these events"
+        elif not result["passed"] and comparison["verdict"] == "no clear difference":
+            outcome += f", as it is more than {comparison['max_drop']:.1%} lower"
+        lines.append(f"{comparison['verdict']}; {outcome}")
+    return "\n".join(lines)
+
+
+@click.command("top-k")
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The Parquet file to write.")
+@click.option("--k", type=click.IntRange(1), default=10, show_default=True, help="Items for each user.")
+@click.option(
+    "--at", metavar="TIME", help="Answer as of this time, from the events up to it.  [default: now]"
+)
+@click.option("--include-seen/--exclude-seen", default=None, help="[default: the bundle's rule]")
+@options.device
+@options.threads
+@options.reading
+@options.as_json
+def top_k(
+    bundle: Path,
+    events: Path,
+    out: Path,
+    k: int,
+    at: str | None,
+    include_seen: bool | None,
+    device: str,
+    threads: int | None,
+    reading: ReadOptions,
+    as_json: bool,
+) -> None:
+    """Write every user's recommendations to a Parquet file."""
+    from ckv_models.bundle import Bundle
+    from ckv_models.devices import prepare
+    from ckv_offline.top_k import check_output, write_top_k
+
+    when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
+    chosen, model = prepare(device, threads), Bundle.load(bundle)
+    check_output(out, events)
+    histories = read_log(events, reading)
+    histories = histories if at is None else histories.until(when)
+    result = write_top_k(model, histories, out, chosen, k=k, time=when, include_seen=include_seen)
+    text = (
+        f"{out}: {result['rows']:,} rows for {result['users']:,} users, "
+        f"of whom {result['popular_users']:,} have no usable history and get popular items"
+    )
+    report({**result, "model_version": model.version}, text, as_json)

@@ -1,0 +1,90 @@
+import re
+
+import pytest
+
+from ckv_models.errors import InputError
+from ckv_offline.files.event_file import read_histories
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.moments import parse_moment, show_moment
+
+DAY = 1717113600 * 10**6  # 2024-05-31
+MOMENT = DAY + (14 * 3600 + 5 * 60) * 10**6
+
+
+@pytest.fixture
+def times(tmp_path):
+    def times(*values, time_format=None):
+        path = tmp_path / "events.tsv"
+        path.write_text("user\titem\ttime\n" + "".join(f"{i:03}\tx\t{v}\n" for i, v in enumerate(values)))
+        return read_histories(path, ReadOptions(time_format=time_format)).times.tolist()
+
+    return times
+
+
+def test_numbers_and_unambiguous_dates_may_be_mixed(times):
+    spellings = [
+        *("1717164300", "1717164300.0", "1717164300,0", "1.7171643e9", "1,717,164,300", "1717164300000"),
+        *("1717164300000000", "1717164300000000999", "2024-05-31T14:05:00Z", "2024-05-31 14:05"),
+        *("2024-05-31T16:05:00.000+02:00", "2024-05-31 16:05:00 +0200", "2024/5/31 14:05:00 UTC"),
+        *("2024.05.31 14:05", "20240531T140500Z", "2024-05-31 02:05:00 PM", "31-May-2024 14:05"),
+        *("May 31st, 2024 2:05 PM", "Fri, 31 May 2024 14:05:00 GMT"),
+    ]
+    assert dict(zip(spellings, times(*spellings), strict=True)) == dict.fromkeys(spellings, MOMENT)
+
+
+def test_microseconds_are_exact(times):
+    assert times("1717164300.000001", "1717164300000001", "1717164300000001999") == [MOMENT + 1] * 3
+
+
+@pytest.mark.parametrize(
+    "value, expected", [("20240531", DAY), ("202405311405", MOMENT), ("20240531140500", MOMENT)]
+)
+def test_compact_dates_are_not_unix_times(times, value, expected):
+    assert times(value) == [expected]
+
+
+def test_one_date_settles_the_order_of_day_and_month_for_all(times):
+    june_first = DAY + 86_400 * 10**6
+    assert times("01/06/2024", "31/05/2024 14:05") == [june_first, MOMENT]
+    assert times("06/01/2024", "5/31/2024 2:05 PM") == [june_first, MOMENT]
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        (["01/06/2024", "02/06/2024"], "--time-format '%d/%m/%Y' or '%m/%d/%Y'"),
+        (["01.06.2024 10:00"], "--time-format '%d.%m.%Y %H:%M' or '%m.%d.%Y %H:%M'"),
+        (["31/05/24"], "--time-format '%d/%m/%y'"),
+        (["31/05/2024", "05/31/2024"], "write all its dates one way"),
+        (["1717164300", "yesterday"], "row 2 has 'yesterday' in time"),
+        (["2024-02-30"], "cannot be read as a time"),
+        (["1e30", "inf", "infinity"], "3 such rows"),
+        (["1.71716E+12"], "a spreadsheet has rounded"),
+        (["14:05:00"], "only times of day"),
+    ],
+)
+def test_an_unclear_time_is_never_guessed(times, values, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        times(*values)
+
+
+def test_a_given_format_decides(times):
+    assert times("05/06/24", time_format="%d/%m/%y") == [DAY + 5 * 86_400 * 10**6]
+    assert times("20240531", time_format="ms") == [20240531_000]
+    for wrong in ("%Q", "dd/mm/yyyy"):
+        with pytest.raises(InputError, match="--time-format"):
+            times("05/06/24", time_format=wrong)
+
+
+def test_a_date_column_joins_a_time_of_day(tmp_path):
+    (tmp_path / "e.csv").write_text("user,item,date,time\n1,2,2024-05-31,14:05\n")
+    assert read_histories(tmp_path / "e.csv").times.tolist() == [MOMENT]
+
+
+def test_a_typed_moment_means_what_it_would_in_a_file():
+    for text in ("2024-05-31T14:05:00Z", "2024-05-31 16:05+02:00", "2024-05-31 14:05", "1717164300000"):
+        assert parse_moment(text, "until") == MOMENT
+    assert parse_moment("20240531", "until") == DAY
+    assert parse_moment(show_moment(MOMENT + 1), "until") == MOMENT + 1
+    with pytest.raises(InputError, match="until must be a time"):
+        parse_moment("01/06/2024", "until")

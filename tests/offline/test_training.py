@@ -1,0 +1,162 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.checkpoint import Checkpoint, Checkpoints
+from ckv_offline.compression import compress
+from ckv_offline.evaluation import evaluate
+from ckv_offline.pipeline import check_plan, train_bundle
+from ckv_offline.ranking import metrics, model_ranks
+from ckv_offline.settings import Settings
+from ckv_offline.splits import split_of
+from ckv_offline.training import train_full
+from ckv_offline.warm_start import grown_model
+from offline_logs import BRIEF, CPU, START, TINY, histories_of, random_users, same_weights
+
+NOISE = histories_of(random_users())
+
+
+def assert_learned(result):
+    ndcg = {name: result[name]["ndcg@10"] for name in ("model", "last_item_only", "popularity")}
+    assert ndcg["model"] > 1.2 * max(ndcg["last_item_only"], ndcg["popularity"]), ndcg
+    assert not result["trained_on_test"]
+
+
+def test_the_model_learns_from_history(full, log):
+    assert_learned(evaluate(full, log, CPU))
+
+
+def test_compression_keeps_the_quality_in_four_bytes(full, collective, log):
+    result = evaluate(collective, log, CPU, incumbent=full)
+    assert_learned(result)
+    assert result["model"]["ndcg@10"] > 0.9 * result["incumbent"]["ndcg@10"]
+    assert collective.config.kv_bytes_per_event == 4
+    with pytest.raises(InputError, match="already compressed"):
+        compress(collective, log, TINY, CPU)
+
+
+def test_hstu_learns_with_time(log, tmp_path):
+    bundle = train_bundle(log, replace(TINY, model="hstu"), CPU, tmp_path / "b")
+    assert bundle.config.uses_time
+    assert_learned(evaluate(Bundle.load(tmp_path / "b"), log, CPU))
+
+
+@pytest.mark.parametrize("budget, nbytes", [(None, 4), (4 / 32, 4), (0.1, 3), (0.07, 2)])
+def test_a_budget_is_a_ceiling(tmp_path, budget, nbytes):
+    bundle = train_bundle(NOISE, replace(BRIEF, epochs=1, budget=budget), CPU, tmp_path / "b")
+    assert bundle.config.kv_bytes_per_event == nbytes
+
+
+def test_an_impossible_plan_is_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match="too small"):
+        check_plan(replace(BRIEF, budget=0.01), tmp_path / "b", None)
+    with pytest.raises(InputError, match="separate directories"):
+        check_plan(BRIEF, tmp_path / "b", tmp_path / "b" / "full")
+
+
+def test_training_stops_early_and_keeps_the_best_epoch():
+    bundle = train_full(NOISE, replace(BRIEF, epochs=100, patience=3), CPU)
+    record = bundle.training["full"]
+    assert record["epochs"] == record["best_epoch"] + 3 < 100
+    ranks = model_ranks(bundle.model, split_of(bundle, NOISE).validation, bundle.rules.include_seen)
+    assert metrics(ranks) == record["validation"]
+
+
+@pytest.mark.parametrize("stop_after", [1, 4], ids=["training", "distilling"])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, caplog, stop_after):
+    log = histories_of({f"u{u}": [f"i{(u + i) % 50}" for i in range(12)] for u in range(150)})
+    settings, save, saves = replace(BRIEF, epochs=3, distill_epochs=2, negatives=20, width=16), Checkpoint.save, []
+    unbroken = train_bundle(log, settings, CPU, tmp_path / "unbroken")
+    assert unbroken.training["full"]["best_epoch"] > 1 and unbroken.training["collective"]["best_epoch"] > 1
+
+    def save_then_stop(*arguments):
+        saves.append(save(*arguments))
+        if len(saves) == stop_after:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "save", save_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        train_bundle(log, settings, CPU, tmp_path / "resumed")
+    assert not (tmp_path / "resumed").exists()
+    with caplog.at_level(logging.INFO):
+        resumed = train_bundle(log, settings, CPU, tmp_path / "resumed")
+    assert "resuming" in caplog.text and len(saves) == 5
+    assert resumed.version == unbroken.version
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed", "unbroken"]
+
+
+def test_a_checkpoint_that_is_damaged_or_of_another_job_is_ignored(tmp_path):
+    checkpoints, fresh = Checkpoints(tmp_path / "b"), train_full(NOISE, BRIEF, CPU)
+    other = train_full(NOISE, replace(BRIEF, seed=1), CPU, checkpoints)
+    assert same_weights(train_full(NOISE, BRIEF, CPU, checkpoints), fresh) and not same_weights(other, fresh)
+    [file] = checkpoints.directory.iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert same_weights(train_full(NOISE, BRIEF, CPU, checkpoints), fresh)
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu"])
+@pytest.mark.parametrize(
+    "users, include_seen",
+    [
+        ({"u": "pqrs"}, False),
+        ({"u": "ppppp", "v": "pppp"}, True),
+        ({"u": "pppppp", "v": "qqqqq", "w": "r"}, True),
+        ({"u": [(item, -START) for item in "pqrst"], "v": [(item, -START) for item in "tsrq"]}, False),
+    ],
+    ids=["tiny", "one item", "all repeats", "no times"],
+)
+def test_a_degenerate_log_still_gives_a_sound_bundle(tmp_path, model, users, include_seen):
+    log = histories_of(users)
+    train_bundle(log, replace(BRIEF, model=model), CPU, tmp_path / "b")
+    bundle = Bundle.load(tmp_path / "b")
+    assert bundle.rules.include_seen == include_seen
+    assert evaluate(bundle, log, CPU)["model"]["hr@10"] == 1
+
+
+@pytest.mark.parametrize(
+    "users, until, message",
+    [
+        ({"u": "pq", "v": "p"}, None, "too small"),
+        ({"u": "pqr"}, None, "too small"),
+        ({"u": "pqrs"}, "2001-01-01", "before the log's first event"),
+        ({"u": [(item, -START) for item in "pqrs"]}, "2001-01-01", "needs a log with times"),
+    ],
+)
+def test_a_log_with_nothing_to_learn_is_refused(users, until, message):
+    with pytest.raises(InputError, match=message):
+        train_full(histories_of(users), replace(BRIEF, until=until), CPU)
+
+
+@pytest.mark.parametrize("kind", ["full", "collective"])
+def test_a_grown_model_keeps_its_parents_weights(request, kind):
+    parent = request.getfixturevalue(kind)
+    grown, weights = grown_model(parent, parent.config.items + 3, 0.0), parent.model.state_dict()
+    assert grown.config.codes is None and len(grown.item_vectors) == parent.config.items + 3
+    assert all(torch.equal(new[: len(weights[n])], weights[n]) for n, new in grown.state_dict().items())
+
+
+def test_a_warm_start_takes_its_shape_and_code_from_its_parent(collective):
+    settings = Settings.load(None, collective, width=None)
+    assert (settings.width, settings.layers, settings.split) == (32, 1, "time")
+    assert settings.layer_codes(collective.config) == collective.config.codes
+    assert Settings.load(None, collective, code="paper").codes is None
+    with pytest.raises(InputError, match="width is 32 in the bundle"):
+        Settings.load(None, collective, width=64)
+
+
+def test_flags_override_the_config_file(tmp_path):
+    (tmp_path / "c.toml").write_text("width = 16\nepochs = 3\n")
+    assert Settings.load(tmp_path / "c.toml", epochs=5, width=None) == Settings(width=16, epochs=5)
+
+
+@pytest.mark.parametrize(
+    "line", ["widht = 8", "width = 8.5", "width = true", "dropout = 1", "learning_rate = nan", "split = 'x'"]
+)
+def test_a_bad_setting_is_named(tmp_path, line):
+    (tmp_path / "c.toml").write_text(line)
+    with pytest.raises(InputError, match=line.split()[0]):
+        Settings.load(tmp_path / "c.toml")
