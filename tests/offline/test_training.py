@@ -69,7 +69,11 @@ def test_training_stops_early_and_keeps_the_best_epoch():
 @pytest.mark.parametrize("stop_after", [1, 4], ids=["training", "distilling"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, caplog, stop_after):
     log = histories_of({f"u{u}": [f"i{(u + i) % 50}" for i in range(12)] for u in range(150)})
-    settings, save, saves = replace(BRIEF, epochs=3, distill_epochs=2, negatives=20, width=16), Checkpoint.save, []
+    settings, save, saves = (
+        replace(BRIEF, epochs=3, distill_epochs=2, negatives=20, width=16),
+        Checkpoint.save,
+        [],
+    )
     unbroken = train_bundle(log, settings, CPU, tmp_path / "unbroken")
     assert unbroken.training["full"]["best_epoch"] > 1 and unbroken.training["collective"]["best_epoch"] > 1
 
