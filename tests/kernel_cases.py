@@ -46,6 +46,13 @@ def check_backend(name, backend, device="cpu"):
     expected = ops.attend_vectors(*arguments, "torch")
     torch.testing.assert_close(ops.attend_vectors(*arguments, backend), expected, **close)
 
+    if name in ("default", "paper, silu"):
+        one, every = slice(5, 6), torch.full((len(LENGTHS),), 5, device=device)
+        caches = case.query, case.key_codes, case.value_codes, case.keys, case.values
+        expected = ops.attend_codes(*caches, case.spans.take(every), case.scoring.take(every), "torch")
+        found = ops.attend_candidates(*caches, case.spans.take(one), case.scoring.take(one), backend)
+        torch.testing.assert_close(found, expected, **close)
+
     steep = replace(case, query=case.query * 100)
     expected = steep.attend_codes("torch")
     torch.testing.assert_close(steep.attend_codes(backend), expected, rtol=1e-3, atol=1e-3)

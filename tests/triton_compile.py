@@ -7,6 +7,7 @@ from triton.compiler import ASTSource
 
 from ckv_kernels import ops
 from ckv_kernels.gpu import launch
+from ckv_models.pool import Pool
 from kernel_cases import problem
 
 POINTERS = {
@@ -33,4 +34,6 @@ def main():
     for name in ("default", "paper, silu", "wide indices"):
         case = problem(name)
         case.attend_codes("triton")
+        for codes, book in ((case.key_codes, case.keys), (case.value_codes, case.values)):
+            launch.write_codes(codes, torch.arange(1), torch.ones(1, 8), Pool(book.spec, 8).reader())
         ops.attend_vectors(case.query, *case.full_cache("triton"), case.spans, case.scoring, "triton")

@@ -9,6 +9,7 @@ from torch import Tensor
 MAX_STAGES = 4
 MAX_POOL_SIZE = 4096
 MAX_PRIVATE = 16
+PRIVATE_LIMIT = 127
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class CodeSpec:
     def entries(self) -> int:
         """Rows in the codebook: every stage's pool, then one basis row per private value."""
         return self.stages * self.pool_size + self.private
+
+    @property
+    def suits_reader(self) -> bool:
+        """A `Reader`'s overlaps grow with the square of the pools."""
+        return self.entries * (self.entries - self.pool_size) <= 1 << 24
 
     def pack(self, indices: Tensor, private: Tensor) -> Tensor:
         """[n, stages] indices and [n, private] whole numbers, as [n, nbytes] uint8."""
@@ -76,6 +82,21 @@ class Codebook:
     def by_head_transposed(self) -> Tensor:
         """[heads, head_size, entries]"""
         return self.by_head.transpose(1, 2).contiguous()
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A router and quantiser that needs one matrix product, and never forms a residual.
+
+    x · weightsᵀ + offset gives a reading for each codebook row: every stage's router scores, and then the
+    private values, all as if nothing had been subtracted from x. Choosing pool row i subtracts
+    `overlaps[i]` from the readings after the first stage's.
+    """
+
+    spec: CodeSpec
+    weights: Tensor  # [entries, width]
+    offset: Tensor  # [entries]
+    overlaps: Tensor  # [stages × pool_size, entries − pool_size]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
+from ckv_models.faiss_search import SearchPlan
 from ckv_models.rules import Rules
 from ckv_models.sequence import SequenceModel
 
@@ -36,6 +37,7 @@ class Bundle:
     popularity: Tensor  # [items] float32: each item's number of training events.
     rules: Rules = field(default_factory=Rules)
     training: dict[str, Any] = field(default_factory=dict)  # How it was made. Never affects serving.
+    search: SearchPlan | None = None  # None searches the items exactly.
 
     @property
     def config(self) -> ModelConfig:
@@ -61,6 +63,7 @@ class Bundle:
             "format_version": FORMAT_VERSION,
             "model": asdict(self.config),
             "rules": asdict(self.rules),
+            "search": self.search and asdict(self.search),
             "training": self.training,
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
         }
@@ -161,6 +164,10 @@ def _read(path: Path) -> Bundle:
     model.load_state_dict(tensors)
     rules = Rules.from_dict(manifest["rules"])
     bundle = Bundle(model.eval().requires_grad_(False), item_ids, popularity, rules, manifest["training"])
+    if search := manifest.get("search"):
+        bundle.search = SearchPlan(**search)
+        if bundle.search.lists > config.items:
+            raise ValueError("the search plan has more lists than there are items")
     bundle.version = manifest["model_version"]
     return bundle
 

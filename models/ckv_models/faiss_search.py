@@ -1,12 +1,20 @@
-"""Exact FAISS indexes over torch tensors, on the tensors' device."""
+"""FAISS indexes. They are built from the weights and never read from a file, which could ask for anything."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 GPU_MAX_K = 2048
+
+Found = tuple[NDArray[np.float32], NDArray[np.int64]]
+"""The best scores and rows for each query, best first. A missing result has row −1."""
+
+_FEW_QUERIES = 2
 
 
 @cache
@@ -29,21 +37,64 @@ def faiss_serves(vectors: Tensor) -> bool:
 
 
 class FlatIndex:
-    """On a GPU an index must be used by one thread at a time."""
+    """Exact search on the vectors' device. On a GPU, one thread at a time may use it."""
 
     def __init__(self, vectors: Tensor, *, inner_product: bool) -> None:
-        faiss = load_faiss()
+        faiss, rows = load_faiss(), vectors.detach().cpu().numpy()
         metric = faiss.METRIC_INNER_PRODUCT if inner_product else faiss.METRIC_L2
-        self._index = faiss.IndexFlat(vectors.shape[1], metric)
-        self._index.add(vectors.detach().cpu().numpy())
-        self.max_k = len(vectors)
+        self._index = self._for_few = faiss.IndexFlat(rows.shape[1], metric)
+        self._index.add(rows)
         if vectors.is_cuda:
             self._resources = faiss.StandardGpuResources()
-            self._resources.setTempMemory(32 << 20)
-            self._index = faiss.index_cpu_to_gpu(self._resources, vectors.device.index, self._index)
-            self.max_k = min(self.max_k, GPU_MAX_K)
+            self._resources.setTempMemory(64 << 20)
+            self._index = self._for_few = faiss.index_cpu_to_gpu(
+                self._resources, vectors.device.index, self._index
+            )
+        elif inner_product and torch.equal(vectors, vectors.half().float()):
+            # One or two queries wait on memory, not arithmetic, so they scan an fp16 copy.
+            self._for_few = faiss.IndexScalarQuantizer(rows.shape[1], faiss.ScalarQuantizer.QT_fp16, metric)
+            self._for_few.add(rows)
 
-    def search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The best k scores and rows for each query, on the host. A missing result has row -1."""
-        scores, rows = self._index.search(queries.cpu().numpy(), k)
-        return torch.from_numpy(scores), torch.from_numpy(rows)
+    def search(self, queries: Tensor, k: int) -> Found:
+        rows = queries.cpu().numpy()
+        return (self._for_few if len(rows) <= _FEW_QUERIES else self._index).search(rows, k)
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """How to search a large catalogue approximately, as calibrated when its bundle was made."""
+
+    lists: int  # Clusters of items.
+    probes: int  # Clusters that a query scans.
+    refine: int  # Candidates that are scored exactly, for each item wanted.
+    recall: float  # Of the exact top 100, on the users that it was calibrated with.
+
+    def __post_init__(self) -> None:
+        counts = self.lists, self.probes, self.refine
+        if any(type(count) is not int for count in counts) or not (
+            0 < self.probes <= self.lists and 0 < self.refine <= 64
+        ):
+            raise ValueError(f"{self} is out of range")
+
+
+class ApproximateIndex:
+    """Inverted lists of 4-bit product codes pick candidates on the CPU. The scores returned are exact."""
+
+    def __init__(self, vectors: Tensor, lists: int) -> None:
+        faiss, self._vectors = load_faiss(), vectors.detach().numpy()
+        width = vectors.shape[1]
+        parts = width if width % 2 else width // 2
+        self._index = faiss.index_factory(width, f"IVF{lists},PQ{parts}x4fsr", faiss.METRIC_INNER_PRODUCT)
+        self._index.cp.max_points_per_centroid, self._index.cp.min_points_per_centroid = 64, 1
+        self._index.train(self._vectors)
+        self._index.add(self._vectors)
+
+    def search(self, queries: Tensor, k: int, plan: SearchPlan) -> Found:
+        from ckv_kernels.cpu.select import rescore
+
+        rows = queries.contiguous().numpy()
+        self._index.nprobe = plan.probes
+        _, items = self._index.search(rows, max(k, 100) * plan.refine)
+        scores = rescore(rows, self._vectors, items)
+        order = np.argsort(-scores, axis=1)[:, :k]
+        return np.take_along_axis(scores, order, 1), np.take_along_axis(items, order, 1)

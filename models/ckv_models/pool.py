@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckv_kernels.layout import Codebook, CodeSpec
-
-PRIVATE_LIMIT = 127
+from ckv_kernels.layout import PRIVATE_LIMIT, Codebook, CodeSpec, Reader
 
 Router = Callable[[int, Tensor], Tensor]
 """Given a stage and [n, width] vectors, the index of each one's nearest pool row."""
@@ -67,6 +65,17 @@ class Pool(nn.Module):
         """Makes the codebook exact in fp16, given that each step is a power of two."""
         self.rows.copy_(self.rows.half())
         self.basis.copy_((self.step[:, None] * self.basis).half() / self.step[:, None])
+
+    @torch.no_grad()
+    def reader(self, projection: tuple[Tensor, Tensor] | None = None) -> Reader:
+        """Given the weight and bias that produce this pool's vectors, it reads their input instead."""
+        rows = self.rows.flatten(0, 1).double()
+        weights = torch.cat((rows, self.encoder.double() / self.step[:, None]))
+        offset = F.pad(-0.5 * rows.square().sum(1), (0, self.spec.private))
+        overlaps = rows @ weights[self.spec.pool_size :].T
+        if projection:
+            weights, offset = weights @ projection[0].double(), offset + weights @ projection[1].double()
+        return Reader(self.spec, *(tensor.to(self.rows.dtype) for tensor in (weights, offset, overlaps)))
 
     def codebook(self, heads: int) -> Codebook:
         rows = torch.cat((self.rows.flatten(0, 1), self.step[:, None] * self.basis))

@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from kernel_cases import CASES, check_backend
+from kernel_cases import CASES
 
 pytest.importorskip("triton")
 
@@ -31,13 +30,11 @@ def test_the_interpreted_kernels_match_the_reference():
     assert run(script, TRITON_INTERPRET="1").splitlines() == list(CASES)
 
 
+def test_the_gpu_step_runs_in_the_interpreter_with_padded_batches():
+    script = "import device_cases as d\nfor m in d.MODELS: d.check_step(*m, 'cpu', rounds=2); print(m)"
+    assert len(run(script, TRITON_INTERPRET="1").splitlines()) == 3
+
+
 def test_the_kernels_compile_for_sm_90(tmp_path):
     compiled = run("import triton_compile; triton_compile.main()", TRITON_CACHE_DIR=str(tmp_path))
-    assert set(compiled.split()) >= {"weigh_entries", "attend_vectors", "expand"}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", CASES)
-def test_the_kernels_match_the_reference_on_a_gpu(name):
-    check_backend(name, "triton", "cuda")
+    assert set(compiled.split()) >= {"weigh_entries", "attend_vectors", "expand", "write_codes"}

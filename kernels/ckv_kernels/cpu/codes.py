@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, jit, load, prefetch, splat, store
+from ckv_kernels.cpu.simd import at, inner, jit, load, prefetch, splat, store
 from ckv_kernels.cpu.weights import activate, score_buffers, start_scores
 
+# Looking a private value up takes one instruction, and converting and broadcasting it takes three.
+_INT8 = np.arange(256).astype(np.int8).astype(np.float32)
 
-@jit
+
+@inner
 def _copy_span(arena: Any, pages: Any, start: int, length: int, page_size: int, out: Any) -> None:
     """Gathers a span's codes from their pages, so that the loops over events need not know of pages."""
     size = arena.shape[1]
@@ -27,7 +30,7 @@ def _copy_span(arena: Any, pages: Any, start: int, length: int, page_size: int, 
         done, page, offset = done + count, page + 1, 0
 
 
-@jit
+@inner
 def _prefetch_span(arena: Any, pages: Any, start: int, length: int, page_size: int) -> None:
     page_bytes = page_size * arena.shape[1]
     for page in range(start // page_size, (start + length - 1) // page_size + 1):
@@ -35,13 +38,13 @@ def _prefetch_span(arena: Any, pages: Any, start: int, length: int, page_size: i
             prefetch(arena, np.int64(at(pages, page)) * page_bytes + line)
 
 
-@jit
+@inner
 def _index(codes: Any, offset: int, index_bytes: int) -> Any:
     low = np.int64(at(codes, offset))
     return low if index_bytes == 1 else low | np.int64(at(codes, offset + 1)) << 8
 
 
-@jit
+@inner
 def _add_scores(scores: Any, table: Any, codes: Any, length: int, spec: Any, heads: Any) -> None:
     stages, pool_size, index_bytes, private = spec
     size, code_bytes = len(heads), stages * index_bytes + private
@@ -51,7 +54,7 @@ def _add_scores(scores: Any, table: Any, codes: Any, length: int, spec: Any, hea
         slope = load(table, stages * pool_size * size, heads)
         for t in range(length):
             pooled = load(table, np.int64(at(codes, t * code_bytes)) * size, heads)
-            amount = np.int8(at(codes, t * code_bytes + stages))
+            amount = at(_INT8, at(codes, t * code_bytes + stages))
             store(scores, t * size, slope * amount + pooled + load(scores, t * size, heads))
     for stage in range(fused, stages):
         for t in range(length):
@@ -60,11 +63,11 @@ def _add_scores(scores: Any, table: Any, codes: Any, length: int, spec: Any, hea
     for value in range(fused, private):
         slope = load(table, (stages * pool_size + value) * size, heads)
         for t in range(length):
-            amount = np.int8(at(codes, t * code_bytes + stages * index_bytes + value))
+            amount = at(_INT8, at(codes, t * code_bytes + stages * index_bytes + value))
             store(scores, t * size, slope * amount + load(scores, t * size, heads))
 
 
-@jit
+@inner
 def _add_mass(mass: Any, weights: Any, codes: Any, length: int, spec: Any, heads: Any) -> None:
     stages, pool_size, index_bytes, private = spec
     size, code_bytes = len(heads), stages * index_bytes + private
@@ -83,7 +86,7 @@ def _add_mass(mass: Any, weights: Any, codes: Any, length: int, spec: Any, heads
     for value in range(private):
         summed = splat(0.0, heads)
         for t in range(length):
-            amount = np.int8(at(codes, t * code_bytes + stages * index_bytes + value))
+            amount = at(_INT8, at(codes, t * code_bytes + stages * index_bytes + value))
             summed += load(weights, t * size, heads) * amount
         store(mass, (stages * pool_size + value) * size, summed)
 
@@ -96,40 +99,41 @@ def weigh_entries(
     value_codes: Any,
     key_spec: Any,
     value_spec: Any,
-    pages: Any,
-    start: Any,
-    length: Any,
-    page_size: int,
+    spans: Any,
     lag_bias: Any,
     event_bias: Any,
     softmax: bool,
     heads: Any,
 ) -> None:
-    """From `tables` [heads, queries, key entries], fills `out` [heads, queries, value entries]."""
+    """From `tables` [heads × queries, key entries], fills `out` [heads × queries, value entries]."""
+    pages, start, length, chosen, page_size = spans
     size, window = len(heads), len(lag_bias)
-    queries, key_entries, value_entries = len(start), tables.shape[2], out.shape[2]
+    queries, key_entries, value_entries = len(chosen), tables.shape[1], out.shape[1]
     scores, scale = score_buffers(window, heads)
     codes = np.empty(window * max(key_codes.shape[1], value_codes.shape[1]), np.uint8)
-    table, mass = np.empty((key_entries, size), np.float32), np.empty((value_entries, size), np.float32)
+    table, mass = np.empty(key_entries * size, np.float32), np.empty(value_entries * size, np.float32)
     for query in range(queries):
-        span = pages[query], np.int64(start[query]), np.int64(length[query]), page_size
-        events = span[2]
-        _prefetch_span(key_codes, *span)
+        n = chosen[query]
+        held, first, events = pages[n], np.int64(start[n]), np.int64(length[n])
+        _prefetch_span(key_codes, held, first, events, page_size)
         for entry in range(key_entries):
             for head in range(size):
-                table[entry, head] = tables[head, query, entry]
+                table[np.uint64(entry * size + head)] = at(
+                    tables, (head * queries + query) * key_entries + entry
+                )
         start_scores(scores, events, lag_bias, event_bias[query], heads)
-        _copy_span(key_codes, *span, codes)
-        _prefetch_span(value_codes, *span)
+        _copy_span(key_codes, held, first, events, page_size, codes)
+        _prefetch_span(value_codes, held, first, events, page_size)
         _add_scores(scores, table, codes, events, key_spec, heads)
         activate(scores, scale, events, softmax, window, heads)
-        mass.fill(0)
-        _copy_span(value_codes, *span, codes)
+        for i in range(len(mass)):
+            mass[i] = 0
+        _copy_span(value_codes, held, first, events, page_size, codes)
         _add_mass(mass, scores, codes, events, value_spec, heads)
         for head in range(size):
-            factor = scale[head]
+            factor, row = scale[head], out[head * queries + query]
             for entry in range(value_entries):
-                out[head, query, entry] = at(mass, entry * size + head) * factor
+                row[np.uint64(entry)] = at(mass, entry * size + head) * factor
 
 
 @jit

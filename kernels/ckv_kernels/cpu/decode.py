@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, jit, load, store
+from ckv_kernels.cpu.simd import at, inner, largest, load, maximum, splat, store
+from ckv_kernels.layout import PRIVATE_LIMIT
 
 
-@jit
-def layer_norm(x: Any, gain: Any, shift: Any, epsilon: float) -> Any:
-    out = np.empty_like(x)
+@inner
+def layer_norm(x: Any, norm: Any) -> Any:
+    gain, shift, epsilon = norm
+    out = np.empty(x.shape, np.float32)
     rows, width = x.shape
     for row in range(rows):
         mean = variance = np.float32(0)
@@ -24,37 +26,48 @@ def layer_norm(x: Any, gain: Any, shift: Any, epsilon: float) -> Any:
     return out
 
 
-@jit
-def route(
-    codes: Any, slots: Any, column: int, index_bytes: int, scores: Any, rows: Any, residual: Any
-) -> None:
-    """Writes each best-scoring pool index at `column` of its slot's code, and subtracts that pool row."""
+@inner
+def _argmax(values: Any, first: int, count: int) -> int:
+    """The first of the largest. Finding the value and then its place lets both loops use vectors."""
+    peaks, whole = splat(at(values, first), 16), count - count % 16
+    for i in range(0, whole, 16):
+        peaks = maximum(peaks, load(values, first + i, 16))
+    peak = largest(peaks)
+    for i in range(whole, count):
+        peak = max(peak, at(values, first + i))
+    best = np.int32(count - 1)
+    for i in range(count):
+        best = min(best, np.int32(i) if at(values, first + i) == peak else np.int32(count))
+    return int(best)
+
+
+@inner
+def write_codes(codes: Any, slots: Any, readings: Any, overlaps: Any, spec: Any) -> None:
+    """Routes and quantises, as `Reader` describes. It overwrites `readings`."""
+    stages, pool_size, index_bytes, private = spec
+    entries = readings.shape[1]
     for n in range(len(slots)):
-        best, peak = 0, scores[n, 0]
-        for index in range(scores.shape[1]):
-            if scores[n, index] > peak:
-                best, peak = index, scores[n, index]
-        for byte in range(index_bytes):
-            codes[slots[n], column + byte] = best >> 8 * byte & 255
-        for i in range(rows.shape[1]):
-            residual[n, i] -= rows[best, i]
+        row = readings[n]
+        for stage in range(stages):
+            index = _argmax(row, stage * pool_size, pool_size)
+            for byte in range(index_bytes):
+                codes[slots[n], stage * index_bytes + byte] = index >> 8 * byte & 255
+            overlap = (stage * pool_size + index) * overlaps.shape[1] - pool_size
+            for i in range((stage + 1) * pool_size, entries):
+                row[np.uint64(i)] -= at(overlaps, overlap + i)
+        for value in range(private):
+            amount = np.rint(min(max(row[entries - private + value], -PRIVATE_LIMIT), PRIVATE_LIMIT))
+            codes[slots[n], stages * index_bytes + value] = np.int64(amount) & 255
 
 
-@jit
-def quantise(codes: Any, slots: Any, residual: Any, encoder: Any, step: Any, limit: int) -> None:
-    """Writes the private values, which end each code."""
-    column = codes.shape[1] - len(step)
+@inner
+def copy_codes(codes: Any, slots: Any, by_item: Any, items: Any) -> None:
     for n in range(len(slots)):
-        for value in range(len(step)):
-            amount = np.float32(0)
-            for i in range(encoder.shape[1]):
-                amount += residual[n, i] * encoder[value, i]
-            codes[slots[n], column + value] = (
-                np.int64(np.rint(min(max(amount / step[value], -limit), limit))) & 255
-            )
+        for byte in range(codes.shape[1]):
+            codes[slots[n], byte] = by_item[items[n], byte]
 
 
-@jit
+@inner
 def store_half(arena: Any, slots: Any, vectors: Any, lanes: Any) -> None:
     width = arena.shape[1]
     for n in range(len(slots)):
@@ -62,51 +75,22 @@ def store_half(arena: Any, slots: Any, vectors: Any, lanes: Any) -> None:
             store(arena, slots[n] * width + column, load(vectors, n * width + column, lanes))
 
 
-@jit
-def gap_bias(
-    times: Any,
-    pages: Any,
-    start: Any,
-    length: Any,
-    page_size: int,
-    window: int,
-    now: Any,
-    edges: Any,
-    bias: Any,
-) -> Any:
-    """[queries, window] time biases. Times only rise along a span, so its buckets only fall."""
-    out = np.zeros((len(start), window), np.float32)
-    for query in range(len(start)):
-        page, offset = divmod(int(start[query]), page_size)
+@inner
+def gap_bias(times: Any, spans: Any, window: int, now: Any, edges: Any, bias: Any) -> Any:
+    """[queries, window] time biases, or no columns if `bias` is empty.
+
+    Times only rise along a span, so its buckets only fall.
+    """
+    pages, start, length, chosen, page_size = spans
+    out = np.empty((len(chosen), window if len(bias) else 0), np.float32)
+    for query in range(len(chosen) if len(bias) else 0):
+        span = chosen[query]
+        page, offset = divmod(int(start[span]), page_size)
         bucket = len(edges)
-        for t in range(window - length[query], window):
-            gap = np.int64(now[query]) - at(times, np.int64(pages[query, page]) * page_size + offset)
+        for t in range(window - length[span], window):
+            gap = np.int64(now[query]) - at(times, np.int64(pages[span, page]) * page_size + offset)
             while bucket and gap < at(edges, bucket - 1):
                 bucket -= 1
             out[query, t] = at(bias, bucket)
             page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
     return out
-
-
-@jit
-def _holds(ordered: Any, value: int) -> bool:
-    first, count = 0, len(ordered)
-    while count > 1:
-        half = count // 2
-        first += half * (at(ordered, first + half) <= value)
-        count -= half
-    return bool(count and at(ordered, first) == value)
-
-
-@jit
-def first_eligible(items: Any, scores: Any, seen: Any, excluded: Any, k: int) -> tuple[Any, Any]:
-    """The first k of the ranked `items` in neither sorted array, and their scores. −1 is no item."""
-    kept, kept_scores, count = np.empty(k, np.int64), np.empty(k, np.float32), 0
-    for rank in range(len(items)):
-        if count == k:
-            break
-        item = items[rank]
-        if item >= 0 and not _holds(seen, item) and not _holds(excluded, item):
-            kept[count], kept_scores[count] = item, scores[rank]
-            count += 1
-    return kept[:count], kept_scores[:count]

@@ -20,14 +20,11 @@ def spec_tuple(spec: CodeSpec) -> tuple[int, int, int, int]:
 
 
 def _query_arguments(spans: Spans, scoring: Scoring) -> tuple[Any, ...]:
-    bias = scoring.event_bias
+    bias, queries = scoring.event_bias, spans.start.shape[0]
     return (
-        spans.pages.numpy(),
-        spans.start.numpy(),
-        spans.length.numpy(),
-        spans.page_size,
+        (spans.pages.numpy(), spans.start.numpy(), spans.length.numpy(), np.arange(queries), spans.page_size),
         scoring.lag_bias.numpy(),
-        np.empty((spans.start.shape[0], 0), np.float32) if bias is None else bias.numpy(),
+        np.empty((queries, 0), np.float32) if bias is None else bias.numpy(),
         scoring.softmax,
         (0,) * scoring.lag_bias.shape[1],
     )
@@ -54,8 +51,8 @@ def weigh_entries(
 ) -> Tensor:
     out = np.empty((*table.shape[:2], value_spec.entries), np.float32)
     codes.weigh_entries(
-        out,
-        table.contiguous().numpy(),
+        out.reshape(-1, value_spec.entries),
+        table.contiguous().numpy().reshape(-1, key_spec.entries),
         key_codes.numpy(),
         value_codes.numpy(),
         spec_tuple(key_spec),

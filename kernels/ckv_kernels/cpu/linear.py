@@ -9,26 +9,22 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from numba import njit, types
 from numpy.typing import NDArray
 
-from ckv_kernels.cpu.simd import JIT_OPTIONS, at, exp, jit, load, maximum, prefetch, splat, store
+from ckv_kernels.cpu.record import Record
+from ckv_kernels.cpu.simd import at, exp, inner, load, maximum, prefetch, splat, store
 
 Floats = NDArray[np.float32]
 
-IDENTITY, RELU, SILU, ACCUMULATE = range(4)
+# Not Python ints, each of which Numba would treat as a type of its own and compile for.
+IDENTITY, RELU, SILU, ACCUMULATE = np.arange(4)
 
 # A tile is eight rows of one panel, and must fit in the vector registers.
 _PANEL = 32 if binding.get_host_cpu_features().get("avx512f") else 8
 _AHEAD = 2048  # Weights to prefetch ahead.
-_STRIDED = types.Array(types.float32, 3, "A")
-_SIGNATURES = [
-    types.void(_STRIDED, _STRIDED, types.Array(stored, 4, "C"), types.float32[:, ::1], types.intp)
-    for stored in (types.float32, types.int16)
-]
 
 
-@jit
+@inner
 def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int, scratch: Any) -> None:
     if mode == RELU:
         sums = maximum(sums, 0.0)
@@ -43,21 +39,19 @@ def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int, scratch: 
         store(out, offset + i, value + load(out, offset + i, 1) if mode == ACCUMULATE else value)
 
 
-@jit
-def _eight_rows(x: Any, first: int, stride: int, last: int, weights: Any, panel: int, bias: Any) -> Any:
+@inner
+def _eight_rows(
+    x: Any, first: int, stride: int, last: int, weights: Any, panel: int, bias: Any, ahead: int, share: int
+) -> Any:
     """Rows past `last` repeat it, and the caller drops them."""
-    x0, x1, x2, x3 = (
-        first,
-        min(first + stride, last),
-        min(first + 2 * stride, last),
-        min(first + 3 * stride, last),
-    )
+    x0, x1 = first, min(first + stride, last)
+    x2, x3 = min(first + 2 * stride, last), min(first + 3 * stride, last)
     x4, x5 = min(first + 4 * stride, last), min(first + 5 * stride, last)
     x6, x7 = min(first + 6 * stride, last), min(first + 7 * stride, last)
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = bias
     depth = weights.shape[2]
     for k in range(depth):
-        prefetch(weights, panel + (depth + k) * _PANEL)
+        prefetch(weights, ahead + k * share)
         w = load(weights, panel + k * _PANEL, _PANEL)
         s0 += w * at(x, x0 + k)
         s1 += w * at(x, x1 + k)
@@ -70,7 +64,7 @@ def _eight_rows(x: Any, first: int, stride: int, last: int, weights: Any, panel:
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
-@jit
+@inner
 def _one_row(x: Any, first: int, weights: Any, panel: int, bias: Any) -> Any:
     """Two running sums, so that each multiply-add need not wait for the one before."""
     depth = weights.shape[2]
@@ -85,17 +79,26 @@ def _one_row(x: Any, first: int, weights: Any, panel: int, bias: Any) -> Any:
     return even + odd
 
 
-@njit(_SIGNATURES, **JIT_OPTIONS)
-def _product(out: Any, x: Any, weights: Any, bias: Any, mode: int) -> None:
-    groups, rows, columns = out.shape
-    x_stride, out_stride = x.strides[1] // 4, out.strides[1] // 4
+@inner
+def _group_stride(matrix: Any, rows: int, columns: int) -> int:
+    """Groups lie side by side, or one below another, or all share the one that there is."""
+    return columns if matrix.shape[1] > columns else rows * columns if len(matrix) > rows else 0
+
+
+@inner
+def _product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, mode: int) -> None:
+    groups, depth, x_stride, out_stride = len(weights), weights.shape[2], x.shape[1], out.shape[1]
     scratch = np.empty(_PANEL, np.float32)
     for block in range(0, rows, 128):  # These rows stay in the cache while every panel passes over them.
         end = min(block + 128, rows)
+        share = -(-_PANEL // -(-(end - block) // 8))  # Each tile prefetches its share of the next panel.
         for group in range(groups):
-            x_start, out_start = group % len(x) * (x.strides[0] // 4), group * (out.strides[0] // 4)
+            x_start, out_start = (
+                group * _group_stride(x, rows, depth),
+                group * _group_stride(out, rows, columns),
+            )
             for column in range(0, columns, _PANEL):
-                panel = (group * weights.shape[1] * _PANEL + column) * weights.shape[2]
+                panel = (group * weights.shape[1] * _PANEL + column) * depth
                 start, row = load(bias, group * bias.shape[1] + column, _PANEL), block
                 while row < end:
                     first, target = x_start + row * x_stride, out_start + row * out_stride + column
@@ -104,12 +107,37 @@ def _product(out: Any, x: Any, weights: Any, bias: Any, mode: int) -> None:
                         _finish(out, target, columns - column, sums, mode, scratch)
                         row += 1
                         continue
-                    tile = _eight_rows(
-                        x, first, x_stride, x_start + (end - 1) * x_stride, weights, panel, start
+                    last, ahead = (
+                        x_start + (end - 1) * x_stride,
+                        (_PANEL + (row - block) // 8 * share) * depth,
                     )
+                    tile = _eight_rows(x, first, x_stride, last, weights, panel, start, panel + ahead, share)
                     for i in range(min(8, end - row)):
                         _finish(out, target + i * out_stride, columns - column, tile[i], mode, scratch)
                     row += 8
+
+
+class Linear(Record):
+    """x · weightsᵀ + bias. Of `half` and `single`, one holds the panels and the other is empty."""
+
+    half: NDArray[np.int16]  # [groups, panels, inputs, panel]
+    single: Floats
+    bias: Floats  # [groups, panels × panel]
+    outputs: int
+
+
+def pack(weights: NDArray[np.floating], bias: NDArray[np.floating] | None = None) -> Linear:
+    """Takes [outputs, inputs] weights, or a stack of them: one for each group."""
+    weights = weights.astype(np.float32).reshape(-1, *weights.shape[-2:])
+    groups, outputs, inputs = weights.shape
+    padded = np.pad(weights, ((0, 0), (0, -outputs % _PANEL), (0, 0)))
+    single = padded.reshape(groups, -1, _PANEL, inputs).swapaxes(2, 3)
+    with np.errstate(over="ignore"):
+        half = single.astype(np.float16)
+    half, single = (half, single[:0]) if (half == single).all() else (half[:0], single)
+    biases = np.zeros(padded.shape[:2], np.float32)
+    biases[:, :outputs] = 0 if bias is None else bias
+    return Linear(_aligned(half.view(np.int16)), _aligned(single), biases, outputs)
 
 
 def _aligned(array: NDArray[Any]) -> NDArray[Any]:
@@ -120,35 +148,10 @@ def _aligned(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-class Linear:
-    """x · weightsᵀ + bias, for [outputs, inputs] weights, or for a stack of them: one for each group."""
-
-    def __init__(self, weights: Floats, bias: Floats | None = None) -> None:
-        weights = weights.reshape(-1, *weights.shape[-2:])
-        groups, self.outputs, self._inputs = weights.shape
-        padding = -self.outputs % _PANEL
-        padded = np.pad(weights, ((0, 0), (0, padding), (0, 0)))
-        panels = padded.reshape(groups, -1, _PANEL, self._inputs).swapaxes(2, 3)
-        with np.errstate(over="ignore"):
-            narrow = panels.astype(np.float16)
-        self._weights = _aligned(narrow.view(np.int16) if (narrow == panels).all() else panels)
-        self._bias = np.zeros(padded.shape[:2], np.float32)
-        self._bias[:, : self.outputs] = 0 if bias is None else bias
-
-    @property
-    def nbytes(self) -> int:
-        return self._weights.nbytes
-
-    def __call__(self, x: Floats, mode: int = IDENTITY) -> Floats:
-        out = np.empty((len(x), self.outputs), np.float32)
-        self.into(out[None], x[None], mode)
-        return out
-
-    def add_to(self, out: Floats, x: Floats) -> None:
-        self.into(out[None], x[None], ACCUMULATE)
-
-    def into(self, out: Floats, x: Floats, mode: int = IDENTITY) -> None:
-        """Both are [groups, rows, columns], contiguous in the last axis. One group of `x` serves all."""
-        if x.shape[2] != self._inputs or out.shape != (len(self._weights), x.shape[1], self.outputs):
-            raise ValueError(f"cannot multiply {x.shape} into {out.shape} with these weights")
-        _product(out, x, self._weights, self._bias, mode)
+@inner
+def multiply_into(out: Any, x: Any, rows: int, linear: Linear, mode: int) -> None:
+    """Both are contiguous matrices, with `rows` rows for each group."""
+    if len(linear.half):
+        _product(out, x, rows, linear.outputs, linear.half, linear.bias, mode)
+    else:
+        _product(out, x, rows, linear.outputs, linear.single, linear.bias, mode)

@@ -23,9 +23,16 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 # Never `nnan` or `ninf`: a NaN must reach the caller, not turn into a plausible score.
-JIT_OPTIONS = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+_OPTIONS = {
+    "no_cfunc_wrapper": True,
+    "nogil": True,
+    "fastmath": {"contract", "reassoc"},
+    "error_model": "numpy",
+}
 
-jit = njit(**JIT_OPTIONS)
+jit = njit(**_OPTIONS, cache=True)
+# For functions that only kernels call. Leaving out the entry from Python halves their compile time.
+inner = njit(**_OPTIONS, no_cpython_wrapper=True)
 
 
 class Vector(types.Type):
@@ -171,6 +178,14 @@ def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{vector.lanes}f32"
         return _call(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=["reassoc"])
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{vector.lanes}f32", _FLOAT, list(args))
 
     return types.float32(vector), emit
 

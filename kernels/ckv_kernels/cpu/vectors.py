@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, jit, load, prefetch, splat, store, total
+from ckv_kernels.cpu.simd import at, inner, jit, load, prefetch, splat, store, total
 from ckv_kernels.cpu.weights import activate, score_buffers, start_scores
 
 _AHEAD = 8  # Events to prefetch: the CPU's own prefetcher stops at every page.
 
 
-@jit
+@inner
 def _offsets(out: Any, pages: Any, start: int, length: int, page_size: int, width: int) -> None:
     page, offset = divmod(start, page_size)
     for t in range(length):
@@ -18,7 +18,8 @@ def _offsets(out: Any, pages: Any, start: int, length: int, page_size: int, widt
         offset += 1
         if offset == page_size:
             page, offset = page + 1, 0
-    out[length : length + _AHEAD] = 0
+    for t in range(length, length + _AHEAD):
+        out[t] = 0
 
 
 @jit
@@ -27,10 +28,7 @@ def attend_vectors(
     queries: Any,
     keys: Any,
     values: Any,
-    pages: Any,
-    start: Any,
-    length: Any,
-    page_size: int,
+    spans: Any,
     lag_bias: Any,
     event_bias: Any,
     softmax: bool,
@@ -38,13 +36,15 @@ def attend_vectors(
     lanes: Any,
 ) -> None:
     """`queries` and `out` are [queries, width], and `lanes` divides the head size."""
+    pages, start, length, chosen, page_size = spans
     size, window, width = len(heads), len(lag_bias), keys.shape[1]
     head_size = width // size
     scores, scale = score_buffers(window, heads)
     offsets = np.empty(window + _AHEAD, np.int64)
-    for query in range(len(start)):
-        events, row = np.int64(length[query]), query * width
-        _offsets(offsets, pages[query], np.int64(start[query]), events, page_size, width)
+    for query in range(len(chosen)):
+        n = chosen[query]
+        events, row = np.int64(length[n]), query * width
+        _offsets(offsets, pages[n], np.int64(start[n]), events, page_size, width)
         start_scores(scores, events, lag_bias, event_bias[query], heads)
         for t in range(events):
             for line in range(0, width, 32):
@@ -55,7 +55,8 @@ def attend_vectors(
                     product += load(queries, row + column, lanes) * load(keys, at(offsets, t) + column, lanes)
                 scores[np.uint64(t * size + head)] += total(product)
         activate(scores, scale, events, softmax, window, heads)
-        out[query] = 0
+        for column in range(width):
+            out[query, column] = 0
         for t in range(events):
             for line in range(0, width, 32):
                 prefetch(values, at(offsets, t + _AHEAD) + line)

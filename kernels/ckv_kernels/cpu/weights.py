@@ -1,25 +1,26 @@
 """From biases to attention weights, for one query. Shared by the code and full-cache kernels.
 
-Scores interleave the heads, as [event, head], and `heads` is a vector length (see `simd`).
+Scores interleave the heads, as [event, head], and `heads` is a vector length (see `simd`). Kernels take
+`spans` as (pages, start, length, which of those spans each query has, page size).
 """
 
 from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, exp, jit, load, maximum, splat, store, widen
+from ckv_kernels.cpu.simd import at, exp, inner, load, maximum, splat, store, widen
 
 _PADDING = 32  # Events of slack after the scores, so that wide loops need no remainder.
 _NO_EVENT = np.float32(-1e30)
 
 
-@jit
+@inner
 def score_buffers(window: int, heads: Any) -> tuple[Any, Any]:
     """Scratch for the scores, and for each head's scale."""
     return np.empty((window + _PADDING) * len(heads), np.float32), np.empty(_PADDING * len(heads), np.float32)
 
 
-@jit
+@inner
 def start_scores(scores: Any, length: int, lag_bias: Any, event_bias: Any, heads: Any) -> None:
     """Sets the scores to their biases. An empty `event_bias` means none."""
     size, skipped = len(heads), len(lag_bias) - length
@@ -33,7 +34,7 @@ def start_scores(scores: Any, length: int, lag_bias: Any, event_bias: Any, heads
         scores[np.uint64(i)] = _NO_EVENT
 
 
-@jit
+@inner
 def activate(scores: Any, scale: Any, length: int, softmax: bool, window: int, heads: Any) -> None:
     """Turns scores into weights in place, all but a factor for each head, which goes in `scale`."""
     size, wide = len(heads), widen(heads)

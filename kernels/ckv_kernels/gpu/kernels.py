@@ -215,3 +215,40 @@ def expand(
         basis = tl.load(rows + (STAGES * POOL + value) * WIDTH + columns[None, :], mask=in_width, other=0.0)
         vectors += _private(code + STAGES * INDEX_BYTES + value, mask)[:, None] * basis
     tl.store(out + n[:, None] * WIDTH + columns[None, :], vectors, mask=mask[:, None] & in_width)
+
+
+@triton.jit
+def write_codes(
+    codes: tl.tensor,
+    slots: tl.tensor,
+    readings: tl.tensor,
+    overlaps: tl.tensor,
+    STAGES: tl.constexpr,
+    POOL: tl.constexpr,
+    INDEX_BYTES: tl.constexpr,
+    PRIVATE: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
+    """Routes, quantises and stores one vector, as `Reader` describes. `ENTRIES` is a power of two."""
+    n = tl.program_id(0).to(tl.int64)
+    entry, pooled = tl.arange(0, ENTRIES), STAGES * POOL
+    held = entry < pooled + PRIVATE
+    row = tl.load(readings + n * (pooled + PRIVATE) + entry, mask=held, other=0.0)
+    code = codes + tl.load(slots + n) * (STAGES * INDEX_BYTES + PRIVATE)
+    for stage in tl.static_range(STAGES):
+        scores = tl.where(entry // POOL == stage, row, float("-inf"))
+        # The clamp keeps an index in its pool even when the scores are NaN.
+        best = tl.minimum(tl.maximum(tl.argmax(scores, 0), stage * POOL), (stage + 1) * POOL - 1)
+        for byte in tl.static_range(INDEX_BYTES):
+            tl.store(
+                code + stage * INDEX_BYTES + byte, (((best - stage * POOL) >> 8 * byte) & 255).to(tl.uint8)
+            )
+        later = held & (entry >= (stage + 1) * POOL)
+        row -= tl.load(overlaps + best * (pooled + PRIVATE - POOL) + entry - POOL, mask=later, other=0.0)
+    amount = tl.floor(tl.minimum(tl.maximum(row, -LIMIT), LIMIT) + 0.5).to(tl.int32)
+    tl.store(
+        code + STAGES * INDEX_BYTES + entry - pooled,
+        (amount & 255).to(tl.uint8),
+        mask=held & (entry >= pooled),
+    )

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from ckv_kernels.gpu import kernels
-from ckv_kernels.layout import Codebook, CodeSpec, Scoring, Spans
+from ckv_kernels.layout import PRIVATE_LIMIT, Codebook, CodeSpec, Reader, Scoring, Spans
 
 _EXPAND_BLOCK = 32
 _EXPAND_COLUMNS = 128
@@ -104,4 +104,19 @@ def attend_vectors(query: Tensor, keys: Tensor, values: Tensor, spans: Spans, sc
         HEAD_SIZE=query.shape[2],
         COLUMNS=columns,
         BLOCK=min(128, max(1, 8192 // columns)),
+    )
+
+
+def write_codes(codes: Tensor, slots: Tensor, vectors: Tensor, reader: Reader) -> None:
+    """Stores the codes of [n, width] vectors at `codes[slots]`, in two launches."""
+    readings = torch.addmm(reader.offset, vectors, reader.weights.T)
+    overlaps = reader.overlaps if reader.overlaps.numel() else readings  # Never read, but must be a pointer.
+    launch(
+        kernels.write_codes,
+        (len(slots),),
+        codes,
+        *(slots.contiguous(), readings, overlaps),
+        **_spec_constants(reader.spec),
+        ENTRIES=triton.next_power_of_2(reader.spec.entries),
+        LIMIT=float(PRIVATE_LIMIT),
     )

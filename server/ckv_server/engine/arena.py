@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,25 +75,52 @@ class Arena:
         self.page_size, self.device = page_size, device
         self.page_bytes = page_size * event_bytes(config)
         self.allocator = PageAllocator(pages)
+        self.scratch_page = pages  # Nobody's: the padding rows of a batch write here.
+        slots, sample = (pages + 1) * page_size, Records.empty(config, 0, device)
+        self._stacked: Tensor | None = None  # All the layers' records, when they have one size.
         try:
-            self.records = Records.empty(config, pages * page_size, device)
+            if len({records.shape for records in sample.keys + sample.values}) > 1:
+                self.records = Records.empty(config, slots, device)
+            else:
+                self._stacked = sample.keys[0].new_empty(2 * config.layers, slots, sample.keys[0].shape[1])
+                layers = list(self._stacked)
+                times = None if sample.times is None else sample.times.new_empty(slots)
+                self.records = Records(layers[: config.layers], layers[config.layers :], times)
         except RuntimeError as error:
             raise InputError(
                 f"cannot allocate {pages * self.page_bytes:,} bytes on {device}; lower --cache-bytes"
             ) from error
 
-    def _slots(self, pages: array, count: int) -> Tensor:
-        starts = torch.tensor(pages, dtype=torch.long)[:, None] * self.page_size
-        return (starts + torch.arange(self.page_size)).flatten()[:count].to(self.device)
-
     def write(self, pages: array, records: Records) -> None:
-        """Fills the pages from their first slot."""
+        """Fills the pages from their first slot. On a GPU it does not wait for the copy."""
         slots = self._slots(pages, len(records))
-        for target, source in zip(self.records.tensors, records.tensors, strict=True):
-            target.index_copy_(0, slots, source.to(self.device))
+        pairs = list(zip(self.records.tensors, records.tensors, strict=True))
+        if self._stacked is not None and self._stacked.is_cuda:  # One transfer and one launch for all layers.
+            self._stacked.index_copy_(1, slots, self._upload(torch.stack(records.keys + records.values)))
+            del pairs[: len(self._stacked)]
+        for target, source in pairs:
+            if target.is_cpu:  # NumPy moves a record as one element, many times faster than torch does.
+                _as_elements(target)[slots.numpy()] = _as_elements(source.contiguous())
+            else:
+                target.index_copy_(0, slots, self._upload(source))
 
     def read(self, pages: array, count: int) -> Records:
         """A copy, on the host."""
         slots, held = self._slots(pages, count), self.records
         keys, values = ([x.index_select(0, slots).cpu() for x in side] for side in (held.keys, held.values))
         return Records(keys, values, None if held.times is None else held.times[slots].cpu())
+
+    def _slots(self, pages: array, count: int) -> Tensor:
+        starts = np.array(pages, np.int64)[:, None] * self.page_size
+        return self._upload(torch.from_numpy((starts + np.arange(self.page_size)).ravel()[:count]))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        # torch keeps a pinned block out of reuse until the copy that reads it has run.
+        return (
+            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        )
+
+
+def _as_elements(records: Tensor) -> np.ndarray:
+    rows = records.numpy()
+    return rows if rows.ndim == 1 else rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]

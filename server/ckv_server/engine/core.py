@@ -17,8 +17,10 @@ from ckv_server.engine.arena import Arena, event_bytes
 from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
+from ckv_server.engine.graph_step import GraphStep
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter, Items, ItemSearch
+from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, Step, UserState
 from ckv_server.engine.tokens import Tokens, gather_tokens
 from ckv_server.engine.torch_step import TorchStep
@@ -28,6 +30,7 @@ MAX_STEP_EVENTS = 32
 
 # Tables cost a product with every codebook row, and expansion a slower gather for every event.
 _ROWS_PER_EVENT_TO_EXPAND = 32
+_ONE_USERS_BOOKKEEPING = 1300
 
 
 @dataclass(slots=True)
@@ -61,15 +64,17 @@ class Engine:
         page_size = options.page_size or default_page_size(self.config)
         page_bytes = page_size * event_bytes(self.config)
         pools = pool_bytes(model)
-        one_user = (self.encoder.kept_events + MAX_STEP_EVENTS) // page_size + 2
-        if options.cache_bytes < (least := pools + one_user * page_bytes):
+        self._most_pages = (self.encoder.kept_events + MAX_STEP_EVENTS) // page_size + 2
+        if options.cache_bytes < (least := pools + self._most_pages * page_bytes + _ONE_USERS_BOOKKEEPING):
             raise InputError(
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
             )
         pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
         self.arena = Arena(self.config, pages, page_size, options.device)
         self.cache = UserCache(self.arena, pools + pages * page_bytes, pools)
-        self.search = ItemSearch(model.item_vectors, bundle.popularity)
+        self.search = ItemSearch(
+            model.item_vectors, bundle.popularity, bundle.search if options.search == "auto" else None
+        )
         self._step = self._choose_step(options, backend)
 
     def _choose_step(self, options: EngineOptions, backend: Backend) -> Callable[[Tokens], Tensor]:
@@ -78,16 +83,36 @@ class Engine:
             options.attention == "auto" and _pools_are_large(self.config)
         )
         if backend == "numba" and not (options.backend or faiss or expand):
-            from ckv_server.engine.cpu_step import CpuStep
+            from ckv_server.engine import cpu_step
 
-            return CpuStep(self.model, self.arena)
-        return TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
+            if cpu_step.suits(self.config):
+                return cpu_step.CpuStep(self.model, self.arena)
+        step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
+        if backend == "triton" and not (faiss or expand):  # FAISS waits for the host, which no graph can.
+            return GraphStep(step, self.arena, self._most_pages, self.config.uses_time)
+        return step
 
     def warm_up(self) -> None:
-        """Compiles every kernel now, so that no request waits for it."""
-        snapshot = self.encoder(None, [(0, 0)] * 2, [0])
-        vectors, _ = self.advance([Update(None, snapshot, [(0, 0)] * 2, None, 0)])
+        """Compiles every kernel now, so that no request waits, and checks them against the reference."""
+        check = SelfCheck(self.model, self.encoder.kept_events)
+        *earlier, second_last, last = check.history
+        # An empty id is no user's. The three steps run the encoder, a step of two events, and a step of one.
+        self.install("", self.encoder(0, earlier[:-1], ()))
+        self.advance([Update("", 0, [earlier[-1], second_last], 0, check.now)])
+        vectors, _ = self.advance([Update("", 0, [last], 0, check.now)])
+        state = self.cache.check_out("")
+        assert state is not None
+        records = self.snapshot(state).records
+        self.cache.release(state)
+        check.verify(records, vectors[0])
         self.search.search(vectors, [Filter(1)])
+
+    def install(self, user_id: str, snapshot: Snapshot) -> None:
+        """Makes a user resident without running the model."""
+        state = snapshot.state()
+        self.cache.grow(state, state.held)
+        self.arena.write(state.pages, snapshot.records)
+        self.cache.check_in(user_id, state)
 
     def advance(self, updates: Sequence[Update]) -> tuple[Tensor, list[Encoded | None]]:
         """Each user may appear once. None in the results asks for a snapshot: the resident state was

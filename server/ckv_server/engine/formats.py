@@ -18,6 +18,10 @@ class KVFormat(Protocol):
     def encode(self, key: Tensor, value: Tensor) -> Pair:
         """[n, width] vectors as the records to store."""
 
+    def write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Encodes straight into an arena."""
+        keys[slots], values[slots] = self.encode(key, value)
+
     def decode(self, key: Tensor, value: Tensor) -> Pair:
         """Records as [n, width] vectors."""
 
@@ -25,7 +29,7 @@ class KVFormat(Protocol):
         """Attention on the records in an arena."""
 
 
-class FullFormat:
+class FullFormat(KVFormat):
     def __init__(self, block: Block, backend: ops.Backend) -> None:
         self._dtype, self._backend = block.norm.weight.dtype, backend
 
@@ -39,7 +43,7 @@ class FullFormat:
         return ops.attend_vectors(query, keys, values, spans, scoring, self._backend)
 
 
-class CollectiveFormat:
+class CollectiveFormat(KVFormat):
     def __init__(
         self, keys: Pool, values: Pool, heads: int, backend: ops.Backend, faiss: bool, expand: bool
     ) -> None:
@@ -49,6 +53,16 @@ class CollectiveFormat:
             _faiss_router(pool) if faiss and faiss_serves(pool.rows) else None for pool in (keys, values)
         ]
         self._attend = ops.attend_expanded if expand else ops.attend_codes
+        fused = backend == "triton" and not faiss and keys.spec.suits_reader and values.spec.suits_reader
+        self._readers = (keys.reader(), values.reader()) if fused else None
+
+    def write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        if self._readers is None:
+            return super().write(key, value, keys, values, slots)
+        from ckv_kernels.gpu.launch import write_codes
+
+        write_codes(keys, slots, key, self._readers[0])
+        write_codes(values, slots, value, self._readers[1])
 
     def encode(self, key: Tensor, value: Tensor) -> Pair:
         return self._keys.encode(key, self._routers[0]), self._values.encode(value, self._routers[1])
@@ -73,6 +87,6 @@ def _faiss_router(pool: Pool) -> Router:
     indexes = [FlatIndex(rows, inner_product=False) for rows in pool.rows]
 
     def route(stage: int, vectors: Tensor) -> Tensor:
-        return indexes[stage].search(vectors, 1)[1][:, 0].clamp(min=0).to(vectors.device)
+        return torch.from_numpy(indexes[stage].search(vectors, 1)[1][:, 0]).clamp(min=0).to(vectors.device)
 
     return route

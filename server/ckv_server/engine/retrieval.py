@@ -1,6 +1,7 @@
 """The top k items for a user's vector, under filters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckv_kernels.cpu.decode import first_eligible
-from ckv_models.faiss_search import GPU_MAX_K, FlatIndex, faiss_serves
+from ckv_kernels.cpu.select import first_eligible
+from ckv_models.faiss_search import GPU_MAX_K, ApproximateIndex, FlatIndex, Found, SearchPlan, faiss_serves
 
 Items = NDArray[np.int32]
 NO_ITEMS: Items = np.empty(0, np.int32)
 
-_MARGIN = 40  # A user's best-scoring items are more often seen ones than chance would have it.
+_SHORT_LIST = 2048  # An allow list up to this long is scored item by item.
+_MARGIN = 32  # A user's best-scoring items are more often seen ones than chance would have it.
 
 
 class Filter(NamedTuple):
@@ -34,62 +36,71 @@ class Ranking(NamedTuple):
 
 
 class ItemSearch:
-    """FAISS fetches more than k and the filter is applied afterwards, since its own filters are slow on
-    a CPU and ignored on a GPU. A matrix product stands in for allow lists and very long seen lists."""
+    """FAISS fetches more than k, and the filter is applied afterwards: its own filters are slow on a CPU
+    and ignored on a GPU. A matrix product stands in for narrow filters, which would need too deep a fetch.
+    """
 
-    def __init__(self, vectors: Tensor, popularity: Tensor) -> None:
-        self._vectors = vectors
-        self._index = FlatIndex(vectors, inner_product=True) if faiss_serves(vectors) else None
+    def __init__(self, vectors: Tensor, popularity: Tensor, plan: SearchPlan | None = None) -> None:
+        self._vectors, self._items = vectors, len(vectors)
+        self._top: Callable[[Tensor, int], Found] = self._product_top
+        self._exact = not (plan and vectors.is_cpu and faiss_serves(vectors))
+        if plan and not self._exact:
+            self._top = partial(ApproximateIndex(vectors, plan.lists).search, plan=plan)
+        elif faiss_serves(vectors):
+            self._top = FlatIndex(vectors, inner_product=True).search
         self._shares = (popularity / popularity.sum().clamp(min=1)).numpy()
         self._by_popularity = _rank(np.arange(len(popularity)), self._shares)
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         found: dict[int, Ranking] = {}
-        for depth in (self._likely_depth, self._certain_depth):
-            depths = {
-                row: depth(f) for row, f in enumerate(filters) if row not in found and f.allowed is None
-            }
-            rows = [row for row, needed in depths.items() if needed <= GPU_MAX_K]
-            if rows:
-                fetched = max(depths[row] for row in rows)
-                scores, items = self._top(queries if len(rows) == len(filters) else queries[rows], fetched)
-                for row, row_items, row_scores in zip(rows, items, scores, strict=True):
-                    ranking = _keep(Ranking(row_items, row_scores), filters[row])
-                    if len(ranking.items) == filters[row].k or fetched == len(self._vectors):
-                        found[row] = ranking
-        return [found.get(row) or self._scan(queries[row], f) for row, f in enumerate(filters)]
+        depths = {row: self._likely_depth(wanted) for row, wanted in enumerate(filters)}
+        for _ in range(2):
+            if not (rows := [row for row, depth in depths.items() if depth <= GPU_MAX_K]):
+                break
+            fetched = min(max(depths[row] for row in rows), self._items)
+            scores, items = self._top(queries if len(rows) == len(filters) else queries[rows], fetched)
+            depths = {}
+            for position, row in enumerate(rows):
+                ranking = _keep(items[position], scores[position], filters[row])
+                if len(ranking.items) == filters[row].k or (self._exact and fetched == self._items):
+                    found[row] = ranking
+                elif filters[row].allowed is None:
+                    depths[row] = _certain_depth(filters[row])
+        return [found.get(row) or self._scan(queries[row], wanted) for row, wanted in enumerate(filters)]
 
     def popular(self, wanted: Filter) -> Ranking:
         """Scores are each item's share of the training events."""
-        allowed = wanted.allowed
-        return _keep(
-            self._by_popularity if allowed is None else _rank(allowed, self._shares[allowed]), wanted
-        )
-
-    def _certain_depth(self, wanted: Filter) -> int:
-        return min(wanted.k + len(wanted.seen) + len(wanted.excluded), len(self._vectors))
+        if (allowed := wanted.allowed) is not None and len(allowed) <= _SHORT_LIST:
+            return _keep(*_rank(allowed, self._shares[allowed]), wanted)
+        return _keep(*self._by_popularity, wanted)
 
     def _likely_depth(self, wanted: Filter) -> int:
-        eligible = max(1, len(self._vectors) - len(wanted.seen) - len(wanted.excluded))
-        return min(wanted.k * len(self._vectors) // eligible + _MARGIN, self._certain_depth(wanted))
+        banned = len(wanted.seen) + len(wanted.excluded)
+        if wanted.allowed is None:
+            return min(wanted.k * self._items // max(1, self._items - banned) + _MARGIN, wanted.k + banned)
+        if len(wanted.allowed) <= _SHORT_LIST:
+            return GPU_MAX_K + 1
+        return (2 * wanted.k + _MARGIN) * self._items // max(1, len(wanted.allowed) - banned)
 
-    def _top(self, queries: Tensor, depth: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        if self._index:
-            scores, items = self._index.search(queries, depth)
-        else:
-            scores, items = (queries @ self._vectors.T).topk(depth)
+    def _product_top(self, queries: Tensor, depth: int) -> Found:
+        scores, items = (queries @ self._vectors.T).topk(depth)
         return scores.float().cpu().numpy(), items.cpu().numpy()
 
     def _scan(self, query: Tensor, wanted: Filter) -> Ranking:
-        items: Items
         if wanted.allowed is None:
-            items, vectors = np.arange(len(self._vectors), dtype=np.int32), self._vectors
+            items, scores = None, self._vectors @ query
         else:
-            items, vectors = wanted.allowed, self._vectors[torch.from_numpy(wanted.allowed).to(query.device)]
-        scores, rows = (vectors @ query).topk(min(self._certain_depth(wanted), len(items)))
+            items = torch.tensor(wanted.allowed, dtype=torch.long, device=query.device)
+            few = len(items) < self._items // 4  # Copying out many rows would cost more than scoring all.
+            scores = self._vectors[items] @ query if few else (self._vectors @ query)[items]
+        scores, best = scores.topk(min(_certain_depth(wanted), len(scores)))
         return _keep(
-            Ranking(items[rows.cpu().numpy()].astype(np.int64), scores.float().cpu().numpy()), wanted
+            (best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted
         )
+
+
+def _certain_depth(wanted: Filter) -> int:
+    return wanted.k + len(wanted.seen) + len(wanted.excluded)
 
 
 def _rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
@@ -97,5 +108,9 @@ def _rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
     return Ranking(items[order].astype(np.int64), scores[order])
 
 
-def _keep(ranking: Ranking, wanted: Filter) -> Ranking:
-    return Ranking(*first_eligible(*ranking, wanted.seen, wanted.excluded, wanted.k))
+def _keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
+    k, seen, excluded, allowed = wanted
+    restricted = allowed is not None
+    return Ranking(
+        *first_eligible(items, scores, k, seen, excluded, restricted, allowed if restricted else NO_ITEMS)
+    )

@@ -38,7 +38,7 @@ class TorchStep:
         pages: Tensor,
         start: Tensor,
         length: Tensor,
-        newest: Tensor,
+        newest: Tensor | None,  # None when every token is a query.
         times: Tensor | None = None,
         request_times: Tensor | None = None,
     ) -> Tensor:
@@ -50,10 +50,10 @@ class TorchStep:
         for layer, (block, kv) in enumerate(zip(model.blocks, self._formats, strict=True)):
             query, key, value, gate = block.project(hidden)
             keys, values = records.keys[layer], records.values[layer]
-            keys[slots], values[slots] = kv.encode(key, value)
+            kv.write(key, value, keys, values, slots)
             if block is model.blocks[-1]:  # Nothing stores this layer's output, so only the queries go on.
                 times = request_times
-                if len(newest) < len(items):
+                if newest is not None and len(newest) < len(items):
                     hidden, query, gate, spans = (
                         hidden[newest],
                         query[newest],

@@ -1,0 +1,85 @@
+"""The fast path on a GPU: the whole step as one CUDA graph, fed by one pinned transfer."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckv_server.engine.arena import Arena
+from ckv_server.engine.tokens import Tokens
+from ckv_server.engine.torch_step import TorchStep
+
+BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+_ITEM, _SLOT, _START, _LENGTH, _TIME, _REQUEST_TIME, _PAGES = range(7)
+
+
+class GraphStep:
+    """A graph has fixed shapes, so there is one for each bucket, and a batch is padded to the next.
+
+    Graphs cover the usual batch, of one event for each user. Any other runs operator by operator.
+    On a CPU, where the tests run Triton's interpreter, everything but the capture is the same.
+    """
+
+    def __init__(self, step: TorchStep, arena: Arena, most_pages: int, uses_time: bool) -> None:
+        self._step, self._uses_time, self._cuda = step, uses_time, arena.device.type == "cuda"
+        self._padding = np.zeros(_PAGES + most_pages, np.int64)
+        self._padding[[_SLOT, _LENGTH, _PAGES]] = arena.scratch_page * arena.page_size, 1, arena.scratch_page
+        self._staged = torch.from_numpy(self._padding).repeat(BUCKETS[-1], 1)
+        self._inputs = self._staged.to(arena.device, copy=True)
+        self._graphs: dict[int, tuple[Callable[[], None], Tensor]] = {}
+        if self._cuda:
+            self._staged, self._copied = self._staged.pin_memory(), torch.cuda.Event()
+            with torch.cuda.device(arena.device):
+                self._capture()
+
+    @torch.inference_mode()
+    def __call__(self, tokens: Tokens) -> Tensor:
+        rows = len(tokens.items)
+        if rows > BUCKETS[-1] or rows != len(tokens.newest):
+            return self._step(tokens)
+        bucket = next(size for size in BUCKETS if size >= rows)
+        if not self._cuda:
+            self._stage(tokens, bucket)
+            return self._run(bucket)[:rows]
+        with torch.cuda.device(self._inputs.device):
+            self._copied.synchronize()  # The last batch's transfer may still be reading the staging buffer.
+            self._stage(tokens, bucket)
+            self._copied.record()
+            replay, output = self._graphs[bucket]
+            replay()
+            return output[:rows].clone()
+
+    def _stage(self, tokens: Tokens, bucket: int) -> None:
+        staged, rows = self._staged.numpy(), len(tokens.items)
+        staged[rows:bucket] = self._padding
+        staged[:rows, _PAGES : _PAGES + tokens.pages.shape[1]] = tokens.pages
+        columns = tokens.items, tokens.slots, tokens.start, tokens.length, tokens.times, tokens.request_times
+        for column, values in enumerate(columns):
+            if values is not None:
+                staged[:rows, column] = values
+        self._inputs[:bucket].copy_(self._staged[:bucket], non_blocking=True)
+
+    def _run(self, bucket: int) -> Tensor:
+        inputs = self._inputs[:bucket]
+        wide = inputs[:, :_PAGES].T.contiguous()
+        narrow = wide.int()
+        times = (narrow[_TIME], narrow[_REQUEST_TIME]) if self._uses_time else (None, None)
+        pages = inputs[:, _PAGES:].int().contiguous()
+        return self._step.run(wide[_ITEM], wide[_SLOT], pages, narrow[_START], narrow[_LENGTH], None, *times)
+
+    @torch.inference_mode()
+    def _capture(self) -> None:
+        """The largest first, so that the rest fit in its memory. All rows are padding, which is harmless."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        for bucket in reversed(BUCKETS):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._run(bucket)  # Compiling and first allocations cannot be captured.
+            torch.cuda.current_stream().wait_stream(stream)
+            graph = torch.cuda.CUDAGraph()
+            # Another model may be serving on other threads while this one loads.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                output = self._run(bucket)
+            self._graphs[bucket] = graph.replay, output

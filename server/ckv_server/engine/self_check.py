@@ -1,0 +1,62 @@
+"""The start-up check that this device's kernels compute what the plain torch model does."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from ckv_kernels import ops
+from ckv_models.clock import ticks
+from ckv_models.errors import InputError
+from ckv_models.pool import HalfPrecision, Pool
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.arena import Records
+
+_EVENTS = 150  # Several pages, and more than one block of any kernel.
+_TOLERANCE = 2e-3
+
+
+class SelfCheck:
+    """A synthetic history, short enough that the engine keeps the codes of all of it."""
+
+    def __init__(self, model: SequenceModel, kept_events: int) -> None:
+        self._model, rng = model, random.Random(0)
+        events = range(min(_EVENTS, kept_events))
+        self.history = [(event**2 * 1_000_000, rng.randrange(model.config.items)) for event in events]
+        self.now = 2 * self.history[-1][0]
+
+    @torch.inference_mode()
+    def verify(self, records: Records, vector: Tensor) -> None:
+        """Checks the stored codes against the reference router, and the vector given those codes."""
+        model, device = self._model, vector.device
+
+        def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            block = model.blocks[layer]
+            return (
+                _checked(block.keys, key, records.keys[layer].to(device), f"layer {layer}'s keys"),
+                _checked(block.values, value, records.values[layer].to(device), f"layer {layer}'s values"),
+            )
+
+        items = torch.tensor([[item for _, item in self.history]], device=device)
+        times = torch.from_numpy(ticks([[time for time, _ in self.history] + [self.now]])).to(device)
+        expected = model(items, times[:, :-1], times[:, 1:], cache=cache)[0, -1]
+        _require((vector - expected).norm() <= _TOLERANCE * expected.norm(), "the model's output", device)
+
+
+def _checked(codec: Pool | HalfPrecision, exact: Tensor, stored: Tensor, what: str) -> Tensor:
+    if isinstance(codec, Pool):
+        slots = torch.arange(len(stored), device=stored.device)
+        found = ops.expand(stored, slots, codec.codebook(1), "torch")[None]
+    else:
+        found = stored.to(exact.dtype)[None]
+    # A near-tie may pick another row, so compare how well each code fits, not the codes themselves.
+    # Such a flip may even suit a later stage worse, so one poor fit is let pass. A fault causes more.
+    error, expected = (found - exact).norm(dim=-1), (codec(exact) - exact).norm(dim=-1)
+    fits = error <= 1.02 * expected + 5 * _TOLERANCE * exact.norm(dim=-1)
+    _require((~fits).sum() <= 1, what, exact.device)
+    return found
+
+
+def _require(agrees: Tensor, what: str, device: torch.device) -> None:
+    if not agrees:
+        raise InputError(f"refusing to serve: on {device}, the kernels and the reference disagree on {what}")
