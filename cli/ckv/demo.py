@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckv.options import table
-from ckv_loadtest.generator import run_load
+from ckv_loadtest.generator import Load, run_load
 from ckv_loadtest.local_server import LocalServer
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
@@ -21,6 +21,7 @@ from ckv_offline.synthetic import write_synthetic_log
 from ckv_server.engine.footprint import footprint
 from ckv_store.base import open_store
 from collectivekv import Client, Event
+from collectivekv._channel import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +58,13 @@ def run_demo() -> dict[str, Any]:
                 "new_user": client.recommend("newcomer", 5).item_ids,
                 "new_user_after_events": client.recommend("newcomer", 5, events=session).item_ids,
             }
-            load = run_load(server.target, Traffic(histories, 200, 10, 0), _RATE, _SECONDS, timeout=5)
+            [load] = run_load(Endpoint(server.target), Traffic(histories, 200, 10, 0), Load(_RATE, _SECONDS))
     sizes = {
         "kv_bytes_per_event": bundle.config.kv_bytes_per_event,
         "full_kv_bytes_per_event": bundle.config.full_kv_bytes_per_event,
         **asdict(footprint(bundle.model)),
     }
-    return {"data": "synthetic", **shown, "quality": quality, **sizes, "load": load}
+    return {"data": "synthetic", **shown, "quality": quality, **sizes, "load": load.summary()}
 
 
 def describe(result: dict[str, Any]) -> str:

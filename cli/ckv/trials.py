@@ -1,15 +1,14 @@
-"""Commands that try the product out and measure it."""
+"""Commands that try the product out."""
 
-from dataclasses import asdict, replace
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ckv import options
-from ckv.options import PATH, report, table
+from ckv.options import PATH, Positive, report
+from ckv.reading import reading
 from ckv_offline.files.columns import ReadOptions
+from collectivekv._channel import Endpoint
 
 
 @click.command()
@@ -22,34 +21,38 @@ def demo(as_json: bool) -> None:
     report(result, describe(result), as_json)
 
 
-@click.command()
-@options.target
+@click.command(context_settings={"show_default": True})
+@options.endpoint
 @click.option("--events", type=PATH, required=True, help="A log to copy the test users' histories from.")
-@click.option("--rate", type=options.Positive(1e6), required=True, help="Requests a second.")
-@click.option("--duration", type=options.Positive(86_400), required=True, help="Seconds.")
-@click.option("--users", type=click.IntRange(1, 10**7), default=500, show_default=True, help="Test users.")
+@click.option("--rate", type=Positive(1e6), required=True, help="Requests a second.")
+@click.option("--duration", type=Positive(86_400), required=True, help="Seconds, for each rate tried.")
 @click.option(
-    "--k", type=click.IntRange(1, 10**6), default=10, show_default=True, help="Items in each reply."
+    "--max-p99-ms", type=Positive(3.6e6), help="Search from --rate for the highest rate within this."
 )
+@click.option("--stream", is_flag=True, help="Use StreamRecommend, not a call for each request.")
+@click.option("--users", type=click.IntRange(1, 10**7), default=500, help="How many test users.")
 @click.option(
-    "--timeout",
-    type=options.Positive(3600),
-    default=5.0,
-    show_default=True,
-    help="Each deadline, in seconds.",
+    "--skew", type=Positive(10), help="Ask for the n-th user in proportion to n^-SKEW.  [default: evenly]"
 )
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@options.reading
+@click.option("--k", type=click.IntRange(1, 10**6), default=10, help="Items in each reply.")
+@click.option("--timeout", type=Positive(3600), default=5.0, help="Each request's deadline, in seconds.")
+@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--report", "page", type=PATH, help="Write an HTML report with latency plots to this file.")
+@reading
 @options.as_json
 def loadtest(
-    target: str,
+    endpoint: Endpoint,
     events: Path,
     rate: float,
     duration: float,
+    max_p99_ms: float | None,
+    stream: bool,
     users: int,
+    skew: float | None,
     k: int,
     timeout: float,
     seed: int,
+    page: Path | None,
     reading: ReadOptions,
     as_json: bool,
 ) -> None:
@@ -57,63 +60,23 @@ def loadtest(
 
     Its users have reserved ids, and are deleted at the end.
     """
-    from ckv_loadtest.generator import run_load
+    from ckv_loadtest.generator import Load, run_load
+    from ckv_loadtest.report import Report
     from ckv_loadtest.traffic import Traffic
     from ckv_offline.files.event_file import read_histories
 
-    result = run_load(
-        target, Traffic(read_histories(events, reading), users, k, seed), rate, duration, timeout
-    )
-    for warning in result["warnings"]:
+    if page and (page.is_dir() or not page.resolve().parent.is_dir()):
+        raise click.ClickException(f"--report must name a file in an existing directory, and {page} does not")
+    traffic = Traffic(read_histories(events, reading), users, k, seed, skew or 0.0)
+    found = Report(run_load(endpoint, traffic, Load(rate, duration, timeout, stream, max_p99_ms)), max_p99_ms)
+    for warning in found.result["warnings"]:
         click.echo(f"Warning: {warning}", err=True)
-    report(result, _describe_load(result), as_json)
+    report(found.result, found.text(), as_json)
+    if page:
+        try:
+            page.write_text(found.html(endpoint.target), "utf-8")
+        except OSError as error:
+            raise click.ClickException(f"cannot write {page}: {error.strerror}") from error
 
 
-def _describe_load(result: dict[str, Any]) -> str:
-    codes = "".join(f", {count} {code}" for code, count in result["errors_by_code"].items())
-    text = (
-        f"{result['requests']:,} requests: {result['offered_rate']:.1f} a second offered, "
-        f"{result['achieved_rate']:.1f} achieved, {result['errors']} errors{codes}"
-    )
-    if result["p50_ms"] is not None:
-        figures = ", ".join(
-            f"{name} {result[name + '_ms']:.2f}" for name in ("p50", "p90", "p99", "p999", "max")
-        )
-        text += f"\nlatency from the scheduled send, in ms: {figures}"
-    return text
-
-
-@click.command()
-@click.argument("name", type=click.Choice(["attention", "step"]))
-@click.option("--shape", type=click.Choice(["reference", "default"]), default="reference", show_default=True)
-@click.option("--model", type=click.Choice(["sasrec", "hstu"]), default="sasrec", show_default=True)
-@click.option("--batch", type=click.IntRange(1, 4096), default=32, show_default=True)
-@click.option(
-    "--seconds", type=options.Positive(600), default=3.0, show_default=True, help="For each contender."
-)
-@click.option("--threads", type=click.IntRange(1), default=1, show_default=True)
-@options.device
-@options.as_json
-def bench(
-    name: str, shape: str, model: str, batch: int, seconds: float, threads: int, device: str, as_json: bool
-) -> None:
-    """Time ours beside the baselines, in one run, on synthetic weights and codes."""
-    from ckv_loadtest.bench.harness import SHAPES, machine
-    from ckv_models.devices import prepare
-
-    chosen = prepare(device, threads)
-    config = replace(SHAPES[shape], kind=model, time_buckets=64 if model == "hstu" else 1)
-    result = import_module(f"ckv_loadtest.bench.{name}").run(config, batch, seconds, chosen)
-    result |= {"benchmark": name, "shape": asdict(config), "batch": batch, "machine": machine(chosen)}
-    rows = [["µs for each request", "median", "p25", "p75"]]
-    rows += [
-        [who, *(f"{t[key]:.1f}" for key in ("median_us", "p25_us", "p75_us"))]
-        for who, t in result["timings"].items()
-    ]
-    ratios = [
-        f"{key.replace('_', ' ')}: {value:.1f}×" for key, value in result.items() if key.startswith("speedup")
-    ]
-    report(result, "\n".join([table(rows), *ratios]), as_json)
-
-
-COMMANDS = (demo, loadtest, bench)
+COMMANDS = (demo, loadtest)

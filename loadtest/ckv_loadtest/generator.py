@@ -4,42 +4,47 @@ Latency runs from the scheduled send, so a stall anywhere, this process included
 """
 
 import asyncio
-import gc
 import logging
-import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass
 
-import grpc
-
+from ckv_loadtest import session
 from ckv_loadtest.tally import Tally
 from ckv_loadtest.traffic import Traffic
-from ckv_models.errors import InputError
+from ckv_loadtest.transports import Transport
+from collectivekv._channel import Endpoint
 from collectivekv.v1 import recommender_pb2 as pb
-from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
 
 log = logging.getLogger(__name__)
 
 _MAX_IN_FLIGHT = 20_000
-_SETUP_TIMEOUT = 120.0
-_SETUP_EVENTS = 500
+_MAX_TRIALS = 12
+_PRECISION = 1.1  # The search ends when a passing and a failing rate are this close.
 
 
-async def offer(stub: Any, traffic: Traffic, rate: float, duration: float, timeout: float) -> Tally:
+@dataclass(frozen=True)
+class Load:
+    rate: float
+    duration: float
+    timeout: float = 5.0
+    stream: bool = False
+    max_p99_ms: float | None = None  # If given, `rate` is where the search for the highest rate starts.
+
+
+async def offer(transport: Transport, traffic: Traffic, rate: float, duration: float) -> Tally:
     """Sends Poisson traffic for `duration` seconds, then waits for the last replies."""
     tally, running = Tally(rate, duration), set[asyncio.Task]()
 
     async def call(request: pb.RecommendRequest, due: float) -> None:
         tally.record_send(time.perf_counter() - due)
-        try:
-            reply = await stub.Recommend(request, timeout=timeout)
-        except grpc.aio.AioRpcError as error:
-            tally.errors[error.code().name] += 1
+        answer = await transport.ask(request)
+        if isinstance(answer, str):
+            tally.errors[answer] += 1
         else:
-            tally.record_reply(time.perf_counter() - due)
-            tally.popular += reply.source == pb.SOURCE_POPULAR
+            tally.record_reply(due - began, time.perf_counter() - due)
+            tally.popular += answer.source == pb.SOURCE_POPULAR
 
     began, cpu = time.perf_counter(), time.process_time()
     due, end = began, began + duration
@@ -66,60 +71,35 @@ async def offer(stub: Any, traffic: Traffic, rate: float, duration: float, timeo
     return tally
 
 
-@asynccontextmanager
-async def prepared(target: str, traffic: Traffic) -> AsyncIterator[Any]:
-    """A stub for a server that holds the traffic's users, warm. They are deleted however the test ends."""
-    if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    async with grpc.aio.insecure_channel(target) as channel:
-        stub = RecommenderServiceStub(channel)
-        await _each(target, stub.Recommend, [pb.RecommendRequest()])
-        try:
-            log.info("giving %d load-test users their histories", len(traffic.user_ids))
-            await _each(target, stub.Ingest, traffic.histories(_SETUP_EVENTS), concurrency=1)
-            await _each(
-                target, stub.Recommend, (pb.RecommendRequest(user_id=user) for user in traffic.user_ids)
-            )
-            gc.freeze()
-            yield stub
-        finally:
-            gc.unfreeze()
-            try:
-                await _each(
-                    target, stub.DeleteUser, (pb.DeleteUserRequest(user_id=u) for u in traffic.user_ids)
-                )
-            except InputError as error:
-                log.warning("could not delete the users under %s: %s", traffic.prefix, error)
+async def search_rate(
+    trial: Callable[[float], Awaitable[Tally]], rate: float, max_p99_ms: float
+) -> list[Tally]:
+    """Doubles or halves the rate until it has one that passes and one that fails, then bisects."""
+    trials: list[Tally] = []
+    passed = failed = None
+    while len(trials) < _MAX_TRIALS and not (passed and failed and failed <= passed * _PRECISION):
+        trials.append(await trial(rate))
+        if trials[-1].meets(max_p99_ms):
+            passed = rate
+        else:
+            failed = rate
+        rate = (passed * failed) ** 0.5 if passed and failed else rate * 2 if passed else rate / 2
+    return trials
 
 
-async def _each(
-    target: str, method: Callable[..., Awaitable[Any]], requests: Iterable[Any], concurrency: int = 8
-) -> None:
-    remaining = iter(requests)
+def run_load(endpoint: Endpoint, traffic: Traffic, load: Load) -> list[Tally]:
+    """One tally, or one for each trial of a search."""
 
-    async def work() -> None:
-        for request in remaining:
-            for pause in (0.1, 0.5, 2.0, 5.0, None):
-                try:
-                    await method(request, timeout=_SETUP_TIMEOUT)
-                    break
-                except grpc.aio.AioRpcError as error:
-                    if pause is None or error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
-                        raise InputError(
-                            f"the server at {target}: {error.code().name}: {error.details()}"
-                        ) from None
-                    await asyncio.sleep(pause)
+    async def run() -> list[Tally]:
+        async with session.prepared(endpoint, traffic) as server:
 
-    await asyncio.gather(*(work() for _ in range(concurrency)))
+            async def trial(rate: float) -> Tally:
+                log.info("sending %.4g requests a second for %g s", rate, load.duration)
+                with closing(server.transport(load.stream, load.timeout)) as transport:
+                    return await offer(transport, traffic, rate, load.duration)
 
+            if load.max_p99_ms is None:
+                return [await trial(load.rate)]
+            return await search_rate(trial, load.rate, load.max_p99_ms)
 
-def run_load(target: str, traffic: Traffic, rate: float, duration: float, timeout: float) -> dict[str, Any]:
-    async def run() -> dict[str, Any]:
-        async with prepared(target, traffic) as stub:
-            log.info("sending %g requests a second for %g s", rate, duration)
-            return (await offer(stub, traffic, rate, duration, timeout)).summary()
-
-    try:
-        return asyncio.run(run())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    return session.run(run())

@@ -13,15 +13,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from ckv_models.errors import InputError
 
 
-class LocalServer:
+class ServerProcess:
     def __init__(
-        self, bundle: Path, store: Path, *flags: str, env: dict[str, str] | None = None, log: IO | None = None
+        self, module: str, *arguments: str, env: dict[str, str] | None = None, log: IO | None = None
     ) -> None:
         """Returns once the server is ready. It takes no `CKV_` setting from this process."""
-        command = ["serve", str(bundle), "--store", str(store), "--port", "0", "--metrics-port", "0", *flags]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CKV_")}
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "ckv", *command],
+            [sys.executable, "-m", module, *arguments],
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
@@ -60,3 +59,11 @@ class LocalServer:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+class LocalServer(ServerProcess):
+    def __init__(
+        self, bundle: Path, store: Path, *flags: str, env: dict[str, str] | None = None, log: IO | None = None
+    ) -> None:
+        ports = "--port", "0", "--metrics-port", "0"
+        super().__init__("ckv", "serve", str(bundle), "--store", str(store), *ports, *flags, env=env, log=log)

@@ -15,7 +15,9 @@ MAX_HISTORY = 10_000  # A longer one is cut to its newest events.
 class Traffic:
     """Each user starts with a random real user's history, and each request adds one event to it."""
 
-    def __init__(self, histories: Histories, users: int, k: int, seed: int) -> None:
+    def __init__(self, histories: Histories, users: int, k: int, seed: int, skew: float = 0.0) -> None:
+        """The n-th user is asked for in proportion to n ** −skew: 0 is even, and 1 is Zipf's law."""
+        self._popularity = np.cumsum(np.arange(1.0, users + 1) ** -skew)
         self._histories, self._k = histories, k
         self._rng = np.random.default_rng(seed)
         self.prefix = f"{RESERVED_PREFIX}{secrets.token_hex(4)}/"
@@ -42,10 +44,10 @@ class Traffic:
             yield request
 
     def requests(self) -> Iterator[pb.RecommendRequest]:
-        """Endless. Users are drawn evenly, and items as often as the log has them."""
+        """Endless. Items are drawn as often as the log has them."""
         histories = self._histories
         while True:
-            users = self._rng.integers(len(self.user_ids), size=256)
+            users = np.searchsorted(self._popularity, self._rng.random(256) * self._popularity[-1])
             items = histories.items[self._rng.integers(len(histories.items), size=256)]
             for user, item in zip(users.tolist(), items.tolist(), strict=True):
                 event = pb.Event(item_id=histories.item_ids[item], event_id=secrets.token_hex(8))

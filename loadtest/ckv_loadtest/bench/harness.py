@@ -1,10 +1,11 @@
 """What the benchmarks share: shapes, fair timing, and a record of the machine."""
 
+import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from ckv_models.config import ModelConfig, choose_codes
+from ckv_models.errors import InputError
 
 SHAPES = {
     "reference": ModelConfig(items=10_000, width=256, layers=4, heads=4, window=2048),
@@ -22,12 +24,25 @@ K = 100
 _ROUNDS = 7
 
 
+@dataclass(frozen=True)
+class Options:
+    config: ModelConfig  # With a full cache; `collective` gives its counterpart.
+    device: torch.device
+    batch: int | None = None  # None, here and below, takes each benchmark's own default.
+    users: int | None = None
+    seconds: float = 3.0
+    rectools_python: Path | None = None
+
+
 def collective(config: ModelConfig) -> ModelConfig:
     return replace(config, codes=choose_codes(config, "default"))
 
 
 def time_side_by_side(
-    contenders: Mapping[str, Callable[[], object]], per: int, seconds: float, device: torch.device
+    contenders: Mapping[str, Callable[[], object]],
+    per: int | Mapping[str, int],
+    seconds: float,
+    device: torch.device,
 ) -> dict[str, dict[str, float]]:
     """Microseconds for each of a call's `per` requests: the median, and the quartiles.
 
@@ -50,11 +65,30 @@ def time_side_by_side(
             while spent < seconds / _ROUNDS:
                 samples[name].append(timed(call))
                 spent += samples[name][-1]
+    requests = per if isinstance(per, Mapping) else dict.fromkeys(contenders, per)
     keys = ("p25_us", "median_us", "p75_us")
     return {
-        name: {key: value * 1e6 / per for key, value in zip(keys, statistics.quantiles(times), strict=True)}
+        name: {
+            key: value * 1e6 / requests[name]
+            for key, value in zip(keys, statistics.quantiles(times), strict=True)
+        }
         for name, times in samples.items()
     }
+
+
+def as_served(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """On a GPU, the call as a CUDA graph, so that no contender is timed on Python's cost to launch it."""
+    if device.type != "cuda":
+        return call
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+
+    def replay(inputs: object = call) -> None:  # The graph does not keep the tensors that it reads alive.
+        graph.replay()
+
+    return replay
 
 
 def speedup(timings: dict[str, dict[str, float]], *baselines: str) -> float:
@@ -74,3 +108,11 @@ def machine(device: torch.device) -> dict[str, Any]:
         "torch": torch.__version__,
         "numba": version("numba"),
     }
+
+
+def resident_bytes() -> int:
+    """This process's resident memory."""
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError as error:
+        raise InputError("this benchmark reads /proc, so it needs Linux") from error

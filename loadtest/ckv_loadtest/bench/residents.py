@@ -1,7 +1,7 @@
 """An engine filled with synthetic users whose windows are full."""
 
 from array import array
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ from ckv_server.engine.state import SPARE_EVENTS, Snapshot
 
 _MINUTE = 60_000_000
 _HEAD = 0
+_DISTINCT = 4  # Users are copies of this many, each in memory of its own.
 
 
-def synthetic_snapshot(config: ModelConfig, generator: torch.Generator) -> Snapshot:
+def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: int) -> Snapshot:
     """Random codes or vectors, and random seen items: attention costs the same whatever they hold."""
     events = config.window - 1 + SPARE_EVENTS
     records = Records.empty(config, events, torch.device("cpu"))
@@ -35,7 +36,7 @@ def synthetic_snapshot(config: ModelConfig, generator: torch.Generator) -> Snaps
             values.copy_(keys.flip(0))
     if records.times is not None:
         records.times.copy_(torch.arange(events) * 60 - 2**31)
-    items = torch.randint(config.items, (config.window,), generator=generator).tolist()
+    items = torch.randint(config.items, (max(seen, SPARE_EVENTS + 1),), generator=generator).tolist()
     recent = list(
         zip(range((events - SPARE_EVENTS - 1) * _MINUTE, events * _MINUTE, _MINUTE), items, strict=False)
     )
@@ -45,18 +46,18 @@ def synthetic_snapshot(config: ModelConfig, generator: torch.Generator) -> Snaps
 class Residents:
     """Each request is for the next user in turn, adds a new event, and returns the top 100 unseen items."""
 
-    def __init__(self, config: ModelConfig, users: int, **options: Any) -> None:
+    def __init__(self, config: ModelConfig, users: int, seen: int | None = None, **options: Any) -> None:
         bundle, generator = random_bundle(config), torch.Generator().manual_seed(0)
         sizes = footprint(bundle.model)
-        room = sizes.pool_bytes + (users + 2) * (2 * sizes.resident_bytes_per_user + 4 * config.items)
+        room = sizes.pool_bytes + (users + 2) * (sizes.resident_bytes_per_user * 11 // 10 + 4 * config.items)
         self.engine = Engine(bundle, EngineOptions(room, **options))
         self._users, self._turns, self._rng = users, count(), np.random.default_rng(0)
         self._now = (config.window + SPARE_EVENTS) * _MINUTE
         # Requests filter what each user had seen at the start, so that a long run does not use up the items.
         self._filters = []
-        for user in range(users):
-            snapshot = synthetic_snapshot(config, generator)
-            self.engine.advance([Update(str(user), snapshot, (), _HEAD, self._now)])
+        snapshots = [synthetic_snapshot(config, generator, seen or config.window) for _ in range(_DISTINCT)]
+        for user, snapshot in zip(range(users), cycle(snapshots)):
+            self.engine.install(str(user), snapshot)
             self._filters.append(Filter(K, np.array(snapshot.seen, np.int32)))
 
     def encode(self, batch: int) -> tuple[torch.Tensor, list[Filter]]:

@@ -1,0 +1,81 @@
+"""`ckv bench`."""
+
+from dataclasses import asdict, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckv import options
+from ckv.options import PATH, report, table
+
+_NAMES = ("attention", "step", "rank", "serve", "capacity", "memory", "search", "scaling")
+_SECONDS = {"serve": 10.0, "capacity": 15.0}
+
+
+@click.command()
+@click.argument("name", type=click.Choice(_NAMES))
+@click.option(
+    "--shape", type=click.Choice(["reference", "default"]), help="[default: reference; for serve, default]"
+)
+@click.option("--model", type=click.Choice(["sasrec", "hstu"]), default="sasrec", show_default=True)
+@click.option("--window", type=int, help="Events in each history, in place of the shape's.")
+@click.option("--items", type=click.IntRange(1000), help="In place of the shape's.  [for search: 1000000]")
+@click.option("--batch", type=click.IntRange(1, 4096), help="Requests, candidates or callers at once.")
+@click.option("--users", type=click.IntRange(1), help="How many users there are.")
+@click.option("--seconds", type=options.Positive(600), help="How long to time each contender.")
+@click.option("--rectools-python", type=PATH, help="For step: a Python with rectools[torch], as a baseline.")
+@click.option("--threads", type=click.IntRange(1), default=1, show_default=True)
+@options.device
+@options.as_json
+def bench(
+    name: str,
+    shape: str | None,
+    model: str,
+    window: int | None,
+    items: int | None,
+    batch: int | None,
+    users: int | None,
+    seconds: float | None,
+    rectools_python: Path | None,
+    threads: int,
+    device: str,
+    as_json: bool,
+) -> None:
+    """Time ours beside the baselines, in one run, on synthetic weights and codes."""
+    from ckv_loadtest.bench.harness import SHAPES, Options, machine
+    from ckv_models.devices import prepare
+
+    chosen, config = (
+        prepare(device, threads),
+        SHAPES[shape or ("default" if name == "serve" else "reference")],
+    )
+    config = replace(
+        config,
+        kind=model,
+        time_buckets=64 if model == "hstu" else 1,
+        window=config.window if window is None else window,
+        items=items or (1_000_000 if name == "search" else config.items),
+    )
+    settings = Options(config, chosen, batch, users, seconds or _SECONDS.get(name, 3.0), rectools_python)
+    result = import_module(f"ckv_loadtest.bench.{name}").run(settings)
+    context = {"benchmark": name, "data": "synthetic", "shape": asdict(config), "machine": machine(chosen)}
+    report(context | result, _describe(result), as_json)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    figures = [[key.replace("_", " "), _number(x)] for key, x in result.items() if isinstance(x, int | float)]
+    if "timings" not in result:
+        return table(figures)
+    rows = [["µs for each request", "median", "p25", "p75"]]
+    for name, timing in result["timings"].items():
+        rows.append([name, *(_number(timing[f"{column}_us"]) for column in rows[0][1:])])
+    return f"{table(rows)}\n\n{table(figures)}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+COMMANDS = (bench,)

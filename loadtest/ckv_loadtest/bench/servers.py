@@ -1,0 +1,64 @@
+"""What the benchmarks of whole servers share: synthetic users, a core for each side, and a closed loop."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ckv_loadtest.local_server import LocalServer
+from ckv_loadtest.tally import Tally
+from ckv_loadtest.traffic import Traffic
+from ckv_loadtest.transports import Transport
+from ckv_models.config import ModelConfig
+from ckv_models.errors import InputError
+from ckv_models.synthetic import random_bundle
+from ckv_offline.histories import Histories
+
+
+def full_window_histories(config: ModelConfig, users: int) -> Histories:
+    items = np.random.default_rng(0).integers(config.items, size=users * config.window, dtype=np.int32)
+    starts = np.arange(users) * config.window
+    names = [f"user-{user}" for user in range(users)], [f"item-{item}" for item in range(config.items)]
+    return Histories(*names, items, np.zeros(len(items), np.int64), starts, starts + config.window)
+
+
+@contextmanager
+def on_core(position: int) -> Iterator[None]:
+    """Pins this thread, and the threads and processes that it starts, to one of the cores it may use."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise InputError("this benchmark pins processes to cores, so it needs Linux")
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[position]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def start_server(config: ModelConfig, directory: Path, *flags: str) -> LocalServer:
+    """On the first core."""
+    random_bundle(config).save(directory / "model")
+    with on_core(0):
+        return LocalServer(directory / "model", directory / "store", *flags)
+
+
+async def saturate(transport: Transport, traffic: Traffic, callers: int, seconds: float) -> Tally:
+    """Each caller sends its next request when its last is answered, which finds the sustained rate."""
+    tally, requests, began = Tally(0, seconds), traffic.requests(), time.perf_counter()
+
+    async def caller() -> None:
+        while (sent := time.perf_counter()) < began + seconds:
+            tally.record_send(0)
+            if isinstance(answer := await transport.ask(next(requests)), str):
+                tally.errors[answer] += 1
+            else:
+                tally.record_reply(sent - began, time.perf_counter() - sent)
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    tally.elapsed = time.perf_counter() - began
+    transport.close()
+    return tally

@@ -1,0 +1,100 @@
+"""The benchmarks run, and their ratios are of what they measured. No test depends on a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ckv.main import cli
+from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
+from ckv_loadtest.bench.harness import K
+from ckv_models.config import ModelConfig
+
+SMALL = [
+    "--shape",
+    "default",
+    "--items",
+    "1000",
+    "--batch",
+    "4",
+    "--seconds",
+    "0.02",
+    "--device",
+    "cpu",
+    "--json",
+]
+
+
+def bench(name, *flags):
+    threads = torch.get_num_threads()
+    result = CliRunner().invoke(cli, ["bench", name, *SMALL, *flags], catch_exceptions=False)
+    torch.set_num_threads(threads)
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "baseline"),
+    [("attention", "sasrec", "sdpa"), ("attention", "hstu", "matmul"), ("rank", "sasrec", "sdpa")],
+)
+def test_a_kernels_speedup_is_over_the_fastest_dtype(name, model, baseline):
+    result = bench(name, "--model", model)
+    medians = {key: timing["median_us"] for key, timing in result["timings"].items()}
+    baselines = [median for key, median in medians.items() if key.startswith(baseline)]
+    assert len(baselines) == 3 and result["speedup"] == min(baselines) / medians["collective"]
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu"])
+def test_the_steps_speedup_is_over_the_full_cache(model):
+    result = bench("step", "--model", model, "--users", "8")
+    medians = {key: timing["median_us"] for key, timing in result["timings"].items()}
+    assert result["speedup"] == medians["full"] / medians["collective"]
+    assert result["speedup_over_recompute"] == medians["recompute"] / medians["collective"]
+
+
+@pytest.mark.parametrize("baseline", [EagerFullCache, Recompute])
+def test_the_torch_baselines_do_the_whole_job(baseline):
+    contender = baseline(ModelConfig(items=300, window=50), 4, 2, torch.device("cpu"))
+    for users in ([0, 1], [2, 3], [0, 1]):
+        for row, history in zip(contender(), contender._histories[users], strict=True):
+            assert len(row.unique()) == K and not torch.isin(row, history).any()
+
+
+def test_memory_scaling_and_search_report_their_figures():
+    memory = bench("memory", "--users", "300")
+    assert memory["users"] == 300 and memory["full_kv_bytes_per_user"] == 200 * 1024
+    assert len(bench("scaling", "--window", "20")["timings"]) == 8
+    search = bench("search", "--items", "3000")
+    assert search["recall"] >= 0.9 and search["wrong_replies"] == 0
+
+
+def test_the_server_benchmarks_run_real_servers():
+    serve = bench("serve", "--users", "8", "--window", "20", "--seconds", "0.25")
+    assert (
+        serve["unary_share_of_empty"]
+        == serve["unary_calls_per_cpu_second"] / serve["empty_unary_calls_per_cpu_second"]
+    )
+    capacity = bench("capacity", "--users", "40", "--window", "400", "--seconds", "0.5")
+    assert (capacity["collective_resident_users"], capacity["collective_hit_ratio"]) == (40, 1)
+    assert capacity["full_resident_users"] <= 2 and capacity["full_hit_ratio"] < 1
+    assert capacity["collective_errors"] == capacity["full_errors"] == 0
+
+
+def test_the_device_benchmarks_need_neither_faiss_nor_the_stores_or_readers_libraries():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["faiss", "apsw", "duckdb", "pydantic", "grpc_health", "grpc_reflection", "hdrh"]))
+from ckv.main import cli
+for name in ("attention", "rank", "step", "memory"):
+    cli(["bench", name, "--users", "8", *{SMALL}], standalone_mode=False)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert [json.loads(line)["benchmark"] for line in result.stdout.splitlines()] == [
+        "attention",
+        "rank",
+        "step",
+        "memory",
+    ]
