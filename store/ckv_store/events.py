@@ -87,3 +87,35 @@ class Tail:
     head: Head
     actions: list[Action]  # Oldest first.
     item_ids: list[str]
+
+
+class Entry(NamedTuple):
+    """A stored event, as a history shows it. The first two fields are its place there."""
+
+    time: int
+    seq: int
+    item_id: str
+    event_id: str
+    event_type: str
+
+
+class ItemUpdate(NamedTuple):
+    """A change to the catalogue. None keeps a field's value."""
+
+    item_id: str
+    tags: tuple[str, ...] | None = None
+    hidden: bool | None = None
+
+
+class Listing(NamedTuple):
+    """What the catalogue says of an item."""
+
+    tags: tuple[str, ...] = ()
+    hidden: bool = False
+
+
+class SavedCodes(NamedTuple):
+    user_id: str
+    seq: int  # Of the head that they encode.
+    model: str  # Names the model and the layout of `data`.
+    data: bytes

@@ -1,155 +1,197 @@
 """The embedded event store."""
 
-import hashlib
-import secrets
+import json
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
-import apsw
+from ckv_store.embedded import appending
+from ckv_store.embedded.codes import CodeFile
+from ckv_store.embedded.database import Database, select
+from ckv_store.embedded.directory import lock_directory
+from ckv_store.embedded.erasure import FOREVER, STEP_EVENTS, Tombstones, remove_oldest
+from ckv_store.embedded.schema import EVENTS, NEVER
+from ckv_store.events import (
+    RESERVED_PREFIX,
+    Action,
+    Entry,
+    Event,
+    Head,
+    ItemUpdate,
+    Listing,
+    SavedCodes,
+    StoreError,
+    Tail,
+    Written,
+)
 
-from ckv_store.database import Database
-from ckv_store.events import RESERVED_PREFIX, Action, Advance, Event, Head, Outcome, Status, Tail, Written
-
-_USER = "(SELECT user FROM users WHERE user_id = ?)"
-_ACTIONS = f"SELECT seq, time, item_id, event_type FROM events WHERE user = {_USER}"
-
-
-@dataclass
-class _Appending:
-    """One user's state within a transaction."""
-
-    user: int | None  # None until their first event is accepted.
-    seq: int
-    erased_until: int | None
-    advance: Advance
+_EVENTS = "FROM events WHERE user = (SELECT user FROM users WHERE user_id = ?)"
+_NEWEST_FIRST = "ORDER BY time DESC, seq DESC"
+_ACTION = "seq, time, item_id, event_type"
+_PAGE_ROWS = 2048
+_LATE_EVENTS = 256  # How far beyond the newest events `between` looks.
+_WRITERS_TURN_SECONDS = 0.005
 
 
 class SqliteStore:
     """Implements `Store`. Several processes may share one directory, on a local disk."""
 
-    def __init__(self, directory: Path) -> None:
-        self._database = Database(directory)
+    def __init__(self, directory: Path, *, create: bool = True) -> None:
+        if not (create or (directory / EVENTS.file_name).is_file()):
+            raise StoreError(f"{directory} is not a store: it has no {EVENTS.file_name}")
+        self.model_directory = directory / "models"
         self._clock = 0
-        with self._database.reading() as connection:
-            self._key = connection.execute("SELECT value FROM settings WHERE name = 'tombstone_key'").get
+        with ExitStack() as stack:
+            stack.enter_context(lock_directory(directory))
+            self._database = stack.enter_context(closing(Database(directory, EVENTS)))
+            with self._database.reading() as connection:
+                self._tombstones = Tombstones(connection)
+            self._codes = stack.enter_context(closing(CodeFile(directory, self._tombstones.hash)))
+            self._opened = stack.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
 
     def append(self, events: Sequence[Event]) -> Written:
-        users: dict[str, _Appending] = {}
-        outcomes = []
         with self._database.writing() as connection:
-            now = self._now()
-            for event in events:
-                if event.user_id not in users:
-                    users[event.user_id] = self._begin(connection, event.user_id)
-                outcomes.append(self._insert(connection, users[event.user_id], event, now))
-            for state in users.values():
-                if (advance := state.advance).actions:
-                    advance.after = advance.before.after(advance.actions)
-                    connection.execute(
-                        "UPDATE users SET seq = ?, digest = ? WHERE user = ?", (*advance.after, state.user)
-                    )
-        return Written(outcomes, {user_id: state.advance for user_id, state in users.items()})
-
-    def _begin(self, connection: apsw.Connection, user_id: str) -> _Appending:
-        user, seq, digest, erased_until, erased_seq = connection.execute(
-            "SELECT user, users.seq, digest, time, tombstones.seq FROM (SELECT 1)"
-            " LEFT JOIN users ON user_id = ? LEFT JOIN tombstones ON hash = ?",
-            (user_id, self._hash(user_id)),
-        ).get
-        head = Head() if user is None else Head(seq, digest)
-        return _Appending(user, max(head.seq, erased_seq or 0), erased_until, Advance(head, head, []))
-
-    def _insert(self, connection: apsw.Connection, state: _Appending, event: Event, now: int) -> Outcome:
-        event_id = event.event_id or secrets.token_hex(12)
-        if state.erased_until is not None and self._was_erased(connection, event, state.erased_until):
-            return Outcome(Status.ERASED, event_id)
-        if state.user is None:
-            connection.execute("INSERT INTO users VALUES (NULL, ?, 0, x'')", (event.user_id,))
-            state.user = connection.last_insert_rowid()
-        when = now if event.time is None else min(event.time, now)
-        action = Action(state.seq + 1, when, event.item_id, event.event_type)
-        connection.execute(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (user, event_id) DO NOTHING",
-            (state.user, *action, event_id, event.time, now),
-        )
-        if not connection.changes():
-            stored = connection.execute(
-                "SELECT item_id FROM events WHERE user = ? AND event_id = ?", (state.user, event_id)
-            ).get
-            return Outcome(Status.DUPLICATE if stored == event.item_id else Status.CONFLICT, event_id)
-        state.seq += 1
-        state.advance.actions.append(action)
-        return Outcome(Status.ACCEPTED, event_id)
-
-    def _was_erased(self, connection: apsw.Connection, event: Event, erased_until: int) -> bool:
-        if event.time is not None and event.time <= erased_until:
-            return True
-        tombstone = self._hash(event.user_id, event.event_id)
-        return bool(connection.execute("SELECT 1 FROM tombstones WHERE hash = ?", (tombstone,)).get)
+            return appending.append(connection, self._tombstones, events, self._now())
 
     def heads(self, user_ids: Sequence[str]) -> list[Head]:
         with self._database.reading() as connection:
-            return [_head(connection, user_id) for user_id in user_ids]
+            users = appending.find_users(connection, user_ids)
+        return [users[user_id].advance.before if user_id in users else Head() for user_id in user_ids]
 
     def between(self, user_id: str, after_seq: int, until_seq: int) -> list[Action]:
+        count = max(0, until_seq - after_seq)
+        newest = f"SELECT {_ACTION} {_EVENTS} {_NEWEST_FIRST} LIMIT ?"
         with self._database.reading() as connection:
-            query = f"{_ACTIONS} AND seq > ? AND seq <= ? ORDER BY seq"
-            return [Action(*row) for row in connection.execute(query, (user_id, after_seq, until_seq))]
+            values = (user_id, count + _LATE_EVENTS, after_seq, until_seq, count)
+            rows = select(connection, _ACTION, f"FROM ({newest}) WHERE seq > ? AND seq <= ? LIMIT ?", values)
+        return sorted(map(Action._make, rows))
 
     def tail(self, user_id: str, count: int, counts: Callable[[str, str], bool]) -> Tail:
-        with self._database.reading() as connection, connection:
-            head = _head(connection, user_id)
-            cursor: Any = connection.execute(f"{_ACTIONS} ORDER BY time DESC, seq DESC", (user_id,))
-            actions = [Action(*row) for row in islice((r for r in cursor if counts(r[2], r[3])), count)]
-            cursor.close()
+        actions: list[Action] = []
+        with self._database.reading() as connection, connection:  # One snapshot.
+            [head], place, more = self.heads([user_id]), (FOREVER, 0), True
+            while more and len(actions) < count:
+                source = f"{_EVENTS} AND (time, seq) < (?, ?) {_NEWEST_FIRST} LIMIT ?"
+                rows = select(connection, _ACTION, source, (user_id, *place, _PAGE_ROWS))
+                actions += [Action._make(row) for row in rows if counts(row[2], row[3])]
+                if more := len(rows) == _PAGE_ROWS:
+                    place = (rows[-1][1], rows[-1][0])
             items = {action.item_id for action in actions}
-            if len(actions) == count:
-                query = f"SELECT DISTINCT item_id, event_type FROM events WHERE user = {_USER}"
-                items.update(
-                    item for item, kind in connection.execute(query, (user_id,)) if counts(item, kind)
+            if more:
+                source = f"FROM (SELECT DISTINCT item_id, event_type {_EVENTS} AND (time, seq) < (?, ?))"
+                older = select(connection, "item_id, event_type", source, (user_id, *place))
+                items.update(item_id for item_id, event_type in older if counts(item_id, event_type))
+        return Tail(head, actions[:count][::-1], list(items))
+
+    def history(self, user_id: str, count: int, after: tuple[int, int] | None = None) -> list[Entry]:
+        source = f"{_EVENTS} AND (time, seq) > (?, ?) ORDER BY time, seq LIMIT ?"
+        with self._database.reading() as connection:
+            rows = select(
+                connection, ", ".join(Entry._fields), source, (user_id, *(after or (NEVER, 0)), count)
+            )
+        return list(map(Entry._make, rows))
+
+    def user_ids(self) -> Iterator[str]:
+        for page in self._user_pages():
+            yield from page
+
+    def _user_pages(self, condition: str = "true", *values: object, after: str = "") -> Iterator[list[str]]:
+        """A transaction for each page, since a long reader would delay erasure."""
+        while True:
+            with self._database.reading() as connection:
+                judged = (
+                    f"SELECT user_id, {condition} AS chosen FROM users WHERE user_id > ? ORDER BY 1 LIMIT ?"
                 )
-        return Tail(head, actions[::-1], list(items))
+                rows = select(connection, "user_id, chosen", f"FROM ({judged})", (*values, after, _PAGE_ROWS))
+            if not rows:
+                return
+            yield [user_id for user_id, chosen in rows if chosen]
+            after = rows[-1][0]
 
     def delete_user(self, user_id: str) -> bool:
-        personal = not user_id.startswith(RESERVED_PREFIX)
+        tombstones = self._tombstones_for(user_id)
+        while True:
+            with self._database.writing() as connection:
+                if remove_oldest(connection, user_id, FOREVER, tombstones, self._now()) < STEP_EVENTS:
+                    break
+            time.sleep(_WRITERS_TURN_SECONDS)
+        self._codes.drop([user_id])  # After the events, so that `save_codes` cannot put them back.
+        return tombstones is None or all([self._database.wipe(), self._codes.wipe()])
+
+    def expire(self, until: int | None, load_tests_until: int) -> Iterator[int]:
+        theirs = "FROM events WHERE events.user = users.user"
+        idle = f"CASE WHEN instr(user_id, ?) = 1 THEN (SELECT max(received) {theirs}) <= ? END"
+        for user_ids in self._user_pages(idle, RESERVED_PREFIX, load_tests_until, after=RESERVED_PREFIX[:-1]):
+            yield from self._expire_users(user_ids, FOREVER)
+        if until is not None:
+            for user_ids in self._user_pages(f"EXISTS (SELECT 1 {theirs} AND time <= ?)", until):
+                yield from self._expire_users(user_ids, until)
+
+    def _expire_users(self, user_ids: list[str], until: int) -> Iterator[int]:
+        if not user_ids:
+            yield 0
+        while user_ids:
+            removed, touched = 0, user_ids[-64:]
+            with self._database.writing() as connection:
+                for user_id in reversed(touched):
+                    count = remove_oldest(connection, user_id, until, self._tombstones_for(user_id))
+                    if count < STEP_EVENTS:
+                        user_ids.pop()
+                    if (removed := removed + count) >= STEP_EVENTS:
+                        break
+            self._codes.drop(touched)
+            yield removed
+            time.sleep(_WRITERS_TURN_SECONDS)
+
+    def _tombstones_for(self, user_id: str) -> Tombstones | None:
+        return None if user_id.startswith(RESERVED_PREFIX) else self._tombstones
+
+    def save_codes(self, codes: Sequence[SavedCodes], capacity_bytes: int) -> None:
+        self._codes.save(filter(self._still_derivable, codes), capacity_bytes)
+
+    def _still_derivable(self, codes: SavedCodes) -> bool:
+        with self._database.reading() as connection:
+            query = "SELECT floor <= ? FROM users WHERE user_id = ?"
+            return bool(connection.execute(query, (codes.seq, codes.user_id)).get)
+
+    def load_codes(self, user_id: str, model: str) -> bytes | None:
+        return self._codes.load(user_id, model)
+
+    def update_items(self, updates: Sequence[ItemUpdate]) -> None:
+        rows = [
+            (item_id, None if tags is None else json.dumps(tags), hidden) for item_id, tags, hidden in updates
+        ]
         with self._database.writing() as connection:
-            if personal:
-                self._leave_tombstones(connection, user_id)
-            connection.execute(f"DELETE FROM events WHERE user = {_USER}", (user_id,))
-            connection.execute("DELETE FROM users WHERE user_id = ?", (user_id,))
-        return not personal or self._database.empty_log()
+            connection.executemany(
+                "REPLACE INTO items SELECT NULL, ?1, coalesce(?2, tags, '[]'), coalesce(?3, hidden, 0)"
+                " FROM (SELECT 1) LEFT JOIN items ON item_id = ?1",
+                rows,
+            )
 
-    def _leave_tombstones(self, connection: apsw.Connection, user_id: str) -> None:
-        """One for the user, and one for each event whose given time would not betray a retry as old."""
-        now = self._now()
-        undated = connection.execute(
-            f"SELECT event_id FROM events WHERE user = {_USER} AND (given_time IS NULL OR given_time > ?)",
-            (user_id, now),
-        )
-        rows = [(self._hash(user_id, event_id), now, 0) for (event_id,) in undated]
-        rows.append((self._hash(user_id), now, _head(connection, user_id).seq))
-        connection.executemany(
-            "INSERT INTO tombstones VALUES (?, ?, ?) ON CONFLICT DO UPDATE"
-            " SET time = max(time, excluded.time), seq = max(seq, excluded.seq)",
-            rows,
-        )
+    def item_changes(self, after_version: int) -> tuple[int, dict[str, Listing]]:
+        source = "FROM items WHERE version > ? ORDER BY version LIMIT ?"
+        with self._database.reading() as connection:
+            rows = select(connection, "version, item_id, tags, hidden", source, (after_version, _PAGE_ROWS))
+        changes = {
+            item_id: Listing(tuple(json.loads(tags)), bool(hidden)) for _, item_id, tags, hidden in rows
+        }
+        return rows[-1][0] if rows else after_version, changes
 
-    def close(self) -> None:
-        self._database.close()
+    def note(self, name: str) -> str:
+        with self._database.reading() as connection:
+            return (
+                connection.execute("SELECT value FROM settings WHERE name = 'note:' || ?", (name,)).get or ""
+            )
 
-    def _hash(self, *ids: str) -> bytes:
-        text = "".join(f"{len(part)} {part}" for part in ids)
-        return hashlib.blake2b(text.encode(), digest_size=16, key=self._key).digest()
+    def set_note(self, name: str, value: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute("REPLACE INTO settings VALUES ('note:' || ?, ?)", (name, value))
 
     def _now(self) -> int:
         """Never steps back, so that a clock correction cannot reorder this process's events."""
-        self._clock = max(self._clock, time.time_ns() // 1000)
+        self._clock = max(self._clock + 1, time.time_ns() // 1000)
         return self._clock
-
-
-def _head(connection: apsw.Connection, user_id: str) -> Head:
-    return Head(*connection.execute("SELECT seq, digest FROM users WHERE user_id = ?", (user_id,)).get or ())

@@ -1,0 +1,211 @@
+"""What every `Store` must do, using nothing but that protocol."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from ckv_store.base import open_store
+from ckv_store.events import RESERVED_PREFIX, Event, Head, ItemUpdate, Listing, SavedCodes, Status
+
+
+def everything(item_id, event_type):
+    return True
+
+
+def statuses(store, *events):
+    return [outcome.status for outcome in store.append(events).outcomes]
+
+
+def items(store, user_id):
+    return [entry.item_id for entry in store.history(user_id, 10**6)]
+
+
+def now():
+    return time.time_ns() // 1000
+
+
+def test_a_repeated_event_id_counts_once_for_its_user(store):
+    first = Event("u", "a", 1, "e")
+    assert statuses(store, first, first, Event("v", "b", 1, "e")) == [
+        Status.ACCEPTED,
+        Status.DUPLICATE,
+        Status.ACCEPTED,
+    ]
+    assert statuses(store, first, Event("u", "b", 1, "e")) == [Status.DUPLICATE, Status.CONFLICT]
+    assert items(store, "u") == ["a"]
+
+
+def test_events_without_ids_get_distinct_ones(store):
+    outcomes = store.append([Event("u", "a")] * 3).outcomes
+    assert [entry.event_id for entry in store.history("u", 9)] == [outcome.event_id for outcome in outcomes]
+    assert len({outcome.event_id for outcome in outcomes}) == 3
+
+
+def test_ids_are_opaque(store):
+    ids = [
+        "007",
+        "7",
+        "7.0",
+        "NA",
+        "null",
+        "a\0b",
+        "a\0c",
+        "a",
+        "A",
+        " a",
+        "é",
+        "e\u0301",
+        '"\\',
+        "[1]",
+        "%",
+        "😀",
+    ]
+    store.append([Event(user, item, 1, item, item) for user in ids for item in ids])
+    assert sorted(store.user_ids()) == sorted(ids)
+    for user in ids:
+        assert [entry[2:] for entry in store.history(user, 99)] == [(item,) * 3 for item in ids]
+        assert set(statuses(store, *(Event(user, item, 1, item) for item in ids))) == {Status.DUPLICATE}
+
+
+def test_a_history_is_ordered_by_time_then_arrival_and_the_future_is_now(store):
+    store.append(
+        [Event("u", "future", now() + 10**12), Event("u", "tie-1", 5), Event("u", "before-1970", -5)]
+    )
+    store.append([Event("u", "undated"), Event("u", "tie-2", 5)])
+    assert items(store, "u") == ["before-1970", "tie-1", "tie-2", "future", "undated"]
+    assert store.history("u", 9)[-1].time <= now()
+
+
+def test_heads_chain_over_what_was_appended_and_survive_reopening(store, directory):
+    rng, heads = random.Random(0), dict.fromkeys("abc", Head())
+    for _ in range(40):
+        events = [
+            Event(rng.choice("abc"), "x", rng.randrange(50), str(rng.randrange(80)))
+            for _ in range(rng.choice([1, 70]))
+        ]
+        for user, advance in store.append(events).advances.items():
+            assert advance.before == heads[user]
+            assert advance.after == advance.before.after(advance.actions)
+            assert store.between(user, advance.before.seq, advance.after.seq) == advance.actions
+            heads[user] = advance.after
+    with closing(open_store(directory)) as other:
+        assert other.heads([*heads, "nobody"]) == [*heads.values(), Head()]
+
+
+def test_histories_of_one_length_have_different_heads(store):
+    store.append([Event("u", "ab", 1, "", "c"), Event("v", "a", 1, "", "bc")])
+    first, second = store.heads(["u", "v"])
+    assert first.seq == second.seq and first != second
+
+
+def test_a_tail_has_the_newest_actions_that_count_and_the_items_of_all(store):
+    store.append([Event("u", f"i{n}", n // 3, "", "skip" if n % 2 else "") for n in range(7000)])
+    for count in (1, 1024, 1025, 3500, 9000):
+        tail = store.tail("u", count, lambda item, kind: not kind)
+        assert [action.item_id for action in tail.actions] == [f"i{n}" for n in range(0, 7000, 2)][-count:]
+        assert sorted(tail.item_ids) == sorted(f"i{n}" for n in range(0, 7000, 2))
+        assert [tail.head] == store.heads(["u"])
+
+
+def test_pages_of_a_history_join_up_across_ties(store):
+    store.append([Event("u", str(n), n // 10) for n in range(50)])
+    found, after = [], None
+    while page := store.history("u", 7, after):
+        found, after = found + page, page[-1][:2]
+    assert [entry.item_id for entry in found] == [str(n) for n in range(50)]
+
+
+def test_concurrent_writers_store_each_event_once(store, directory):
+    events = [Event("u", "x", None, str(n)) for n in range(60)]
+    with closing(open_store(directory)) as other, ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda s: [statuses(s, e)[0] for e in events], [store, other] * 2))
+    assert sum(run.count(Status.ACCEPTED) for run in runs) == 60
+    assert sorted(entry.seq for entry in store.history("u", 99)) == list(range(1, 61))
+
+
+def test_nothing_from_before_a_deletion_comes_back(store):
+    old = [Event("u", "a", 5, "dated"), Event("u", "b", now() + 10**12, "future")]
+    old += [Event("u", "c", None, f"undated-{n}") for n in range(2500)]
+    store.append([*old, Event("v", "a")])
+    assert store.delete_user("u")
+    assert store.heads(["u"]) == [Head()] and list(store.user_ids()) == ["v"]
+    for _ in range(2):  # Before the user has returned, and after.
+        assert set(statuses(store, *old, Event("u", "d", 6, "never sent"))) == {Status.ERASED}
+        assert statuses(store, Event("u", "new")) == [Status.ACCEPTED]
+    assert items(store, "u") == ["new", "new"]
+    assert store.history("u", 1)[0].seq > len(old)
+
+
+def test_deleting_an_unknown_user_still_refuses_their_past(store):
+    assert store.delete_user("u")
+    assert statuses(store, Event("u", "a", 5)) == [Status.ERASED]
+
+
+def test_load_test_users_leave_no_tombstone(store):
+    event = Event(f"{RESERVED_PREFIX}1", "a", 5, "e")
+    store.append([event])
+    store.delete_user(event.user_id)
+    assert statuses(store, event) == [Status.ACCEPTED]
+
+
+def test_expiry_removes_old_events_and_voids_what_was_derived_from_them(store):
+    store.append([Event("long", "old", n) for n in range(2100)] + [Event("long", "new", 9000)])
+    store.append([Event(f"gone-{n}", "old", 5) for n in range(100)] + [Event("recent", "new", 9000)])
+    before = store.heads(["long", "recent"])
+    codes = [SavedCodes("long", before[0].seq, "m", b"codes")]
+    store.save_codes(codes, 1 << 20)
+    assert sum(store.expire(8999, 0)) == 2200
+    store.save_codes(codes, 1 << 20)
+    assert sorted(store.user_ids()) == ["long", "recent"] and items(store, "long") == ["new"]
+    assert store.heads(["long"]) != before[:1] and store.heads(["recent"]) == before[1:]
+    assert store.load_codes("long", "m") is None
+    assert store.append([Event("gone-0", "back", 5)]).advances["gone-0"].after.seq == 2
+
+
+def test_only_idle_load_test_users_expire(store):
+    idle, active = f"{RESERVED_PREFIX}idle", f"{RESERVED_PREFIX}active"
+    store.append([Event(user, "a", 5) for user in (idle, active, "A", "real")])
+    cutoff = now()
+    store.append([Event(active, "a", 1)])
+    assert sum(store.expire(None, cutoff)) == 1
+    assert set(store.user_ids()) == {active, "A", "real"}
+
+
+def test_saved_codes_belong_to_one_model_and_the_oldest_make_room(store):
+    users = [str(n) for n in range(100)]
+    store.append([Event(user, "a") for user in users])
+    store.save_codes([SavedCodes(user, 1, "m", user.encode() * 10_000) for user in users], 300_000)
+    kept = [user for user in users if store.load_codes(user, "m") == user.encode() * 10_000]
+    assert 5 <= len(kept) <= 15 and kept == users[-len(kept) :]
+    assert store.load_codes("99", "other") is None
+
+
+def test_a_late_write_of_a_deleted_users_codes_is_dropped(store):
+    store.append([Event("u", "a")])
+    codes = [SavedCodes("u", 1, "m", b"codes")]
+    store.save_codes(codes, 1 << 20)
+    store.delete_user("u")
+    assert store.load_codes("u", "m") is None
+    for _ in range(2):  # Before the user has returned, and after.
+        store.save_codes(codes, 1 << 20)
+        assert store.load_codes("u", "m") is None
+        store.append([Event("u", "b")])
+
+
+def test_catalogue_updates_keep_unnamed_fields_and_are_read_incrementally(store):
+    store.update_items(
+        [ItemUpdate("a", ("x", "y")), ItemUpdate("b", hidden=True), ItemUpdate("a", hidden=True)]
+    )
+    version, changes = store.item_changes(0)
+    assert changes == {"a": Listing(("x", "y"), True), "b": Listing((), True)}
+    assert store.item_changes(version) == (version, {})
+    store.update_items([ItemUpdate("a", ())])
+    assert store.item_changes(version)[1] == {"a": Listing((), True)}
+
+
+def test_notes_are_shared(store, directory):
+    assert store.note("n") == ""
+    store.set_note("n", "007")
+    with closing(open_store(directory)) as other:
+        assert other.note("n") == "007"
