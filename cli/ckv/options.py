@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -12,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import click
 
 from ckv.reading import reading as reading
+from collectivekv import Client, ClientError
 from collectivekv._channel import Endpoint
 
 Command = Callable[..., Any]
@@ -110,7 +112,7 @@ def from_settings(settings: type, argument: str) -> Decorator:
 def _click_type(field: dataclasses.Field, hint: Any) -> Any:
     if get_origin(hint) is Literal:
         return click.Choice(get_args(hint))
-    if field.metadata.get("size") or field.name == "cache_bytes":
+    if field.metadata.get("size"):
         return ByteSize()
     if hint == Path | None:
         return PATH
@@ -135,3 +137,17 @@ endpoint = gathered(
     _client_option("--tls-key", "CKV_CLIENT_KEY", "That certificate's private key.", type=_PEM),
 )
 """Passes the command an `Endpoint`, for `open_channel(endpoint)` or `Client(**vars(endpoint))`."""
+
+
+@contextmanager
+def connected(endpoint: Endpoint) -> Iterator[Client]:
+    """A client whose failures end the command with one line."""
+    try:
+        client = Client(**vars(endpoint))
+    except (ValueError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    try:
+        with client:
+            yield client
+    except ClientError as error:
+        raise click.ClickException(f"the server at {endpoint.target}: {error}") from error

@@ -1,13 +1,21 @@
 """Commands that serve a store and call the server."""
 
+import json
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 
 import click
 
 from ckv import options
-from ckv.options import PATH, report, table
+from ckv.catalogue import catalogue
+from ckv.options import PATH, connected, report, table
+from ckv.stores import store_group
 from ckv_server.settings import ServerSettings
+from collectivekv import ModelStatus
+from collectivekv._channel import Endpoint
+
+_DELETE_SECONDS = 120.0  # A bot's history takes seconds.
 
 
 @click.command()
@@ -17,7 +25,8 @@ from ckv_server.settings import ServerSettings
 def serve(bundle: Path, store: str, settings: ServerSettings) -> None:
     """Serve recommendations over gRPC.
 
-    Every option is also a variable: --cache-bytes is CKV_CACHE_BYTES.
+    Every option is also a variable: --cache-bytes is CKV_CACHE_BYTES. Give tokens that way, since other
+    users of a machine can read a command line.
     """
     from ckv_server import app
 
@@ -27,25 +36,94 @@ def serve(bundle: Path, store: str, settings: ServerSettings) -> None:
 @click.command()
 @click.argument("user")
 @click.option("--k", type=click.IntRange(1, 2**31 - 1), default=10, show_default=True, help="How many items.")
-@options.target
+@options.endpoint
 @options.as_json
-def recommend(user: str, k: int, target: str, as_json: bool) -> None:
+def recommend(user: str, k: int, endpoint: Endpoint, as_json: bool) -> None:
     """Ask a server for a user's recommendations."""
-    from collectivekv import Client, ClientError
-
-    try:
-        with Client(target) as client:
-            reply = client.recommend(user, k)
-    except ClientError as error:
-        raise click.ClickException(f"the server at {target} did not answer: {error}") from error
+    with connected(endpoint) as client:
+        reply = client.recommend(user, k)
     source = "the model" if reply.source == "model" else "popularity, as the user has no usable history"
     rows = [["item", "score"], *([item.item_id, f"{item.score:.4f}"] for item in reply.items)]
     result = {
-        "items": [asdict(item) for item in reply.items],
+        "items": [{"item_id": item.item_id, "score": item.score} for item in reply.items],
         "source": reply.source,
         "model_version": reply.model_version,
     }
     report(result, f"From {source} (version {reply.model_version}):\n{table(rows)}", as_json)
 
 
-COMMANDS = (serve, recommend)
+@click.group()
+def model() -> None:
+    """Swap a running server's model. These need its admin token."""
+
+
+@model.command()
+@click.argument("bundle")
+@options.endpoint
+@options.as_json
+def load(bundle: str, endpoint: Endpoint, as_json: bool) -> None:
+    """Serve BUNDLE: a path on the server, absolute or relative to its --model-root."""
+    with connected(endpoint) as client:
+        _report_status(client.load_model(bundle), as_json)
+
+
+@model.command()
+@options.endpoint
+@options.as_json
+def rollback(endpoint: Endpoint, as_json: bool) -> None:
+    """Return to the model that the last swap replaced."""
+    with connected(endpoint) as client:
+        _report_status(client.rollback_model(), as_json)
+
+
+@model.command()
+@options.endpoint
+@options.as_json
+def status(endpoint: Endpoint, as_json: bool) -> None:
+    """Show which model is serving."""
+    with connected(endpoint) as client:
+        _report_status(client.get_model(), as_json)
+
+
+def _report_status(status: ModelStatus, as_json: bool) -> None:
+    back = (
+        f"; a rollback would serve {status.previous_model_version}" if status.previous_model_version else ""
+    )
+    report(asdict(status), f"Serving {status.model_version}{back}", as_json)
+
+
+@click.group()
+def user() -> None:
+    """Read or delete one user's events. Once a server has an app token, these need the admin's."""
+
+
+@user.command()
+@click.argument("user_id", metavar="USER")
+@options.endpoint
+def history(user_id: str, endpoint: Endpoint) -> None:
+    """Print USER's events as JSON Lines, oldest first."""
+    with connected(endpoint) as client:
+        token = ""
+        while True:
+            page = client.get_history(user_id, page_size=1000, page_token=token)
+            for event in page.events:
+                click.echo(json.dumps(asdict(event), default=datetime.isoformat))
+            if not (token := page.next_page_token):
+                return
+
+
+@user.command()
+@click.argument("user_id", metavar="USER")
+@options.endpoint
+@options.as_json
+def delete(user_id: str, endpoint: Endpoint, as_json: bool) -> None:
+    """Erase USER's events and codes. Backups, exports and trained weights are not changed."""
+    with connected(endpoint) as client:
+        erased = client.delete_user(user_id, timeout=_DELETE_SECONDS)
+    text = (
+        "Deleted." if erased else "Deleted. Their bytes leave the store's files when its running backup ends."
+    )
+    report({"erasure_delayed": not erased}, text, as_json)
+
+
+COMMANDS = (serve, recommend, model, user, catalogue, store_group)

@@ -3,35 +3,44 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
-import socket
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
-import prometheus_client
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
-from ckv_models.errors import InputError
-from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
+from ckv_server.listening import address, check_free, listening, metrics_endpoint
+from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
 from ckv_server.recommender import Recommender
-from ckv_server.rpc.dispatch import Dispatcher
+from ckv_server.rpc.dispatch import Dispatcher, SideThread
+from ckv_server.rpc.management import AdminService, CatalogueService
+from ckv_server.rpc.methods import Methods
 from ckv_server.rpc.parsing import Parser
+from ckv_server.rpc.security import check_exposure, server_credentials
 from ckv_server.rpc.service import RecommenderService
+from ckv_server.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
-from ckv_store.base import open_store
-from collectivekv.v1 import recommender_pb2, recommender_pb2_grpc
+from ckv_server.swaps import Swapper, prepare_model, starting_bundle
+from ckv_server.upkeep import Upkeep
+from ckv_store.base import Store, open_store
+from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
 
 log = logging.getLogger(__name__)
 
-_SERVICE = recommender_pb2.DESCRIPTOR.services_by_name["RecommenderService"].full_name
+_SERVICES = (
+    recommender_pb2.DESCRIPTOR.services_by_name["RecommenderService"],
+    catalogue_pb2.DESCRIPTOR.services_by_name["CatalogueService"],
+    admin_pb2.DESCRIPTOR.services_by_name["AdminService"],
+)
 _GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.keepalive_time_ms", 60_000),
@@ -42,79 +51,93 @@ _GRPC_OPTIONS = (
 
 def serve(bundle_path: Path, store_location: str, settings: ServerSettings) -> None:
     """Serves until SIGTERM or SIGINT. Prints one line with its addresses once it is ready."""
+    use_json_logs(settings.log_level)
     use_threads(settings.threads)
-    bundle = Bundle.load(bundle_path)
-    _check_free(settings.host, settings.port, "--port")
-    _check_free(settings.host, settings.metrics_port, "--metrics-port")
-    options = EngineOptions(
-        settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
+    settings = replace(
+        settings,
+        metrics_host=settings.metrics_host or settings.host,
+        model_root=settings.model_root or Path(os.path.abspath(bundle_path)).parent,
     )
+    check_exposure(settings)
+    credentials = server_credentials(settings)
+    bundle = Bundle.load(bundle_path)
+    check_free(settings.host, settings.port, "--port")
+    check_free(settings.metrics_host, settings.metrics_port, "--metrics-port")
     with closing(open_store(store_location)) as store:
-        engine, metrics = Engine(bundle, options), Metrics()
-        engine.warm_up()
-        gc.freeze()  # Full collections would otherwise walk all of torch's objects, and stall requests.
-        uvloop.run(_run(Recommender(engine, store, metrics), settings, metrics))
+        app = _App(bundle, bundle_path, store, settings)
+        del bundle  # So that a swap can free it.
+        uvloop.run(app.run(credentials))
 
 
-async def _run(recommender: Recommender, settings: ServerSettings, metrics: Metrics) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with AsyncExitStack() as stack:
+class _App:
+    def __init__(self, bundle: Bundle, path: Path, store: Store, settings: ServerSettings) -> None:
+        self._store, self._settings, self._metrics = store, settings, Metrics()
+        self._options = EngineOptions(
+            settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
+        )
+        bundle, self._deployment = starting_bundle(bundle, path, store, settings.forget_swaps)
+        self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
+        model = prepare_model(bundle, self._options, store)
+        self._recommender = Recommender(model, store, self._saver, self._metrics)
+
+    async def run(self, credentials: grpc.ServerCredentials | None) -> None:
+        settings, stop = self._settings, asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with AsyncExitStack() as stack:  # What starts last stops first.
+            server, checks = grpc.aio.server(options=_GRPC_OPTIONS), health.aio.HealthServicer()
+            names = self._add_services(server, stack)
+            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+            reflection.enable_server_reflection(
+                (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+            )
+            for name in names:
+                await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+            with listening(settings.host, settings.port, "--port"):
+                place = address(settings.host, settings.port)
+                port = (
+                    server.add_secure_port(place, credentials)
+                    if credentials
+                    else server.add_insecure_port(place)
+                )
+            url = stack.enter_context(
+                metrics_endpoint(settings.metrics_host, settings.metrics_port, self._metrics.registry)
+            )
+            await server.start()
+            stack.push_async_callback(server.stop, settings.drain_seconds)
+            stack.push_async_callback(checks.enter_graceful_shutdown)
+            gc.freeze()  # Full collections would otherwise walk all of torch's objects, and stall requests.
+            version = self._recommender.model.version
+            log.info("serving model %s", version)
+            print(
+                f"Serving model {version} on {address(settings.host, port)}, with metrics at {url}",
+                flush=True,
+            )
+            await stop.wait()
+            log.info("draining")
+        self._recommender.save_residents(settings.drain_seconds)
+        log.info("stopped")
+
+    def _add_services(self, server: grpc.aio.Server, stack: AsyncExitStack) -> list[str]:
+        """Starts the threads that they need, and returns their names."""
+        settings, metrics, store, recommender = self._settings, self._metrics, self._store, self._recommender
         dispatcher = Dispatcher(recommender, settings, metrics)
-        stack.push_async_callback(asyncio.to_thread, dispatcher.batcher.close)
-        metrics.watch(lambda: recommender.engine, lambda: dispatcher.batcher.waiting)
+        batcher = dispatcher.batcher
+        reads, writes, swaps = (SideThread(name, settings, metrics) for name in ("read", "write", "swap"))
+        upkeep = Upkeep(recommender, batcher, self._saver, store, settings, metrics)
+        for close in (batcher.close, reads.close, writes.close, swaps.close, upkeep.close):
+            stack.push_async_callback(asyncio.to_thread, close)
+        swapper = Swapper(self._deployment, recommender, batcher, store, self._options, settings, metrics)
+        stack.callback(swapper.stopping.set)
+        metrics.watch(lambda: recommender.model.engine, lambda: batcher.waiting)
 
-        server, checks = grpc.aio.server(options=_GRPC_OPTIONS), health.aio.HealthServicer()
-        parser = Parser(settings, recommender.engine.bundle.item_ids)
-        service = RecommenderService(dispatcher, parser, settings, metrics)
-        recommender_pb2_grpc.add_RecommenderServiceServicer_to_server(service, server)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection((_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-        with _listening(settings.host, settings.port, "--port"):
-            port = server.add_insecure_port(_address(settings.host, settings.port))
-        metrics_port = stack.enter_context(_metrics_endpoint(settings, metrics))
-        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        await server.start()
-        stack.push_async_callback(server.stop, settings.drain_seconds)
-        stack.push_async_callback(checks.enter_graceful_shutdown)
-        print(
-            f"Serving model {recommender.engine.bundle.version} on {_address(settings.host, port)}, "
-            f"with metrics at http://{_address(settings.host, metrics_port)}/metrics",
-            flush=True,
-        )
-        await stop.wait()
-        log.info("draining")
-
-
-@contextmanager
-def _metrics_endpoint(settings: ServerSettings, metrics: Metrics) -> Iterator[int]:
-    prometheus_client.disable_created_metrics()
-    with _listening(settings.host, settings.metrics_port, "--metrics-port"):
-        endpoint, _ = prometheus_client.start_http_server(
-            settings.metrics_port, settings.host, metrics.registry
-        )
-    with endpoint:
-        try:
-            yield endpoint.server_port
-        finally:
-            endpoint.shutdown()
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _check_free(host: str, port: int, flag: str) -> None:
-    """Fails before the model warms up, and with the system's reason, which gRPC does not report."""
-    with _listening(host, port, flag):
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-
-
-@contextmanager
-def _listening(host: str, port: int, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise InputError(f"cannot listen on {_address(host, port)} ({flag}): {reason}") from error
+        parser = Parser(settings, lambda: recommender.model.item_sizes)
+        services = recommending, catalogue, admin = [
+            Methods(service, settings, metrics) for service in _SERVICES
+        ]
+        RecommenderService(recommending, parser, dispatcher, reads, recommender, store, settings)
+        CatalogueService(catalogue, parser, writes, recommender, store)
+        AdminService(admin, swaps, swapper)
+        for service in services:
+            service.add_to(server)
+        return [service.name for service in services]

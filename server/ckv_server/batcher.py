@@ -1,4 +1,4 @@
-"""Dynamic batching. The worker takes whatever is waiting, so an idle server never waits for company."""
+"""Dynamic batching and admission. The worker takes whatever is waiting, and never waits for company."""
 
 import logging
 import threading
@@ -8,16 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 from ckv_models.devices import use_threads
-from ckv_server.jobs import Job, Overloaded, RecommendJob
+from ckv_server.errors import Overloaded, Stopping
+from ckv_server.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
 from ckv_server.metrics import Metrics
 from ckv_server.recommender import Recommender
 from ckv_server.settings import ServerSettings
+from ckv_store.events import StoreError
 
 log = logging.getLogger(__name__)
 
 
 class Batcher:
-    """One thread runs batches, and a second rebuilds histories, so that cold users do not stall warm ones.
+    """One thread runs batches, and each `Lane` has another, so that cold users do not stall warm ones.
 
     `deliver` is called on the first thread, with each batch's finished jobs.
     """
@@ -29,96 +31,183 @@ class Batcher:
         metrics: Metrics,
         deliver: Callable[[list[Job]], None],
     ) -> None:
-        self._recommender, self._settings, self._metrics, self._deliver = (
-            recommender,
-            settings,
-            metrics,
-            deliver,
-        )
+        self._recommender, self._settings, self._metrics = recommender, settings, metrics
+        self._deliver = deliver
         self.waiting = 0  # Submitted and not yet delivered.
+        self._weight = 0  # Theirs.
         self._ready: deque[Job] = deque()
         self._behind: dict[str, deque[Job]] = {}  # For each user with a job under way, their later jobs.
-        self._changed = threading.Condition(threading.Lock())
-        self._closing = False
-        self._rebuilder = ThreadPoolExecutor(1, "ckv-rebuild", use_threads, (settings.threads,))
+        self._stalled = 0  # Jobs in a lane, or behind one that is.
+        self._stalled_users: set[str] = set()
+        self._in_lane = dict.fromkeys(Lane, 0)
+        self._backlog_limit = settings.max_queue
+        self._seconds_per_job = 0.0
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._idle = self._closing = False
+        self._lanes = {
+            lane: ThreadPoolExecutor(1, f"ckv-{lane.value}", use_threads, (settings.threads,))
+            for lane in Lane
+        }
         self._thread = threading.Thread(target=self._run, name="ckv-batch", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job) -> None:
-        with self._changed:
-            if self.waiting >= self._settings.max_queue:
+        """Raises `Overloaded`, with nothing stored, rather than let a queue grow."""
+        settings = self._settings
+        with self._lock:
+            if self.waiting - self._stalled >= self._backlog_limit or self._weight >= settings.max_queue:
                 raise Overloaded(f"{self.waiting} requests are waiting; retry later")
-            self.waiting += 1
-            job.submitted = perf_counter()
-            if job.user_id in self._behind:
-                self._behind[job.user_id].append(job)
-                return
-            if job.user_id is not None:
+            if job.user_id is None:
+                self._ready.append(job)
+            elif (later := self._behind.get(job.user_id)) is None:
                 self._behind[job.user_id] = deque()
-            self._ready.append(job)
+                self._ready.append(job)
+            else:
+                stalls = job.user_id in self._stalled_users
+                if len(later) >= settings.max_batch_requests or (
+                    stalls and 2 * self._stalled >= settings.max_queue
+                ):
+                    raise Overloaded(f"{len(later) + 1} requests are waiting for this user; retry later")
+                later.append(job)
+                self._stalled += stalls
+            self.waiting += 1
+            self._weight += job.weight
+            job.submitted = perf_counter()
+            if self._idle:
+                self._changed.notify()
+
+    def control(self, action: Callable[[], object]) -> None:
+        """Runs `action` before the next batch, on that thread, and waits for it."""
+        job, done = ControlJob(action=action), threading.Event()
+        job.waiter = done.set
+        with self._lock:
+            if self._closing:
+                raise Stopping("the server is stopping")
+            self.waiting += 1
+            self._weight += job.weight
+            self._ready.appendleft(job)
             self._changed.notify()
+        done.wait()
+        if job.error:
+            raise job.error
 
     def close(self) -> None:
         """Waits for every submitted job."""
-        with self._changed:
+        with self._lock:
             self._closing = True
             self._changed.notify()
         self._thread.join()
-        self._rebuilder.shutdown()
+        for lane in self._lanes.values():
+            lane.shutdown()
 
     def _run(self) -> None:
         use_threads(self._settings.threads)
+        observe = self._metrics.stages["queue"].observe
         while batch := self._next_batch():
-            now, observe = perf_counter(), self._metrics.stages["queue"].observe
-            live = [job for job in batch if not (job.abandoned or job.error)]
+            began = perf_counter()
+            live = [job for job in batch if not (job.abandoned or job.error) or _must_finish(job)]
             for job in live:
                 if job.submitted:
-                    observe(now - job.submitted)
+                    observe(began - job.submitted)
                     job.submitted = 0.0
             try:
-                missed = self._recommender.process(live)
+                unfinished = self._recommender.process(live)
             except Exception as error:
                 log.exception("a batch failed")
-                missed = []
+                unfinished = []
                 for job in live:
                     job.error = error
-            for job in missed:
-                self._rebuilder.submit(self._rebuild, job)
-            self._finish([job for job in batch if job not in missed])
+            self._time(len(live), perf_counter() - began)
+            if away := {job for job in unfinished if self._send_to_lane(job)}:
+                batch = [job for job in batch if job not in away]
+            self._finish(batch)
 
     def _next_batch(self) -> list[Job]:
         """Empty once the batcher is closed and has nothing left to do."""
+        settings, ready = self._settings, self._ready
         batch: list[Job] = []
         events = 0
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or (self._closing and not self.waiting))
-            while (
-                self._ready and len(batch) < self._settings.max_batch and events < self._settings.max_events
-            ):
-                batch.append(self._ready.popleft())
+        with self._lock:
+            while not ready and (self.waiting or not self._closing):
+                self._idle = True
+                self._changed.wait()
+            self._idle = False
+            while ready and len(batch) < settings.max_batch and events < settings.max_events:
+                batch.append(ready.popleft())
                 events += len(batch[-1].events)
         return batch
 
-    def _rebuild(self, job: RecommendJob) -> None:
+    def _time(self, jobs: int, seconds: float) -> None:
+        """Sizes the backlog to --max-wait-ms. Small batches are no guide: a busy server runs large ones."""
+        settings = self._settings
+        if 2 * jobs >= settings.max_batch:
+            self._seconds_per_job += (seconds / jobs - self._seconds_per_job) / 8
+            affordable = int(settings.max_wait_ms / 1000 / self._seconds_per_job)
+            self._backlog_limit = max(
+                affordable, 2 * settings.max_batch_requests
+            )  # Room for two whole batches.
+
+    def _send_to_lane(self, job: Job) -> bool:
+        assert job.lane
+        with self._lock:
+            if job.abandoned:
+                return False
+            if 4 * self._in_lane[job.lane] >= self._settings.max_queue:
+                stored = "; its events were stored" if job.outcomes else ""
+                job.error = Overloaded(
+                    f"too many requests are waiting for a {job.lane.value}{stored}; retry later"
+                )
+                return False
+            self._in_lane[job.lane] += 1
+            self._stalled += 1
+            if job.user_id is not None:
+                self._stalled_users.add(job.user_id)
+                self._stalled += len(self._behind[job.user_id])
+        self._lanes[job.lane].submit(self._detour, job, job.lane)
+        return True
+
+    def _detour(self, job: Job, lane: Lane) -> None:
         try:
             if not job.abandoned:
-                self._recommender.rebuild(job)
-        except Exception as error:
-            log.exception("a rebuild failed")
+                self._recommender.detour(job)
+        except StoreError as error:
+            self._metrics.store_failed(error)
             job.error = error
-        with self._changed:
+        except Exception as error:
+            log.exception("a %s failed", lane.value)
+            job.error = error
+        with self._lock:
+            self._in_lane[lane] -= 1
+            self._stalled -= 1
+            if job.user_id is not None:
+                self._stalled_users.remove(job.user_id)
+                self._stalled -= len(self._behind[job.user_id])
             self._ready.appendleft(job)
             self._changed.notify()
 
     def _finish(self, jobs: list[Job]) -> None:
-        with self._changed:
+        answered = []
+        with self._lock:
             self.waiting -= len(jobs)
             for job in jobs:
+                self._weight -= job.weight
+                if isinstance(job, ControlJob):
+                    job.waiter()
+                    continue
+                answered.append(job)
                 if job.user_id is None:
                     continue
                 if later := self._behind[job.user_id]:
                     self._ready.append(later.popleft())
                 else:
                     del self._behind[job.user_id]
-        if jobs:
-            self._deliver(jobs)
+        if answered:
+            self._deliver(answered)
+
+
+def _must_finish(job: Job) -> bool:
+    """A rebuild that outlasted its caller is kept, or a user with short deadlines would never get warm."""
+    if isinstance(job, RecommendJob):
+        return job.prepared is not None
+    return isinstance(job, DeleteJob) and job.lane is not None

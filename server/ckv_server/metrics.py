@@ -1,16 +1,20 @@
 """Prometheus metrics. No label names a user or an item."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ckv_server.engine.core import Engine
-from ckv_store.events import Status
+from ckv_store.events import Status, StoreError
+
+log = logging.getLogger(__name__)
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_STAGES = ("queue", "store", "rebuild", "model", "search")
+_STAGES = ("queue", "store", "load", "rebuild", "model", "search")
 
 
 class Metrics:
@@ -23,7 +27,7 @@ class Metrics:
         self.durations = self._histogram("request_duration_seconds", "Time to answer.", _SECONDS, "method")
         stages = self._histogram(
             "stage_duration_seconds",
-            "Queue and rebuild time for each request; the others for each batch.",
+            "Queue, load and rebuild time for each request; the others for each batch.",
             _SECONDS,
             "stage",
         )
@@ -37,6 +41,30 @@ class Metrics:
         self.events = {status: events.labels(status.value) for status in Status}
         sources = self._counter("recommendations", "Replies, by where their items came from.", "source")
         self.sources = {source: sources.labels(source) for source in ("model", "popular")}
+        self.unknown_items = self._counter(
+            "unknown_item_events", "Accepted events whose item the model lacks."
+        )
+        self.evictions = self._counter("cache_evictions", "Users evicted to make room.")
+        self.rebuilds = self._counter("cache_rebuilds", "Histories encoded from their events.")
+        self.loads = self._counter("cache_loads", "Misses served from saved codes.")
+        saves = self._counter("saved_codes", "Users' codes offered to the store.", "result")
+        self.saves = {result: saves.labels(result) for result in ("saved", "dropped")}
+        swaps = self._counter("model_swaps", "Loads and rollbacks.", "result")
+        self.swaps = {result: swaps.labels(result) for result in ("ok", "refused")}
+        deletions = self._counter(
+            "deletions", "Deleted users, by whether their bytes were wiped at once.", "erasure"
+        )
+        self.deletions = {True: deletions.labels("done"), False: deletions.labels("delayed")}
+        self.expired = self._counter("expired_events", "Events past retention, or left by a load test.")
+        self.store_errors = self._counter("store_errors", "Failed reads and writes of the store.")
+        self._store_warned = float("-inf")
+
+    def store_failed(self, error: StoreError) -> None:
+        """A full disk fails every write, so the log hears of it only now and then."""
+        self.store_errors.inc()
+        if time.monotonic() - self._store_warned > 10:
+            self._store_warned = time.monotonic()
+            log.error("%s", error)
 
     def watch(self, engine: Callable[[], Engine], waiting: Callable[[], int]) -> None:
         self.registry.register(_Gauges(engine, waiting))
@@ -62,7 +90,6 @@ class _Gauges(Collector):
         )
         yield GaugeMetricFamily("ckv_cache_capacity_bytes", "What the cache may use.", cache.budget_bytes)
         yield GaugeMetricFamily("ckv_cache_users", "Users whose codes are resident.", len(cache))
-        yield CounterMetricFamily("ckv_cache_evictions", "Users evicted to make room.", cache.evictions)
         yield GaugeMetricFamily(
             "ckv_queue_length", "Requests accepted and not yet answered.", self._waiting()
         )

@@ -1,24 +1,52 @@
 """The server's settings. Each field is a flag of `ckv serve` and a `CKV_` variable."""
 
+# ruff: noqa: RUF009  # `_setting` returns a `field`.
+
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from ckv_store.events import MAX_ID_BYTES
 
 
-def _setting(default: Any, help: str, *, least: int = 1, most: int | None = None) -> Any:
-    return field(default=default, metadata={"help": help, "least": least, "most": most})
+def _setting(default: Any, help: str, *, least: int = 1, most: int | None = None, size: bool = False) -> Any:
+    return field(default=default, metadata={"help": help, "least": least, "most": most, "size": size})
+
+
+def _secret(help: str) -> Any:
+    return field(default="", repr=False, metadata={"help": help})
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    host: str = _setting("127.0.0.1", "The address to listen on, for gRPC and for metrics.")
+    host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(50051, "The gRPC port. 0 takes a free one.", least=0, most=65535)
+    metrics_host: str = _setting("", "The address for metrics, which need no token. By default, --host.")
     metrics_port: int = _setting(9464, "The Prometheus port. 0 takes a free one.", least=0, most=65535)
+    log_level: Literal["info", "warning", "error"] = _setting(
+        "info", "Logs are JSON lines on standard error."
+    )
+
+    app_token: str = _secret("Makes every call need this token, or the admin's.")
+    admin_token: str = _secret("Good for every call, and needed to swap models.")
+    tls_cert: Path | None = _setting(None, "The server's certificate chain, in PEM. Turns TLS on.")
+    tls_key: Path | None = _setting(None, "That certificate's private key.")
+    tls_client_ca: Path | None = _setting(None, "Makes clients show a certificate that this one signed.")
+    allow_unauthenticated: bool = _setting(False, "Listen beyond loopback with no app token or client CA.")
+
+    model_root: Path | None = _setting(None, "LoadModel reads only under it. By default, BUNDLE's parent.")
+    swap_warm_seconds: int = _setting(
+        10, "How long a swap may spend encoding recent users for the new model before it switches.", least=0
+    )
+    forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
+    retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
+    saved_codes_bytes: int = _setting(4 << 30, "Disk for saved codes. 0 saves none.", least=0, size=True)
 
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
     threads: int = _setting(1, "CPU threads for encoding histories and for FAISS.")
-    cache_bytes: int = _setting(1 << 30, "Memory for the pools and users' codes, such as 512MiB or 8GB.")
+    cache_bytes: int = _setting(
+        1 << 30, "Memory for the pools and users' codes, such as 512MiB or 8GB.", size=True
+    )
     attention: Literal["auto", "codes", "expand"] = _setting(
         "auto", "Attend straight on the codes, or expand them first as the paper does."
     )
@@ -30,10 +58,15 @@ class ServerSettings:
         64, "The most requests in one engine step. Larger is cheaper, but waits longer."
     )
     max_queue: int = _setting(4096, "The most requests waiting. More are refused with RESOURCE_EXHAUSTED.")
-    drain_seconds: int = _setting(10, "How long running calls may take to finish after SIGTERM.", least=0)
+    max_wait_ms: int = _setting(1000, "Requests that would wait longer than about this are refused too.")
+    drain_seconds: int = _setting(
+        10, "After SIGTERM, how long calls may take to finish, and then codes to be saved.", least=0
+    )
 
     max_id_bytes: int = _setting(MAX_ID_BYTES, "The longest id or event type, in UTF-8 bytes.")
     max_k: int = _setting(500, "The most items in one reply.")
-    max_events: int = _setting(1000, "The most events in one call.")
+    max_candidates: int = _setting(2048, "The most items in one Rank.")
+    max_events: int = _setting(1000, "The most events, or catalogue items, in one call.")
+    max_tags: int = _setting(64, "The most tags on one item, or in one filter.")
     max_filter_ids: int = _setting(10_000, "The most ids in one request's exclude and allow lists together.")
     max_batch_requests: int = _setting(256, "The most requests in one batch, or in flight on one stream.")

@@ -1,130 +1,213 @@
 """Turns requests into jobs. Whatever is wrong with a request is found here, before anything is stored."""
 
+import base64
+import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.jobs import DeleteJob, IngestJob, RecommendJob
+from ckv_server.jobs import DeleteJob, IngestJob, RecommendJob, Tags, Wanted
 from ckv_server.settings import ServerSettings
-from ckv_store.events import Event
+from ckv_store.events import Entry, Event, ItemUpdate
+from collectivekv.v1 import catalogue_pb2
 from collectivekv.v1 import recommender_pb2 as pb
 
 DEFAULT_K = 10
+DEFAULT_PAGE_SIZE = 100
 MAX_REPLY_BYTES = 4 << 20  # What gRPC clients accept unless told otherwise.
+ENTRY_BYTES = 16  # Tags, lengths and a score or status.
 
 _TIMESTAMP_SECONDS = range(-62_135_596_800, 253_402_300_800)  # Years 1 to 9999.
-_ENTRY_BYTES = 16  # Tags, lengths and a score or status.
 _RESPONSE_BYTES = 512  # A response's own fields, or an error.
+_IDS_PER_WEIGHT = 64
+_PLACE = struct.Struct(">qq")
+
+_Filtered = pb.RecommendRequest | pb.RankRequest | pb.SimilarItemsRequest
 
 
 class Parser:
-    def __init__(self, limits: ServerSettings, item_ids: Sequence[str]) -> None:
-        self._limits = limits
-        self._items = len(item_ids)
-        self._item_bytes = max(len(item_id.encode()) for item_id in item_ids) + _ENTRY_BYTES
+    def __init__(self, limits: ServerSettings, item_sizes: Callable[[], tuple[int, int]]) -> None:
+        """`item_sizes` gives the served model's number of items, and the bytes of its longest id."""
+        self._limits, self._item_sizes = limits, item_sizes
+        self._id_bytes = limits.max_id_bytes
 
     def ingest(self, request: pb.IngestRequest) -> IngestJob:
         events = self._events(request.events, None)
-        _check_reply(self._outcome_bytes(request.events))
-        return IngestJob(events=events)
+        check_reply(self._outcome_bytes(len(events)))
+        return IngestJob(events=events, weight=1 + len(events) // _IDS_PER_WEIGHT)
 
     def delete(self, request: pb.DeleteUserRequest) -> DeleteJob:
-        return DeleteJob(user_id=self._id("user_id", request.user_id, required=True))
+        return DeleteJob(user_id=self.id("user_id", request.user_id, required=True))
 
     def recommend(self, request: pb.RecommendRequest) -> RecommendJob:
-        limits, now = self._limits, time.time_ns() // 1000
-        user_id = self._id("user_id", request.user_id)
-        self._id("request_id", request.request_id)
-        if not 0 <= request.k <= limits.max_k:
-            raise InputError(f"k is {request.k}; it must be from 1 to {limits.max_k}")
-        exclude, allow = (
-            request.exclude_item_ids,
-            request.allow.item_ids if request.HasField("allow") else None,
-        )
-        if (count := len(exclude) + len(allow or ())) > limits.max_filter_ids:
-            raise InputError(f"the filters hold {count} ids; the limit is {limits.max_filter_ids}")
-        job = RecommendJob(
-            user_id=user_id or None,
-            k=request.k or min(DEFAULT_K, limits.max_k),
-            time=_microseconds("time", request.time) if request.HasField("time") else now,
-            include_seen=request.include_seen if request.HasField("include_seen") else None,
-            exclude=[self._id("an id in exclude_item_ids", item_id) for item_id in exclude],
-            allow=None if allow is None else [self._id("an id in allow", item_id) for item_id in allow],
-        )
-        events = self._events(request.events, user_id)
-        _check_reply(self._reply_bytes(request))
-        if user_id:
-            job.events = events
-        else:
-            job.session = _as_stored(events, now)
+        job = self._job(request, self._wanted(request, self._k(request.k)))
+        check_reply(self._reply_bytes(job.wanted.k, len(job.events)))
         return job
+
+    def rank(self, request: pb.RankRequest) -> RecommendJob:
+        _check_count("the request", len(request.item_ids), "candidates", self._limits.max_candidates)
+        candidates = list(dict.fromkeys(self._ids("item_ids", request.item_ids, required=True)))
+        wanted = self._wanted(request, max(1, len(candidates)))
+        if wanted.allow is not None:
+            candidates = list(filter(set(wanted.allow).__contains__, candidates))
+        job = self._job(request, wanted._replace(allow=candidates))
+        job.ranks, job.include_seen = True, job.include_seen is not False
+        size = sum(len(item_id.encode()) + ENTRY_BYTES for item_id in candidates)
+        check_reply(size + self._reply_bytes(0, len(job.events)))
+        return job
+
+    def similar(self, request: pb.SimilarItemsRequest) -> tuple[str, Wanted]:
+        wanted = self._wanted(request, self._k(request.k))
+        check_reply(self._reply_bytes(wanted.k, 0))
+        return self.id("item_id", request.item_id, required=True), wanted
+
+    def history(self, request: pb.GetHistoryRequest) -> tuple[str, int, tuple[int, int] | None]:
+        """The user, the size of the page, and the place that it follows."""
+        if request.page_size < 0:
+            raise InputError(f"page_size is {request.page_size}; it cannot be negative")
+        fitting = max(1, (MAX_REPLY_BYTES - _RESPONSE_BYTES) // (4 * (self._id_bytes + ENTRY_BYTES)))
+        size = min(request.page_size or DEFAULT_PAGE_SIZE, self._limits.max_events, fitting)
+        try:
+            token = request.page_token
+            place = _PLACE.unpack(base64.b64decode(token, b"-_", validate=True)) if token else None
+        except (ValueError, struct.error):
+            raise InputError("page_token is not one that GetHistory returned") from None
+        return self.id("user_id", request.user_id, required=True), size, place
+
+    def item_updates(self, request: catalogue_pb2.UpdateItemsRequest) -> list[ItemUpdate]:
+        _check_count("the call", len(request.items), "items", self._limits.max_events)
+        updates = []
+        for position, item in enumerate(request.items):
+            name = f"items[{position}]"
+            _check_count(name, len(item.tags.tags), "tags", self._limits.max_tags)
+            tags = tuple(dict.fromkeys(self._ids(f"{name}.tags", item.tags.tags, required=True)))
+            updates.append(
+                ItemUpdate(
+                    self.id(f"{name}.item_id", item.item_id, required=True),
+                    tags if item.HasField("tags") else None,
+                    item.hidden if item.HasField("hidden") else None,
+                )
+            )
+        return updates
+
+    def item_ids(self, request: catalogue_pb2.GetItemsRequest) -> list[str]:
+        _check_count("the call", len(request.item_ids), "items", self._limits.max_events)
+        return self._ids("item_ids", request.item_ids, required=True)
 
     def check_batch(self, batch: pb.BatchRecommendRequest) -> None:
         """Checks the limits on the call as a whole."""
         limits = self._limits
-        if len(batch.requests) > limits.max_batch_requests:
-            raise InputError(
-                f"the batch has {len(batch.requests)} requests; the limit is {limits.max_batch_requests}"
-            )
-        self._check_count(sum(len(request.events) for request in batch.requests))
-        _check_reply(sum(map(self._reply_bytes, batch.requests)))
+        _check_count("the batch", len(batch.requests), "requests", limits.max_batch_requests)
+        sizes = [(request.k, len(request.events)) for request in batch.requests]
+        _check_count("the call", sum(events for _, events in sizes), "events", limits.max_events)
+        check_reply(sum(self._reply_bytes(k if 0 < k <= limits.max_k else DEFAULT_K, n) for k, n in sizes))
 
-    def _reply_bytes(self, request: pb.RecommendRequest) -> int:
-        k = request.k if 0 < request.k <= self._limits.max_k else DEFAULT_K
-        items = min(k, self._items) * self._item_bytes
-        return (
-            items + self._outcome_bytes(request.events) + len(request.request_id.encode()) + _RESPONSE_BYTES
+    def id(self, name: str, value: str, required: bool = False) -> str:
+        if not value:
+            if required:
+                raise InputError(f"{name} is empty")
+        elif 4 * len(value) > self._id_bytes and (size := len(value.encode())) > self._id_bytes:
+            raise InputError(f"{name} has {size} bytes; the limit is {self._id_bytes}")
+        return value
+
+    def _ids(self, name: str, values: Sequence[str], required: bool = False) -> list[str]:
+        name = f"an entry of {name}"
+        return [self.id(name, value, required) for value in values]
+
+    def _k(self, k: int) -> int:
+        if not 0 <= k <= self._limits.max_k:
+            raise InputError(f"k is {k}; it must be from 1 to {self._limits.max_k}")
+        return k or min(DEFAULT_K, self._limits.max_k)
+
+    def _wanted(self, request: _Filtered, k: int) -> Wanted:
+        exclude, tags = request.exclude_item_ids, None
+        allow = request.allow.item_ids if request.HasField("allow") else None
+        if request.HasField("tags"):
+            lists = (request.tags.any_of, request.tags.all_of, request.tags.none_of)
+            _check_count("the filter", sum(map(len, lists)), "tags", self._limits.max_tags)
+            tags = Tags(*(frozenset(self._ids("tags", names)) for names in lists))
+        if allow is None and not exclude:
+            return Wanted(k, (), None, tags)
+        _check_count(
+            "the request", len(exclude) + len(allow or ()), "filter ids", self._limits.max_filter_ids
+        )
+        return Wanted(
+            k,
+            self._ids("exclude_item_ids", exclude),
+            None if allow is None else self._ids("allow", allow),
+            tags,
         )
 
-    def _outcome_bytes(self, events: Sequence[pb.Event]) -> int:
-        return sum(max(len(event.event_id.encode()), 32) + _ENTRY_BYTES for event in events)
+    def _job(self, request: pb.RecommendRequest | pb.RankRequest, wanted: Wanted) -> RecommendJob:
+        now, user_id = time.time_ns() // 1000, self.id("user_id", request.user_id)
+        self.id("request_id", request.request_id)
+        events = self._events(request.events, user_id)
+        return RecommendJob(
+            user_id=user_id or None,
+            wanted=wanted,
+            time=_microseconds("time", request.time) if request.HasField("time") else now,
+            include_seen=request.include_seen if request.HasField("include_seen") else None,
+            events=events if user_id else (),
+            session=() if user_id else _as_stored(events, now),
+            weight=1 + (len(events) + len(wanted.exclude) + len(wanted.allow or ())) // _IDS_PER_WEIGHT,
+        )
 
-    def _check_count(self, events: int) -> None:
-        if events > self._limits.max_events:
-            raise InputError(f"the call has {events} events; the limit is {self._limits.max_events}")
+    def _reply_bytes(self, k: int, events: int) -> int:
+        items, id_bytes = self._item_sizes()
+        return (
+            min(k, items) * (id_bytes + ENTRY_BYTES)
+            + self._outcome_bytes(events)
+            + self._id_bytes
+            + _RESPONSE_BYTES
+        )
+
+    def _outcome_bytes(self, events: int) -> int:
+        return events * (max(self._id_bytes, 32) + ENTRY_BYTES)
 
     def _events(self, messages: Sequence[pb.Event], user_id: str | None) -> list[Event]:
         """With a `user_id`, even an empty one, every event must be that user's."""
-        self._check_count(len(messages))
-        events = []
-        for position, message in enumerate(messages):
-            try:
-                owner = self._id("user_id", message.user_id, required=user_id is None)
-                if user_id is not None and owner not in ("", user_id):
+        _check_count("the call", len(messages), "events", self._limits.max_events)
+        events: list[Event] = []
+        try:
+            for message in messages:
+                owner = self.id("user_id", message.user_id, required=user_id is None)
+                if user_id is not None and owner and owner != user_id:
                     raise InputError("user_id differs from the request's")
                 event = Event(
                     user_id or owner,
-                    self._id("item_id", message.item_id, required=True),
+                    self.id("item_id", message.item_id, required=True),
                     _microseconds("time", message.time) if message.HasField("time") else None,
-                    self._id("event_id", message.event_id),
-                    self._id("event_type", message.event_type),
+                    self.id("event_id", message.event_id),
+                    self.id("event_type", message.event_type),
                 )
-            except InputError as error:
-                raise InputError(f"events[{position}].{error}") from None
-            events.append(event)
+                events.append(event)
+        except InputError as error:
+            raise InputError(f"events[{len(events)}].{error}") from None
         return events
 
-    def _id(self, name: str, value: str, required: bool = False) -> str:
-        if required and not value:
-            raise InputError(f"{name} is empty")
-        if (size := len(value.encode())) > self._limits.max_id_bytes:
-            raise InputError(f"{name} has {size} bytes; the limit is {self._limits.max_id_bytes}")
-        return value
+
+def page_token(last: Entry) -> str:
+    return base64.urlsafe_b64encode(_PLACE.pack(last.time, last.seq)).decode()
+
+
+def check_reply(size: int) -> None:
+    if size > MAX_REPLY_BYTES:
+        raise InputError(
+            f"the reply could take {size} bytes, and the limit is {MAX_REPLY_BYTES}; ask for less"
+        )
+
+
+def _check_count(holder: str, count: int, things: str, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{holder} has {count} {things}; the limit is {limit}")
 
 
 def _microseconds(name: str, stamp: Timestamp) -> int:
     if stamp.seconds not in _TIMESTAMP_SECONDS or not 0 <= stamp.nanos < 1_000_000_000:
         raise InputError(f"{name} is not a valid timestamp; its unit is seconds, not milliseconds")
     return stamp.seconds * 1_000_000 + stamp.nanos // 1000
-
-
-def _check_reply(size: int) -> None:
-    if size > MAX_REPLY_BYTES:
-        raise InputError(
-            f"the reply could take {size} bytes, and the limit is {MAX_REPLY_BYTES}; ask for less"
-        )
 
 
 def _as_stored(events: list[Event], now: int) -> list[Event]:

@@ -5,23 +5,31 @@ from collections import Counter
 import grpc
 
 from ckv_models.errors import InputError
-from ckv_server.jobs import IngestJob, Overloaded, RecommendJob
+from ckv_server import errors
+from ckv_server.jobs import IngestJob, RecommendJob
 from ckv_store.events import Status, StoreError
 from collectivekv.v1 import recommender_pb2 as pb
 
 ERROR_CODES: dict[type[Exception], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     StoreError: grpc.StatusCode.UNAVAILABLE,
+    errors.Stopping: grpc.StatusCode.UNAVAILABLE,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Busy: grpc.StatusCode.ABORTED,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
 }
+_MESSAGE_CHARACTERS = 400  # A status travels in a header, and clients refuse large ones.
 _STATUSES = {status: getattr(pb, f"EVENT_STATUS_{status.name}") for status in Status}
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """An unexpected error's text stays in the log, since it could hold anything."""
+    """An unexpected error's text is withheld, since it could hold anything."""
     for kind, code in ERROR_CODES.items():
         if isinstance(error, kind):
-            return code, str(error)
+            return code, str(error)[:_MESSAGE_CHARACTERS]
     return grpc.StatusCode.INTERNAL, "internal error; see the server's log"
 
 
@@ -50,6 +58,8 @@ def recommend_reply(job: RecommendJob, request_id: str) -> pb.RecommendResponse:
     add = reply.items.add
     for item_id, score in zip(job.item_ids, job.scores, strict=True):
         add(item_id=item_id, score=score)
+    for item_id in job.unscored:
+        add(item_id=item_id, unscored=True)
     for status, event_id in job.outcomes or ():
         reply.outcomes.add(status=_STATUSES[status], event_id=event_id)
     return reply

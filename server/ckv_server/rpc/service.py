@@ -8,26 +8,43 @@ from time import perf_counter
 import grpc
 
 from ckv_models.errors import InputError
-from ckv_server.jobs import Overloaded, RecommendJob
-from ckv_server.metrics import Metrics
+from ckv_server.errors import Overloaded
+from ckv_server.jobs import RecommendJob
+from ckv_server.recommender import Recommender
 from ckv_server.rpc import replies
-from ckv_server.rpc.accounting import Meter, unary
-from ckv_server.rpc.dispatch import Dispatcher
-from ckv_server.rpc.parsing import Parser
+from ckv_server.rpc.dispatch import Dispatcher, SideThread
+from ckv_server.rpc.methods import Meter, Methods, decode
+from ckv_server.rpc.parsing import Parser, page_token
+from ckv_server.rpc.security import Access
 from ckv_server.settings import ServerSettings
+from ckv_store.base import Store
 from collectivekv.v1 import recommender_pb2 as pb
+
+Send = Callable[[pb.RecommendResponse], None]
 
 
 class RecommenderService:
     def __init__(
-        self, dispatcher: Dispatcher, parser: Parser, settings: ServerSettings, metrics: Metrics
+        self,
+        methods: Methods,
+        parser: Parser,
+        dispatcher: Dispatcher,
+        reads: SideThread,
+        recommender: Recommender,
+        store: Store,
+        settings: ServerSettings,
     ) -> None:
-        self._dispatcher, self._parser, self._settings = dispatcher, parser, settings
-        self._batches, self._streams = Meter(metrics, "BatchRecommend"), Meter(metrics, "StreamRecommend")
-        self.Ingest = unary(self._ingest, Meter(metrics, "Ingest"))
-        self.Recommend = unary(self._recommend, Meter(metrics, "Recommend"))
-        self.BatchRecommend = unary(self._batch_recommend, self._batches, counts_itself=True)
-        self.DeleteUser = unary(self._delete_user, Meter(metrics, "DeleteUser"))
+        self._dispatcher, self._parser, self._reads = dispatcher, parser, reads
+        self._recommender, self._store, self._settings = recommender, store, settings
+        self._batches, self._streams = methods.meter("BatchRecommend"), methods.meter("StreamRecommend")
+        methods.unary("Ingest", self._ingest, Access.APP)
+        methods.unary("Recommend", self._recommend, Access.APP)
+        methods.unary("BatchRecommend", self._batch_recommend, Access.APP, counts_itself=True)
+        methods.stream("StreamRecommend", self._stream_recommend, Access.APP)
+        methods.unary("Rank", self._rank, Access.APP)
+        methods.unary("SimilarItems", self._similar_items, Access.APP)
+        methods.unary("GetHistory", self._get_history, Access.HISTORY)
+        methods.unary("DeleteUser", self._delete_user, Access.HISTORY)
 
     async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
         return replies.ingest_reply(await self._dispatcher.run(self._parser.ingest(request)))
@@ -36,22 +53,51 @@ class RecommenderService:
         job = await self._dispatcher.run(self._parser.recommend(request))
         return replies.recommend_reply(job, request.request_id)
 
+    async def _rank(self, request: pb.RankRequest) -> pb.RecommendResponse:
+        job = await self._dispatcher.run(self._parser.rank(request))
+        return replies.recommend_reply(job, request.request_id)
+
+    async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
+        item_id, wanted = self._parser.similar(request)
+        model = self._recommender.model
+        item_ids, scores = await self._reads.run(partial(model.similar, item_id, wanted))
+        items = [pb.ScoredItem(item_id=i, score=score) for i, score in zip(item_ids, scores, strict=True)]
+        return pb.SimilarItemsResponse(items=items, model_version=model.version)
+
+    async def _get_history(self, request: pb.GetHistoryRequest) -> pb.GetHistoryResponse:
+        user_id, size, after = self._parser.history(request)
+        entries = await self._reads.run(partial(self._store.history, user_id, size + 1, after))
+        reply = pb.GetHistoryResponse(next_page_token=page_token(entries[size - 1]) if entries[size:] else "")
+        for time, _, item_id, event_id, event_type in entries[:size]:
+            event = reply.events.add(
+                user_id=user_id, item_id=item_id, event_id=event_id, event_type=event_type
+            )
+            event.time.seconds, event.time.nanos = divmod(1000 * time, 1_000_000_000)
+        return reply
+
     async def _delete_user(self, request: pb.DeleteUserRequest) -> pb.DeleteUserResponse:
         job = await self._dispatcher.run(self._parser.delete(request))
         return pb.DeleteUserResponse(erasure_delayed=not job.erased)
 
     async def _batch_recommend(self, batch: pb.BatchRecommendRequest) -> pb.BatchRecommendResponse:
         self._parser.check_batch(batch)
-        futures = [asyncio.get_running_loop().create_future() for _ in batch.requests]
-        with _Requests(self._dispatcher, self._parser, self._batches) as requests:
-            for request, future in zip(batch.requests, futures, strict=True):
-                requests.start(request, future.set_result)
-            if futures:
-                await asyncio.wait(futures)
-        return pb.BatchRecommendResponse(responses=[future.result() for future in futures])
+        responses: dict[int, pb.RecommendResponse] = {}
+        count, done = len(batch.requests), asyncio.Event()
 
-    async def StreamRecommend(
-        self, incoming: AsyncIterator[pb.RecommendRequest], context: grpc.aio.ServicerContext
+        def collect(position: int, response: pb.RecommendResponse) -> None:
+            responses[position] = response
+            if len(responses) == count:
+                done.set()
+
+        with _Requests(self._dispatcher, self._parser, self._batches) as requests:
+            for position, request in enumerate(batch.requests):
+                requests.start(request, partial(collect, position))
+            if count:
+                await done.wait()
+        return pb.BatchRecommendResponse(responses=[responses[position] for position in range(count)])
+
+    async def _stream_recommend(
+        self, incoming: AsyncIterator[bytes], context: grpc.aio.ServicerContext
     ) -> None:
         """Reads while it writes, and stops reading when too many replies are owed."""
         finished: asyncio.Queue[pb.RecommendResponse] = asyncio.Queue()
@@ -59,18 +105,21 @@ class RecommenderService:
 
         async def write() -> None:
             while True:
-                await context.write(await finished.get())
+                await context.write((await finished.get()).SerializeToString())
                 room.release()
 
         with _Requests(self._dispatcher, self._parser, self._streams) as requests:
-            async with asyncio.TaskGroup() as tasks:
-                writer = tasks.create_task(write())
-                async for request in incoming:
-                    await room.acquire()
-                    requests.start(request, finished.put_nowait)
-                for _ in range(self._settings.max_batch_requests):  # Until every reply is written.
-                    await room.acquire()
-                writer.cancel()
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    writer = tasks.create_task(write())
+                    async for data in incoming:
+                        await room.acquire()
+                        requests.start(data, finished.put_nowait)
+                    for _ in range(self._settings.max_batch_requests):  # Until every reply is written.
+                        await room.acquire()
+                    writer.cancel()
+            except* grpc.aio.BaseError:
+                pass  # The caller has gone.
 
 
 class _Requests:
@@ -80,19 +129,19 @@ class _Requests:
         self._dispatcher, self._parser, self._meter = dispatcher, parser, meter
         self._running: set[RecommendJob] = set()
 
-    def start(self, request: pb.RecommendRequest, send: Callable[[pb.RecommendResponse], None]) -> None:
-        began = perf_counter()
+    def start(self, message: pb.RecommendRequest | bytes, send: Send) -> None:
+        began, request_id = perf_counter(), ""
         try:
+            request = decode(pb.RecommendRequest, message) if isinstance(message, bytes) else message
+            request_id = self._parser.id("request_id", request.request_id)
             job = self._parser.recommend(request)
-            self._dispatcher.start(job, partial(self._finish, began, request.request_id, send))
+            self._dispatcher.start(job, partial(self._finish, began, request_id, send))
             self._running.add(job)
         except (InputError, Overloaded) as error:
             self._meter.record(began, error)
-            send(replies.error_reply(error, request.request_id))
+            send(replies.error_reply(error, request_id))
 
-    def _finish(
-        self, began: float, request_id: str, send: Callable[[pb.RecommendResponse], None], job: RecommendJob
-    ) -> None:
+    def _finish(self, began: float, request_id: str, send: Send, job: RecommendJob) -> None:
         self._running.remove(job)
         self._meter.record(began, job.error)
         send(

@@ -1,0 +1,79 @@
+"""Reads a file of items into catalogue updates. All of it is checked before any is applied."""
+
+from pathlib import Path
+
+from ckv_models.errors import InputError
+from ckv_offline.files.columns import as_text
+from ckv_offline.files.names import USUAL_NAMES, usual
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.files.sql import identifier, scratch_database
+from ckv_offline.files.tables import Table, explained, open_source
+from ckv_server.settings import ServerSettings
+from ckv_store.events import MAX_ID_BYTES, ItemUpdate
+
+_NAMES = {
+    "item": (*USUAL_NAMES["item"], "id"),
+    "tags": ("tags", "tag", "genres", "genre", "categories", "category"),
+    "hidden": ("hidden", "ishidden"),
+}
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
+
+
+def read_catalogue(path: Path, named: dict[str, str | None], separator: str) -> list[ItemUpdate]:
+    """An item on several rows gets the tags of them all. An empty `hidden` cell changes nothing."""
+    if not separator:
+        raise InputError("--tag-separator is empty")
+    with scratch_database() as connection, explained(path):
+        table = open_source(connection, path, ReadOptions(item_col=named["item"]))
+        item, tags, hidden = (_column(table, role, named[role]) for role in _NAMES)
+        if item is None or not (tags or hidden):
+            flags = "--item-col" if item is None else "--tags-col or --hidden-col"
+            raise InputError(f"{path} has the columns {', '.join(table.columns)}; name one with {flags}")
+        listed = tags and table.types[tags].id == "list"
+        cells = [as_text(table, name) if name else "NULL" for name in (item, tags, hidden)]
+        if tags and listed:
+            cells[1] = f"{identifier(tags)}::VARCHAR[]"
+        rows = connection.sql(f"SELECT {', '.join(cells)} FROM source").fetchall()
+    updates: dict[str, ItemUpdate] = {}
+    for item_id, tag_cell, hidden_cell in rows:
+        if not (item_id := (item_id or "").strip()):
+            if tag_cell or hidden_cell:
+                raise InputError(f"{path} has a row with no item id")
+            continue
+        own = (tag_cell or []) if listed else (tag_cell or "").split(separator)
+        earlier = updates.get(item_id) or ItemUpdate(item_id)
+        merged = dict.fromkeys(filter(None, (*(earlier.tags or ()), *((tag or "").strip() for tag in own))))
+        update = ItemUpdate(item_id, tuple(merged) if tags else None, _hidden(hidden_cell, earlier))
+        updates[item_id] = _checked(update)
+    if not updates:
+        raise InputError(f"{path} lists no items")
+    return list(updates.values())
+
+
+def _column(table: Table, role: str, given: str | None) -> str | None:
+    if given is None:
+        return next(iter(usual(table.columns, _NAMES[role])), None)
+    for position, column in enumerate(table.columns, 1):
+        if given.lower() in (column.lower(), str(position)):
+            return column
+    raise InputError(f"--{role}-col: there is no column {given!r} among {', '.join(table.columns)}")
+
+
+def _hidden(cell: str | None, earlier: ItemUpdate) -> bool | None:
+    if not (word := (cell or "").strip().lower()):
+        return earlier.hidden
+    if word not in _TRUTH:
+        raise InputError(f"item {earlier.item_id!r}: hidden is {cell!r}; it must be true or false")
+    if earlier.hidden not in (None, _TRUTH[word]):
+        raise InputError(f"item {earlier.item_id!r} is hidden on one row and not on another")
+    return _TRUTH[word]
+
+
+def _checked(update: ItemUpdate) -> ItemUpdate:
+    item_id, tags = update.item_id, update.tags or ()
+    if max(len(text.encode()) for text in (item_id, *tags)) > MAX_ID_BYTES:
+        raise InputError(f"item {item_id[:40]!r} has an id or a tag of more than {MAX_ID_BYTES} bytes")
+    if len(tags) > ServerSettings.max_tags:
+        raise InputError(f"item {item_id!r} has more than {ServerSettings.max_tags} tags")
+    return update

@@ -1,0 +1,32 @@
+"""JSON lines on standard error, with no user data."""
+
+import json
+import logging
+import traceback
+from datetime import UTC, datetime
+
+
+class JsonFormatter(logging.Formatter):
+    """An exception gives its type and place but not its text, which could quote a request."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        ours = record.name.startswith("ckv") or record.name == "py.warnings"
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            # Libraries append the objects involved, so theirs are cut to the template's first line.
+            "message": record.getMessage() if ours else str(record.msg).partition("\n")[0].partition("(")[0],
+        }
+        if record.exc_info and record.exc_info[0]:
+            kind, _, stack = record.exc_info
+            line["exception"] = kind.__name__
+            line["stack"] = [f"{f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(stack)]
+        return json.dumps(line)
+
+
+def use_json_logs(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    logging.captureWarnings(True)

@@ -1,0 +1,95 @@
+"""Everything that a swap replaces at once: the engine, its cache, and the meaning of item numbers."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ckv_server.catalogue import Catalogue, intersection, union
+from ckv_server.engine.core import MAX_STEP_EVENTS, Engine
+from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
+from ckv_server.engine.state import Snapshot, Step
+from ckv_server.errors import NotFound
+from ckv_server.jobs import Wanted
+from ckv_store.base import Store
+from ckv_store.events import Action, Event, Head
+
+_MOST_ACTIONS_BEHIND = 8 * MAX_STEP_EVENTS  # Many may be events that the model skips.
+
+
+class ServedModel:
+    """Its own methods never touch the cache, so any thread may call them."""
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.engine, self.bundle, self.version = engine, engine.bundle, engine.bundle.version
+        self.index = self.bundle.item_index
+        self.item_sizes = len(self.index), max(len(item_id.encode()) for item_id in self.index)
+        self.catalogue = Catalogue(store, self.index)
+        self._store = store
+
+    def counts(self, item_id: str, event_type: str) -> bool:
+        return item_id in self.index and self.bundle.rules.counts(event_type)
+
+    def steps(self, events: Iterable[Action | Event]) -> list[Step]:
+        return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
+
+    def steps_between(self, user_id: str, start: Head, end: Head) -> list[Step] | None:
+        """None unless a few appends lead from exactly the one history to the other."""
+        if start == end:
+            return []
+        if not 0 < end.seq - start.seq <= _MOST_ACTIONS_BEHIND:
+            return None
+        actions = self._store.between(user_id, start.seq, end.seq)
+        return self.steps(actions) if start.after(actions) == end else None
+
+    def encode_user(self, user_id: str) -> Snapshot:
+        encoder = self.engine.encoder
+        tail = self._store.tail(user_id, encoder.needed_events, self.counts)
+        return encoder(tail.head, self.steps(tail.actions), self._numbers(tail.item_ids).tolist())
+
+    def encode_session(self, session: Iterable[Event]) -> Snapshot:
+        steps = sorted(self.steps(session), key=lambda step: step[0])
+        return self.engine.encoder(None, steps, (item for _, item in steps))
+
+    def filter(self, wanted: Wanted, seen: Items) -> Filter:
+        """Every reply's items pass through here, whichever search finds them."""
+        excluded, allowed = (
+            self.catalogue.under(wanted.tags) if wanted.tags else (self.catalogue.hidden, None)
+        )
+        if wanted.exclude:
+            excluded = union(excluded, self._numbers(wanted.exclude))
+        if wanted.allow is not None:
+            listed = self._numbers(wanted.allow)
+            allowed = listed if allowed is None else intersection(allowed, listed)
+        return Filter(wanted.k, seen, excluded, allowed)
+
+    def unknown_candidates(self, wanted: Wanted) -> list[str]:
+        """Those that pass the filters, in the order given."""
+        excluded = set(wanted.exclude)
+        unknown = (item_id for item_id in wanted.allow or () if item_id not in self.index)
+        return [i for i in unknown if i not in excluded and self.catalogue.passes(i, wanted.tags)]
+
+    def named(self, ranking: Ranking) -> tuple[list[str], list[float]]:
+        item_ids = self.bundle.item_ids
+        return [item_ids[item] for item in ranking.items.tolist()], ranking.scores.tolist()
+
+    def similar(self, item_id: str, wanted: Wanted) -> tuple[list[str], list[float]]:
+        """One thread at a time may call it."""
+        if (number := self.index.get(item_id)) is None:
+            raise NotFound("the model does not know this item")
+        vectors, search = self._by_cosine
+        itself = np.array([number], np.int32)
+        return self.named(search.search(vectors[number : number + 1], [self.filter(wanted, itself)])[0])
+
+    @cached_property
+    def _by_cosine(self) -> tuple[torch.Tensor, ItemSearch]:
+        """Made on first use, since it is another copy of the item vectors."""
+        vectors = torch.nn.functional.normalize(self.engine.model.item_vectors, dim=1)
+        return vectors, ItemSearch(vectors, self.bundle.popularity)
+
+    def _numbers(self, item_ids: Iterable[str]) -> Items:
+        """Sorted, without repeats or unknown items."""
+        index = self.index
+        known = {index[item_id] for item_id in item_ids if item_id in index}
+        return np.array(sorted(known), np.int32) if known else NO_ITEMS

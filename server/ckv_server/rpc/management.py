@@ -1,0 +1,70 @@
+"""`CatalogueService` and `AdminService`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ckv_models.errors import InputError
+from ckv_server.errors import Busy
+from ckv_server.recommender import Recommender
+from ckv_server.rpc.dispatch import SideThread
+from ckv_server.rpc.methods import Methods
+from ckv_server.rpc.parsing import Parser, check_reply
+from ckv_server.rpc.security import Access
+from ckv_server.swaps import Swapper
+from ckv_store.base import Store
+from ckv_store.events import ItemUpdate
+from collectivekv.v1 import admin_pb2, catalogue_pb2
+
+_PATH_BYTES = 4096
+
+
+class CatalogueService:
+    def __init__(
+        self, methods: Methods, parser: Parser, writes: SideThread, recommender: Recommender, store: Store
+    ) -> None:
+        self._parser, self._writes, self._recommender, self._store = parser, writes, recommender, store
+        methods.unary("UpdateItems", self._update_items, Access.CATALOGUE)
+        methods.unary("GetItems", self._get_items, Access.APP)
+
+    async def _update_items(
+        self, request: catalogue_pb2.UpdateItemsRequest
+    ) -> catalogue_pb2.UpdateItemsResponse:
+        await self._writes.run(partial(self._apply, self._parser.item_updates(request)))
+        return catalogue_pb2.UpdateItemsResponse()
+
+    def _apply(self, updates: list[ItemUpdate]) -> None:
+        self._store.update_items(updates)
+        self._recommender.model.catalogue.refresh()
+
+    async def _get_items(self, request: catalogue_pb2.GetItemsRequest) -> catalogue_pb2.GetItemsResponse:
+        model, reply = self._recommender.model, catalogue_pb2.GetItemsResponse()
+        for item_id in self._parser.item_ids(request):
+            tags, hidden = model.catalogue.listing(item_id)
+            reply.items.add(item_id=item_id, tags=tags, hidden=hidden, known=item_id in model.index)
+        check_reply(reply.ByteSize())
+        return reply
+
+
+class AdminService:
+    def __init__(self, methods: Methods, swaps: SideThread, swapper: Swapper) -> None:
+        self._swaps, self._swapper = swaps, swapper
+        methods.unary("LoadModel", self._load_model, Access.ADMIN)
+        methods.unary("RollbackModel", lambda _: self._swap(swapper.roll_back), Access.ADMIN)
+        methods.unary("GetModel", self._get_model, Access.ADMIN)
+
+    async def _load_model(self, request: admin_pb2.LoadModelRequest) -> admin_pb2.ModelStatus:
+        if not 0 < len(request.path.encode()) <= _PATH_BYTES:
+            raise InputError(f"path must have from 1 to {_PATH_BYTES} bytes")
+        return await self._swap(partial(self._swapper.load, request.path))
+
+    async def _swap(self, work: Callable[[], None]) -> admin_pb2.ModelStatus:
+        if self._swaps.waiting:
+            raise Busy("another swap is running")
+        await self._swaps.run(work)
+        return await self._get_model(None)
+
+    async def _get_model(self, _: object) -> admin_pb2.ModelStatus:
+        deployment = self._swapper.deployment
+        return admin_pb2.ModelStatus(
+            model_version=deployment.current, previous_model_version=deployment.previous
+        )

@@ -1,0 +1,112 @@
+"""Who may call what, and the server's TLS."""
+
+import hmac
+import ipaddress
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import grpc
+
+from ckv_models.errors import InputError
+from ckv_server.errors import Forbidden, Unauthenticated
+from ckv_server.settings import ServerSettings
+from ckv_store.events import RESERVED_PREFIX
+
+log = logging.getLogger(__name__)
+
+Guard = Callable[[grpc.aio.ServicerContext, Any], None]
+"""Given a call and its request, raises unless the caller may make it."""
+
+
+class Access(Enum):
+    APP = auto()  # Open until an app token is set.
+    HISTORY = auto()  # The admin's once an app token is set, but for load-test users.
+    CATALOGUE = auto()  # The admin's once any token is set.
+    ADMIN = auto()  # Always the admin's.
+
+
+def guard_for(access: Access, settings: ServerSettings) -> Guard | None:
+    """None if anybody may call."""
+    app, admin = settings.app_token.encode(), settings.admin_token.encode()
+    if not (app or access is Access.ADMIN or (admin and access is Access.CATALOGUE)):
+        return None
+
+    def guard(context: grpc.aio.ServicerContext, request: Any) -> None:
+        token = _bearer(context)
+        if admin and hmac.compare_digest(token, admin):
+            return
+        is_app = bool(app) and hmac.compare_digest(token, app)
+        open_to_apps = access is Access.APP or (
+            access is Access.HISTORY and request.user_id.startswith(RESERVED_PREFIX)
+        )
+        if is_app and open_to_apps:
+            return
+        if not (admin or open_to_apps):
+            raise Forbidden("this call needs the admin token, and the server has no --admin-token")
+        if is_app:
+            raise Forbidden("this call needs the admin token")
+        raise Unauthenticated("the token is missing or wrong; send it as `authorization: Bearer TOKEN`")
+
+    return guard
+
+
+def _bearer(context: grpc.aio.ServicerContext) -> bytes:
+    for key, value in context.invocation_metadata() or ():
+        if key == "authorization" and value[:7].lower() == "bearer ":
+            return value[7:].strip().encode(errors="replace")
+    return b""
+
+
+def check_exposure(settings: ServerSettings) -> None:
+    """Refuses settings that would leave the server more open than they look."""
+    for flag, token in (("--app-token", settings.app_token), ("--admin-token", settings.admin_token)):
+        if not (token.isascii() and token.isprintable() and token == token.strip()):
+            raise InputError(f"{flag} must be printable ASCII, with no line break or outer space")
+    if settings.app_token and settings.app_token == settings.admin_token:
+        raise InputError("--app-token and --admin-token must differ")
+    if _is_loopback(settings.host):
+        return
+    if not (settings.app_token or settings.tls_client_ca or settings.allow_unauthenticated):
+        raise InputError(
+            f"--host {settings.host} is reachable beyond this machine: set --app-token or --tls-client-ca, "
+            "or pass --allow-unauthenticated"
+        )
+    if (settings.app_token or settings.admin_token) and not settings.tls_cert:
+        log.warning("tokens will cross the network in the clear, unless something else provides TLS")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot listen on {host!r} (--host): {getattr(error, 'strerror', error)}"
+        ) from error
+
+
+def server_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
+    """None without TLS. The files are tried with `ssl` first, since gRPC would not say what is wrong."""
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise InputError("TLS needs both --tls-cert and --tls-key")
+    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
+    try:
+        context.load_cert_chain(cert, key, password="")
+        if client_ca:
+            flags = "--tls-client-ca"
+            context.load_verify_locations(client_ca)
+    except ssl.SSLError as error:
+        raise InputError(
+            f"cannot use {flags}: expected matching, unencrypted PEM ({error.reason})"
+        ) from error
+    except OSError as error:
+        raise InputError(f"cannot read {flags}: {error.strerror}") from error
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())], client_ca and client_ca.read_bytes(), bool(client_ca)
+    )

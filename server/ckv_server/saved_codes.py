@@ -1,0 +1,79 @@
+"""Keeps users' codes in the store, so that a restart or an eviction costs a read and not a rebuild."""
+
+import threading
+from collections import OrderedDict
+from itertools import islice
+
+from ckv_server import snapshots
+from ckv_server.engine.core import MAX_STEP_EVENTS, Engine
+from ckv_server.engine.state import Snapshot
+from ckv_server.metrics import Metrics
+from ckv_store.base import Store
+from ckv_store.events import Head, SavedCodes, StoreError
+
+_PENDING_BYTES = 64 << 20
+_USERS_PER_WRITE = 128
+
+
+class CodeSaver:
+    """Offers wait in memory until `flush` writes them, so no request waits for a write. Thread-safe."""
+
+    def __init__(self, store: Store, capacity_bytes: int, metrics: Metrics) -> None:
+        self._store, self._capacity, self._metrics = store, capacity_bytes, metrics
+        self._pending: OrderedDict[str, SavedCodes] = OrderedDict()
+        self._pending_bytes = 0
+        self._lock = threading.Lock()
+
+    def wants(self, head: object) -> bool:
+        """A short history is encoded within a batch, which is quicker than reading it."""
+        return self._capacity > 0 and isinstance(head, Head) and head.seq > MAX_STEP_EVENTS
+
+    def offer(self, user_id: str, engine: Engine, snapshot: Snapshot) -> None:
+        """Dropped if the disk is too far behind."""
+        assert isinstance(snapshot.head, Head)
+        codes = SavedCodes(
+            user_id, snapshot.head.seq, snapshots.layout_name(engine), snapshots.pack(snapshot)
+        )
+        with self._lock:
+            self._remove(user_id)
+            if self._pending_bytes < _PENDING_BYTES:
+                self._pending[user_id] = codes
+                self._pending_bytes += len(codes.data)
+                return
+        self._metrics.saves["dropped"].inc()
+
+    def load(self, user_id: str, engine: Engine) -> Snapshot | None:
+        name = snapshots.layout_name(engine)
+        if (codes := self._pending.get(user_id)) and codes.model == name:
+            return snapshots.unpack(codes.data, engine)
+        try:
+            data = self._store.load_codes(user_id, name)
+        except StoreError as error:  # A rebuild gives the same answer.
+            self._metrics.store_failed(error)
+            return None
+        return None if data is None else snapshots.unpack(data, engine)
+
+    def forget(self, user_id: str) -> None:
+        """The store itself refuses a deleted user's codes that are already on their way."""
+        with self._lock:
+            self._remove(user_id)
+
+    def flush(self) -> None:
+        """Writes what was pending when it was called."""
+        for _ in range(0, len(self._pending), _USERS_PER_WRITE):
+            with self._lock:
+                group = list(islice(self._pending.values(), _USERS_PER_WRITE))
+            try:
+                self._store.save_codes(group, self._capacity)
+                self._metrics.saves["saved"].inc(len(group))
+            except StoreError as error:
+                self._metrics.store_failed(error)
+                self._metrics.saves["dropped"].inc(len(group))
+            with self._lock:
+                for codes in group:
+                    if self._pending.get(codes.user_id) is codes:
+                        self._remove(codes.user_id)
+
+    def _remove(self, user_id: str) -> None:
+        if codes := self._pending.pop(user_id, None):
+            self._pending_bytes -= len(codes.data)

@@ -1,0 +1,77 @@
+"""What the server does in the background: saving codes, following the catalogue, and expiring events."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from ckv_server.batcher import Batcher
+from ckv_server.metrics import Metrics
+from ckv_server.recommender import Recommender
+from ckv_server.saved_codes import CodeSaver
+from ckv_server.settings import ServerSettings
+from ckv_store.base import Store
+from ckv_store.events import StoreError
+
+log = logging.getLogger(__name__)
+
+_DAY_US = 86_400_000_000
+_SAVE_SECONDS = 0.5
+_RESIDENTS_PER_SAVE = 16  # Copying their codes holds up a batch, so it is rationed.
+_CATALOGUE_SECONDS = 0.5  # Only changes made by other processes wait for this.
+_EXPIRY_SECONDS = 3600
+
+
+class Upkeep:
+    """A thread for each chore."""
+
+    def __init__(
+        self,
+        recommender: Recommender,
+        batcher: Batcher,
+        saver: CodeSaver,
+        store: Store,
+        settings: ServerSettings,
+        metrics: Metrics,
+    ) -> None:
+        self._recommender, self._batcher, self._saver = recommender, batcher, saver
+        self._store, self._settings, self._metrics = store, settings, metrics
+        self._closing = threading.Event()
+        chores = {self._save: _SAVE_SECONDS, self._follow: _CATALOGUE_SECONDS, self._expire: _EXPIRY_SECONDS}
+        self._threads = [
+            threading.Thread(target=self._repeat, args=chore, name="ckv-upkeep", daemon=True)
+            for chore in chores.items()
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        while not self._closing.is_set():
+            try:
+                chore()
+            except StoreError as error:
+                self._metrics.store_failed(error)
+            except Exception:
+                log.exception("upkeep failed")
+            self._closing.wait(seconds)
+
+    def _save(self) -> None:
+        self._batcher.control(lambda: self._recommender.save_unsaved(_RESIDENTS_PER_SAVE))
+        self._saver.flush()
+
+    def _follow(self) -> None:
+        self._recommender.model.catalogue.refresh()
+
+    def _expire(self) -> None:
+        """Removing a user's oldest event voids their codes, so the cut-off moves only once a day."""
+        now, days = time.time_ns() // 1000, self._settings.retention_days
+        until = (now // _DAY_US - days) * _DAY_US if days else None
+        for removed in self._store.expire(until, now - _DAY_US):
+            self._metrics.expired.inc(removed)
+            if self._closing.is_set():
+                return

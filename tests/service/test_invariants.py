@@ -1,0 +1,187 @@
+"""Two recommenders share a real store under random traffic, and must equal the model's own forward pass."""
+
+import copy
+import random
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ckv_models.rules import Rules
+from ckv_server.engine.core import Engine
+from ckv_server.engine.footprint import pool_bytes
+from ckv_server.engine.options import EngineOptions
+from ckv_server.jobs import DeleteJob, IngestJob, RecommendJob, Wanted
+from ckv_server.metrics import Metrics
+from ckv_server.model import ServedModel
+from ckv_server.recommender import Recommender
+from ckv_server.saved_codes import CodeSaver
+from ckv_server.snapshots import layout_name
+from ckv_store.base import open_store
+from ckv_store.events import Event, SavedCodes, Status
+from service_harness import model_scores, small_bundle
+
+ITEMS = 60
+USERS = [f"user-{n}" for n in range(6)]
+SECOND = 1_000_000
+
+
+class Worker:
+    """What one server process holds, without its threads."""
+
+    def __init__(self, bundle, directory, page_size):
+        self.bundle, self.directory, self.metrics = bundle, directory, Metrics()
+        room = pool_bytes(copy.deepcopy(bundle.model).double()) + 5000  # About three users.
+        self.options = EngineOptions(room, dtype=torch.float64, page_size=page_size)
+        self.start()
+
+    def start(self):
+        self.store = open_store(self.directory)
+        self.saver = CodeSaver(self.store, 1 << 20, self.metrics)
+        model = ServedModel(Engine(self.bundle, self.options), self.store)
+        self.recommender = Recommender(model, self.store, self.saver, self.metrics)
+
+    def close(self):
+        self.store.close()
+
+    def run(self, jobs):
+        waiting = jobs
+        while waiting := self.recommender.process(waiting):
+            for job in waiting:
+                self.recommender.detour(job)
+        for job in jobs:
+            if job.error:
+                raise job.error
+
+    def count(self, name):
+        return self.metrics.registry.get_sample_value(f"ckv_cache_{name}_total")
+
+
+class World:
+    """The events that were acknowledged, in plain lists."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.arrivals = {user: [] for user in USERS}
+        self.clock, self.sent = 10**9 * SECOND, 0
+        self.live = set()  # Users whose events carry no past time.
+
+    def new_events(self, user):
+        rng, events = self.rng, []
+        for _ in range(rng.choice([0, 1, 1, 1, 1, 2, 5, 40 if rng.random() < 0.4 else 3])):
+            self.clock, self.sent = self.clock + rng.choice([0, 1, 60, 9999]) * SECOND, self.sent + 1
+            given, past = self.clock, self.arrivals[user]
+            if user in self.live:
+                given = rng.choice([None, 2**55])
+            elif past and rng.random() < 0.1:
+                given = rng.choice(past[-rng.choice([3, 12, 400]) :]).time - rng.choice([0, SECOND])
+            item = "unknown" if rng.random() < 0.1 else f"item-{rng.randrange(ITEMS)}"
+            event = Event(user, item, given, str(self.sent), rng.choice(["", "buy", "buy", "view"]))
+            events.append(rng.choice(past) if past and rng.random() < 0.1 else event)
+        return events
+
+    def acknowledge(self, job):
+        for event, outcome in zip(job.events, job.outcomes or (), strict=True):
+            repeated = event in self.arrivals[event.user_id]
+            assert outcome.status == (Status.DUPLICATE if repeated else Status.ACCEPTED)
+            if not repeated:
+                self.arrivals[event.user_id].append(event)
+
+    def history(self, user, store):
+        """(time, item) for the events that count. Only receipt times come from the store."""
+        received = {entry.event_id: entry.time for entry in store.history(user, 10**6)}
+        assert received.keys() == {event.event_id for event in self.arrivals[user]}
+        assert max(received.values(), default=0) <= time.time_ns() // 1000
+        counted = [e for e in self.arrivals[user] if e.item_id != "unknown" and e.event_type != "view"]
+        steps = [(received[e.event_id] if user in self.live else e.time, int(e.item_id[5:])) for e in counted]
+        return sorted(steps, key=lambda step: step[0])
+
+
+def check(job, history, model):
+    if not history:
+        assert job.popular
+        return
+    times, items = map(list, zip(*history, strict=True))
+    scores = model_scores(model, items, times, job.time)
+    eligible = set(range(ITEMS)) - (set() if job.include_seen else set(items))
+    expected = {f"item-{item}": scores[item].item() for item in eligible}
+    assert dict(zip(job.item_ids, job.scores, strict=True)) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("seed", "kind", "page_size"), [(0, "sasrec", 4), (1, "hstu", 7), (2, "hstu", 16)])
+def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(tmp_path, seed, kind, page_size):
+    bundle = replace(small_bundle(seed, kind, items=ITEMS, window=6), rules=Rules(event_types=("buy",)))
+    model, world = copy.deepcopy(bundle.model).double(), World(seed)
+    rng = world.rng
+    world.live.add(USERS[0])
+    with (
+        closing(Worker(bundle, tmp_path, page_size)) as first,
+        closing(Worker(bundle, tmp_path, 5)) as second,
+    ):
+        for _ in range(150):
+            worker, chance = rng.choice([first, first, first, second]), rng.random()
+            if chance < 0.05:
+                if chance < 0.03:
+                    worker.recommender.save_residents(60)
+                worker.close()
+                worker.start()
+            elif chance < 0.07:
+                user = rng.choice(USERS[:2])
+                worker.run([DeleteJob(user_id=user)])
+                world.arrivals[user] = []
+                world.live.add(user)
+            elif chance < 0.09:
+                until = world.clock - 200_000 * SECOND
+                sum(worker.store.expire(until, 0))
+                for user in set(USERS) - world.live:
+                    world.arrivals[user] = [event for event in world.arrivals[user] if event.time > until]
+            elif chance < 0.4:
+                worker.recommender.save_unsaved(3)
+                worker.saver.flush()
+            jobs = [
+                IngestJob(events=world.new_events(user))
+                if rng.random() < 0.2
+                else RecommendJob(
+                    user_id=user,
+                    events=world.new_events(user),
+                    wanted=Wanted(ITEMS),
+                    time=world.clock + rng.choice([0, 10**5]) * SECOND,
+                    include_seen=rng.random() < 0.7,
+                )
+                for user in rng.sample(USERS, rng.choice([1, 2, 4]))
+            ]
+            worker.run(jobs)
+            for job in jobs:
+                world.acknowledge(job)
+                if job.user_id:
+                    check(job, world.history(job.user_id, worker.store), model)
+            assert worker.recommender.model.engine.cache.nbytes <= worker.options.cache_bytes
+    assert min(map(first.count, ("hits", "loads", "rebuilds", "evictions"))) >= 10
+
+
+def test_a_request_that_breaks_the_engine_fails_no_other(tmp_path):
+    with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
+        jobs = [
+            RecommendJob(user_id=user, events=[Event(user, "item-1")], wanted=Wanted(5), time=when)
+            for user, when in zip(USERS, [0, 2**70, 0], strict=False)
+        ]
+        with pytest.raises(OverflowError):
+            worker.run(jobs)
+    assert [len(job.item_ids) for job in jobs] == [5, 0, 5]
+
+
+def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
+    with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
+        events = [Event("u", f"item-{n}") for n in range(40)]
+        before, after = (RecommendJob(user_id="u", events=e, wanted=Wanted(5), time=0) for e in (events, ()))
+        worker.run([before])
+        worker.saver.flush()
+        name = layout_name(worker.recommender.model.engine)
+        data = bytearray(worker.store.load_codes("u", name))
+        data[-20] ^= 1
+        worker.store.save_codes([SavedCodes("u", 40, name, bytes(data))], 1 << 20)
+        worker.recommender.model.engine.cache.drop("u")
+        worker.run([after])
+    assert (after.scores, worker.count("loads"), worker.count("rebuilds")) == (before.scores, 0, 2)

@@ -1,0 +1,162 @@
+"""Real `ckv serve` processes that start quickly, and the answers that they should give."""
+
+import json
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ckv.main import cli, main
+from ckv_loadtest.local_server import LocalServer
+from ckv_models.clock import ticks
+from ckv_models.config import ModelConfig, choose_codes
+from ckv_models.synthetic import random_bundle
+from collectivekv import Client, ClientError, Event
+
+ITEMS = 200
+ADMIN = "admin-secret"
+LONG = os.environ.get("LONG_TRIALS") == "1"
+
+
+def small_bundle(seed=0, kind="sasrec", code="default", items=ITEMS, window=24):
+    config = ModelConfig(items, kind, 32, 2, 2, window, time_buckets=30 if kind == "hstu" else 1)
+    return random_bundle(replace(config, codes=choose_codes(config, code)), seed)
+
+
+def events_of(items, user_id="", first_time=None):
+    return [
+        Event(item_id=f"item-{item}", user_id=user_id, time=None if first_time is None else first_time + n)
+        for n, item in enumerate(items)
+    ]
+
+
+@torch.no_grad()
+def model_scores(model, items, times=None, now=0):
+    """Every item's score, from the model's own forward pass over a whole history."""
+    times = times or [0] * len(items)
+    asked = [max(now, times[-1])] * len(items)
+    hidden = model(torch.tensor([items]), *(torch.from_numpy(ticks([t])) for t in (times, asked)))
+    return model.item_vectors @ hidden[0, -1]
+
+
+def best(scores, k, among):
+    return [f"item-{item}" for item in sorted(among, key=lambda item: -scores[item])[:k]]
+
+
+def scored(reply):
+    return {item.item_id: item.score for item in reply.items}
+
+
+def refused(code, call, *args, match="", **kwargs):
+    with pytest.raises(ClientError, match=match or None) as caught:
+        call(*args, **kwargs)
+    assert caught.value.code.name == code, caught.value
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def ckv(*arguments):
+    """Runs a command in this process, and returns what it reported."""
+    result = CliRunner().invoke(cli, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def program(name):
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+@cache
+def _forks():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["service_preload"])
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _run(arguments, env, output):
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(output / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    for name in [name for name in os.environ if name.startswith("CKV_")]:
+        del os.environ[name]
+    os.environ.update(env)
+    sys.argv = ["ckv", *arguments]
+    main()
+
+
+class NotStarted(Exception):
+    """Holds the process's standard error."""
+
+
+class Server:
+    """Forked from a process that has already imported torch, which takes seconds."""
+
+    metric = LocalServer.metric
+
+    def __init__(self, bundle, store, *flags, env=None):
+        self._directory = tempfile.TemporaryDirectory()
+        self._output = Path(self._directory.name)
+        for name in ("stdout", "stderr"):
+            (self._output / name).touch()
+        arguments = ["serve", bundle, "--store", store, "--port", 0, "--metrics-port", 0, *flags]
+        self.process = _forks().Process(
+            target=_run, args=([*map(str, arguments)], env or {}, self._output), daemon=True
+        )
+        self.process.start()
+        self._clients = []
+        eventually(lambda: self._ready() or not self.process.is_alive(), 300)
+        if not (ready := self._ready()):
+            assert self.process.exitcode == 1, self.log
+            raise NotStarted(self.log)
+        self.target, self.metrics_url = ready.groups()
+
+    def _ready(self):
+        return re.search(r" on (\S+), with metrics at (\S+)\n", (self._output / "stdout").read_text())
+
+    @property
+    def log(self):
+        return (self._output / "stderr").read_text()
+
+    def client(self, **options):
+        self._clients.append(Client(self.target, **{"timeout": 120, "retries": 0} | options))
+        return self._clients[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for client in self._clients:
+            client.close()
+        if self.process.is_alive():
+            self.process.terminate()
+            self.process.join(60)
+            code = self.process.exitcode
+            self.kill()
+            assert code == 0, self.log
+        assert '"exception"' not in self.log and "Traceback" not in self.log, self.log
