@@ -1,0 +1,1 @@
+"""Estimators that more than one study uses. They know nothing of models."""

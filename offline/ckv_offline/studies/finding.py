@@ -1,0 +1,58 @@
+"""What every study returns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckv_models.config import LayerCode
+
+
+@dataclass(frozen=True)
+class Bars:
+    unit: str
+    labels: Sequence[str]
+    series: dict[str, Sequence[float]]
+
+    @classmethod
+    def of(cls, unit: str, rows: dict[str, dict[str, Any]], columns: dict[str, str]) -> "Bars":
+        """A group of bars for each row. `columns` maps a row's keys to their names in the legend."""
+        series = {name: [row[key] for row in rows.values()] for key, name in columns.items()}
+        return cls(unit, list(rows), dict(series))
+
+
+@dataclass(frozen=True)
+class Lines:
+    x_label: str
+    y_label: str
+    series: dict[str, tuple[Sequence[float], Sequence[float]]]
+    dashed: dict[str, tuple[Sequence[float], Sequence[float]]] = field(default_factory=dict)  # Same keys.
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    summary: tuple[str, str]  # Two plain sentences: what was found, and how to read it.
+    figures: dict[str, Any]
+    control: dict[str, Any]  # Intervals, and the same figures where there is nothing to find.
+    plot: Bars | Lines | None
+    proposal: str | None = None  # None is "inconclusive".
+    verdict: str | None = None  # A line for the top of the report.
+    passed: bool | None = None  # For a study that is a gate, and could decide.
+    codes: tuple[LayerCode, ...] | None = None  # For a study that proposes a whole plan.
+    listings: dict[str, list[list[str]]] = field(default_factory=dict)  # Long tables, each header first.
+
+    @classmethod
+    def inconclusive(cls, reason: str, remedy: str) -> "Finding":
+        return cls((reason, remedy), {}, {}, None)
+
+
+def spread(values: Iterable[float], form: str = ".0%") -> str:
+    """The least and the greatest value, as in "18% to 28%"."""
+    ordered = sorted(values)
+    low, high = format(ordered[0], form), format(ordered[-1], form)
+    return low if low == high else f"{low} to {high}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *rest, last = names
+    return f"{', '.join(rest)} and {last}" if rest else last

@@ -1,0 +1,208 @@
+"""`ckv study`, `ckv compress --plan` and the gate, as a user meets them."""
+
+import csv
+import json
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ckv.main import cli
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.gate import clearly_below
+from ckv_offline.studies.options import NAMES
+from study_models import blank
+
+ODD_IDS = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{$", "{{ 7 * 7 }}", "007", "=1+1", "é&amp;"]
+
+
+def ckv(*arguments):
+    return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """A model, and a log drawn from its own predictions, so that it ranks well without training."""
+    folder, bundle = tmp_path_factory.mktemp("inputs"), blank(60)
+    bundle.item_ids[: len(ODD_IDS)] = ODD_IDS
+    for block in bundle.model.blocks:
+        block.output.weight.mul_(4)
+    generator = torch.Generator().manual_seed(0)
+    items = torch.randint(60, (400, 3), generator=generator)
+    for _ in range(17):
+        scores = bundle.model(items, outputs=1)[:, 0] @ bundle.model.item_vectors.T
+        scores = scores.scatter(1, items, -torch.inf)
+        items = torch.cat((items, scores.softmax(1).multinomial(1, generator=generator)), 1)
+    bundle.save(folder / "full")
+    with open(folder / "events.csv", "w", newline="", encoding="utf-8") as file:
+        rows = [(user, bundle.item_ids[item]) for user, row in enumerate(items.tolist()) for item in row]
+        csv.writer(file).writerows([("user_id", "item_id"), *rows])
+    return folder / "full", folder / "events.csv"
+
+
+@pytest.fixture(scope="module")
+def studied(inputs, tmp_path_factory):
+    out = tmp_path_factory.mktemp("study")
+    result = ckv("study", *inputs, "--out", out, "--sample", 3000, "--json")
+    assert json.loads(result.stdout) == json.loads((out / "results.json").read_text())
+    return out, json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def compressed(inputs, studied, tmp_path_factory):
+    out = tmp_path_factory.mktemp("compressed") / "bundle"
+    result = ckv("compress", *inputs, "--out", out, "--plan", studied[0] / "plan.json", "--epochs", 0)
+    assert result.exit_code == 0
+    assert "Gate passed" in result.stderr
+    return out
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_every_study_has_figures_a_control_and_a_proposal(studied):
+    _, results = studied
+    assert tuple(results["studies"]) == NAMES
+    for entry in results["studies"].values():
+        assert entry["figures"] and entry["control"] and entry["proposal"]
+    assert results["failed_gates"] == []
+    nats = results["studies"]["information"]["figures"]["infonce_nats"]
+    assert nats["compressed"]["value"] == pytest.approx(nats["full"]["value"], rel=0.1)
+    assert nats["last_item_only"]["high"] < nats["full"]["low"]
+
+
+def test_the_self_test_passes_ours_and_fails_sliced_information(studied):
+    found = studied[1]["studies"]["self-test"]["figures"]
+    assert found["failed"]["InfoNCE-anchor"] == found["failed"]["InfoBridge"] == []
+    assert "duplicated coordinates" in found["failed"]["sliced MI"]
+    assert min(found["validated_nats"]["InfoNCE-anchor"], found["validated_nats"]["InfoBridge"]) >= 2
+
+
+def test_the_report_stands_alone_and_item_ids_stay_text(studied):
+    page = Page((studied[0] / "report.html").read_text("utf-8"))
+    links = [
+        value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")
+    ]
+    assert sum(link.startswith("data:image/svg+xml") for link in links) == len(NAMES)
+    assert all(link.startswith(("data:", "#")) for link in links)
+    assert "script" not in {tag for tag, _ in page.tags}
+    assert set(ODD_IDS) <= set(page.texts)
+    assert page.texts.index("Verdict") < page.texts.index("Plan") < page.texts.index("Proposals")
+
+
+def test_compression_follows_the_plan(studied, compressed):
+    plan = json.loads((studied[0] / "plan.json").read_text())
+    assert (plan["format_version"], plan["decided_by"]) == (1, "rate-distortion")
+    found = json.loads(ckv("inspect", compressed, "--json").stdout)
+    assert found["model"]["codes"] == plan["codes"]
+    assert found["kv_bytes_per_event"] == plan["kv_bytes_per_event"] <= 8
+    assert plan["codes"][0] != plan["codes"][1]
+
+
+def test_a_compressed_bundle_is_examined_whether_given_or_studied(inputs, compressed, tmp_path):
+    common = (inputs[1], "--out", tmp_path, "--only", "Pool_Health, readout", "--json")
+    for arguments in ((inputs[0], *common, "--compressed", compressed), (compressed, *common)):
+        results = json.loads(ckv("study", *arguments).stdout)
+        assert list(results["studies"]) == ["pool-health", "readout"]
+        assert results["compressed_model"]["model_version"] == Bundle.load(compressed).version
+        assert results["plan"]["decided_by"] == "default"
+        assert results["studies"]["readout"]["figures"]["accuracy"]["layer 1"]["indices"] == 1
+
+
+def test_a_study_gives_the_same_result_alone(inputs, studied, tmp_path):
+    result = ckv("study", *inputs, "--out", tmp_path, "--sample", 3000, "--only", "pid", "--json")
+    assert json.loads(result.stdout)["studies"]["pid"] == studied[1]["studies"]["pid"]
+
+
+def test_a_failed_gate_says_so_and_keeps_the_bundle(inputs, studied, tmp_path):
+    plan = json.loads((studied[0] / "plan.json").read_text())
+    plan["codes"] = [{"keys": {"pool_size": 2}, "values": {"pool_size": 2}}] * 2
+    (tmp_path / "plan.json").write_text(json.dumps(plan), "utf-8-sig")
+    arguments = (
+        "compress",
+        *inputs,
+        "--out",
+        tmp_path / "out",
+        "--plan",
+        tmp_path / "plan.json",
+        "--epochs",
+        0,
+    )
+    result = ckv(*arguments, "--json")
+    assert result.exit_code == 3
+    assert "Gate failed" in result.stderr and "below the required 95%" in result.stderr
+    assert json.loads(result.stdout)["model_version"] == Bundle.load(tmp_path / "out").version
+    assert ckv(*arguments, "--min-quality", 0.1).exit_code == 0
+
+
+@pytest.mark.parametrize("users", [3, 10, 40, 300])
+def test_noise_alone_seldom_fails_the_gate(users):
+    ranks = torch.from_numpy(np.random.default_rng(0).geometric(0.05, size=(500, 2, users)) - 1.0)
+    assert np.mean([clearly_below(ours, full, 0.95) for ours, full in ranks]) < 0.025
+
+
+def test_a_real_loss_fails_the_gate_from_five_users():
+    lost, found = torch.full((5,), torch.inf), torch.zeros(5)
+    assert clearly_below(lost, found, 0.95)
+    assert not clearly_below(lost[:3], found[:3], 0.95)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda plan: [plan], "is not a plan"),
+        (lambda plan: {**plan, "format": "collectivekv-study"}, "is not a plan"),
+        (lambda plan: {**plan, "format_version": 2}, "upgrade collectivekv"),
+        (lambda plan: {**plan, "codes": plan["codes"][:1]}, "is for 1 layers, and the model has 2"),
+        (lambda plan: {**plan, "codes": [{"keys": {"stages": 9}, "values": {}}]}, "stages must be"),
+        (lambda plan: {**plan, "codes": None}, "needs codes"),
+        (lambda plan: plan, "over the budget"),
+    ],
+)
+def test_bad_plans_are_refused(inputs, studied, tmp_path, change, message):
+    (tmp_path / "plan.json").write_text(
+        json.dumps(change(json.loads((studied[0] / "plan.json").read_text())))
+    )
+    with pytest.raises(InputError, match=message):
+        ckv(
+            "compress",
+            *inputs,
+            "--out",
+            tmp_path / "out",
+            "--plan",
+            tmp_path / "plan.json",
+            "--budget",
+            0.001,
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_study_inputs_are_refused(inputs, tmp_path):
+    bundle, events = inputs
+    few = tmp_path / "few.csv"
+    few.write_text("".join(events.read_text("utf-8").splitlines(keepends=True)[:100]), "utf-8")
+    shutil.copytree(bundle, tmp_path / "bundle")
+    for arguments, message in [
+        ((events, "--only", "svd,tea-leaves"), "no study called 'tea-leaves'"),
+        ((events, "--bytes", "1"), "from 2 to 16"),
+        ((events, "--compressed", bundle), "has a full cache"),
+        ((events, "--out", few), "cannot create"),
+        ((events, "--out", tmp_path / "bundle"), "holds a model bundle"),
+        ((few,), "too small to study"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ckv("study", bundle, "--out", tmp_path / "out", *arguments)

@@ -1,0 +1,154 @@
+"""What the studies measure is what the model computes, and planted faults are found."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from ckv_kernels.layout import CodeSpec
+from ckv_models.config import LayerCode
+from ckv_offline.activations import LayerSample
+from ckv_offline.pool_start import first_layer, start_collective
+from ckv_offline.ranking import user_vectors
+from ckv_offline.studies import information, norm_balance, pool_health, positional_heads, sinks, svd
+from ckv_offline.studies.lab.probe import Probe
+from ckv_offline.studies.lab.trace import Slot
+from study_models import KEY, QUERY, VALUE, WIDTH, blank, lab_of, log_of, random_log, silence
+
+
+@pytest.fixture(scope="module", params=["sasrec", "hstu"])
+def lab(request):
+    bundle = blank(300, kind=request.param, time_buckets=30 if request.param == "hstu" else 1)
+    log = random_log(bundle, users=80)
+    made = lab_of(bundle, replace(log, ends=log.ends - np.arange(80) % 39))
+    made.codes = (
+        LayerCode(CodeSpec(1, 512), CodeSpec(2, 16, 1)),
+        LayerCode(CodeSpec(0, private=2), CodeSpec(2, 8)),
+    )
+    return made
+
+
+def test_the_groups_share_no_user(lab):
+    users = np.concatenate(list(lab.users.values()))
+    assert len(set(users)) == len(users)
+
+
+def test_a_trace_ends_in_the_vectors_that_evaluation_ranks_with(lab):
+    log, users = lab.histories, lab.users["held"]
+    ends = log.ends[users] - 1
+    for model, trace in ((lab.full, lab.held), (lab.compressed, lab.compressed_held)):
+        expected = user_vectors(model, log, log.starts[users], ends, log.times[ends])
+        distances = (expected[:, None] - trace.output[trace.lengths.cumsum(0) - 1]).abs().amax(2)
+        assert distances.amin(1).max() < 0.01
+
+
+def test_the_pools_are_those_that_compression_starts_from(lab):
+    samples = [LayerSample(lab.fitting[layer, "key"], lab.fitting[layer, "value"]) for layer in range(2)]
+    started = start_collective(lab.full, lab.codes, samples, lab.seed)
+    torch.testing.assert_close(lab.compressed.state_dict(), started.state_dict())
+    keys, _ = first_layer(started, torch.arange(300))
+    torch.testing.assert_close(started.blocks[0].keys(keys), keys)
+
+
+def test_the_probe_measures_kl(lab):
+    (batch,) = panel = lab.panels["held"]
+    probe = Probe(lab.full, panel, lab.scored_items)
+    swaps = {slot: lambda _, exact, slot=slot: slot.pool(lab.compressed)(exact) for slot in lab.slots}
+    full, ours = (
+        (batch.outputs(model, 16) @ model.item_vectors.T).log_softmax(2)
+        for model in (lab.full, lab.compressed)
+    )
+    each, valid = (full.exp() * (full - ours)).sum(2), batch.valid[:, -16:]
+    assert probe.divergence(swaps) == approx((each * valid).sum(1) / valid.sum(1), rel=0.01, abs=1e-4)
+    assert probe.divergence({}).max() == 0
+
+
+def test_attention_without_sinks_has_no_lift(lab):
+    lab = lab_of(lab.bundle, random_log(lab.bundle, users=800))
+    for found in sinks.run(lab).figures.values():
+        assert (found["lift"], found["null"]) == approx((1, 1), abs=0.35)
+
+
+def test_a_planted_sink_is_found():
+    bundle = blank(100, layers=1, window=32)
+    block, item = bundle.model.blocks[0], bundle.model.item_vectors[7].mul_(5)
+    silence(block, QUERY)
+    block.projection.bias[QUERY] = 0.05
+    block.projection.weight[KEY] = block.norm(item * WIDTH**0.5)
+    finding = sinks.run(lab_of(bundle, random_log(bundle, users=400), sample=8192))
+    assert finding.figures["layer 1"]["lift"] > 5
+    assert "layer 1" in finding.proposal
+
+
+@pytest.mark.parametrize("personal", [True, False])
+def test_a_personal_residual_is_found_only_where_it_was_planted(personal, noise):
+    """An item is a loud common part, plus a quiet part that marks the users who meet it."""
+    bundle, rng = blank(200, layers=1), np.random.default_rng(0)
+    block, vectors = bundle.model.blocks[0], bundle.model.item_vectors
+    vectors.zero_()[:, :4], vectors[:, 4:] = (
+        noise(20, 4).repeat(10, 1),
+        0.08 * noise(10, 28).repeat_interleave(20, 0),
+    )
+    block.projection.weight[KEY] = torch.eye(WIDTH)
+    groups = rng.integers(10, size=(200, 1 if personal else 40))
+    finding = svd.run(lab_of(bundle, log_of(bundle, 20 * groups + rng.integers(20, size=(200, 40)))))
+    assert finding.figures["layer 1 K"]["residual_is_more_personal"] == personal
+    assert finding.figures["layer 1 K"]["shared"]
+    assert finding.figures["layer 1 K"]["item_share"] == approx(1, abs=1e-3)
+
+
+def copying_model():
+    """Predicts recent items through its first head, and attends evenly with the other three."""
+    bundle = blank(8, layers=1, heads=4)
+    model, block = bundle.model, bundle.model.blocks[0]
+    for parameter in model.parameters():
+        parameter.zero_()
+    model.item_vectors.copy_(torch.eye(8, WIDTH))
+    model.norm.weight.fill_(1)
+    block.norm.weight.fill_(1)
+    block.projection.weight[VALUE] = torch.eye(8, WIDTH).repeat(4, 1)
+    block.output.weight[:8, :8] = 5 * torch.eye(8)
+    block.output.weight[:8, 8:] = 0.05 * torch.eye(8).repeat(1, 3)
+    block.log_slopes.copy_(torch.tensor([-0.7, -20, -20, -20]))
+    return bundle
+
+
+def repeating_log(bundle):
+    """Most events repeat the one before the last."""
+    rng = np.random.default_rng(0)
+    items = rng.integers(8, size=(600, 40))
+    for step in range(2, 40):
+        items[:, step] = np.where(rng.random(600) < 0.8, items[:, step - 2], items[:, step])
+    return log_of(bundle, items)
+
+
+def test_the_one_head_that_reads_order_is_found():
+    bundle = copying_model()
+    finding = positional_heads.run(lab_of(bundle, repeating_log(bundle)))
+    assert finding.proposal == "Protect layer 1 head 1."
+    assert finding.figures["concentration"] > 0.9
+    assert positional_heads.run(lab_of(bundle)).proposal is None
+    assert positional_heads.concentration([0.2] * 4 + [-1]) == approx(0.25)
+
+
+def test_the_information_gate_fails_a_cache_that_forgets():
+    bundle = copying_model()
+    lab = lab_of(bundle, repeating_log(bundle), sample=8192)
+    values = Slot(0, "value").pool(lab.compressed)
+    values.rows.zero_()
+    finding = information.run(lab)
+    assert finding.passed is False, finding.summary
+    assert finding.figures["infonce_nats"]["compressed"].value < 0.05 < finding.control["lost_nats"].low
+
+
+def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
+    lab = lab_of(blank(300))
+    assert pool_health.run(lab).passed
+    lab = lab_of(lab.bundle)
+    keys = Slot(1, "key").pool(lab.compressed)
+    keys.rows[0, 4:] += 100
+    keys.step /= 16
+    assert pool_health.run(lab).proposal == "Restart or shrink the pools of layer 2 K, stage 1."
+    assert norm_balance.run(lab).proposal == "Double the step in layer 2 K."
