@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 # The release that the tests run against. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test install lint proto
+.PHONY: demo test install lint proto bench gpu
 
 demo: install
 	$(BIN)/ckv demo
 
 test: install
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,6 +24,39 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
+
+# Every CPU figure of docs/performance.md. Run it on an idle machine; it takes about 15 minutes.
+BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling
+bench: install .venv-rectools/.installed
+	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
+	$(BIN)/python -m ckv_loadtest.bench.figures docs
+
+FLAGS_attention-hstu := --model hstu
+FLAGS_step-1 := --batch 1
+FLAGS_step-default := --batch 1 --shape default --rectools-python .venv-rectools/bin/python
+
+docs/benchmarks/%.json:
+	$(BIN)/ckv bench $(firstword $(subst -, ,$*)) $(FLAGS_$*) --device cpu --json > $@.partial
+	mv $@.partial $@
+
+.venv-rectools/.installed:
+	$(PYTHON) -m venv .venv-rectools
+	.venv-rectools/bin/pip install --quiet '$(TORCH)' 'rectools[torch]'
+	touch $@
+
+# The GPU tests and benchmarks. It installs nothing: $(PYTHON) must have torch, Triton, Numba,
+# safetensors, click, grpcio, tqdm and pytest. FAISS is used if it has a GPU build.
+OUT ?= build/gpu
+GPU_BENCH = $(PYTHON) -m ckv bench --device cuda --seconds 1 --json
+gpu: export PYTHONPATH := cli:kernels:loadtest:models:offline:proto:server:store
+gpu:
+	mkdir -p $(OUT)
+	$(GPU_BENCH) attention --batch 256 > $(OUT)/attention.json
+	$(PYTHON) -m pytest -q tests/gpu
+	$(GPU_BENCH) step --batch 256 > $(OUT)/step.json
+	$(GPU_BENCH) rank > $(OUT)/rank.json
+	$(GPU_BENCH) memory --users 1000000 > $(OUT)/memory.json
+	cat $(OUT)/*.json
 
 # An old generator, in an environment of its own: newer ones emit stubs that demand the newest protobuf.
 proto: .venv-proto/.installed

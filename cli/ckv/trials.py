@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from ckv import options
-from ckv.options import PATH, Positive, report
+from ckv.options import PATH, Positive, report, table
 from ckv.reading import reading
-from ckv_offline.files.columns import ReadOptions
+from ckv_offline.files.options import ReadOptions
 from collectivekv._channel import Endpoint
 
 
@@ -79,4 +79,38 @@ def loadtest(
             raise click.ClickException(f"cannot write {page}: {error.strerror}") from error
 
 
-COMMANDS = (demo, loadtest)
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--k", type=click.IntRange(1, 10**6), default=10, show_default=True, help="The list's length.")
+@options.endpoint
+@reading
+@options.as_json
+def replay(
+    bundle: Path, events: Path, k: int, endpoint: Endpoint, reading: ReadOptions, as_json: bool
+) -> None:
+    """Check that a server of BUNDLE ranks held-out events as evaluation does.
+
+    Its users have reserved ids, and are deleted at the end.
+    """
+    from ckv_loadtest import replay
+    from ckv_models.bundle import Bundle
+    from ckv_offline.evaluation import held_out_cases
+    from ckv_offline.files.event_file import read_histories
+    from ckv_offline.ranking import metrics, model_ranks
+
+    loaded = Bundle.load(bundle)
+    cases = held_out_cases(loaded, read_histories(events, reading))
+    found = {
+        "served": replay.replay(endpoint, cases, loaded.version, k),
+        "offline": metrics(model_ranks(loaded.model, cases, loaded.rules.include_seen), k),
+    }
+    rows = [[name, *(f"{value:.4f}" for value in figures.values())] for name, figures in found.items()]
+    report(
+        {"cases": len(cases), **found},
+        table([[f"{len(cases):,} cases", f"HR@{k}", f"NDCG@{k}"], *rows]),
+        as_json,
+    )
+
+
+COMMANDS = (demo, loadtest, replay)

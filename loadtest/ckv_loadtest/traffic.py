@@ -25,6 +25,13 @@ class Traffic:
         real = len(histories.user_ids)
         self._models = self._rng.choice(real, users, replace=users > real)
 
+    @classmethod
+    def copying(cls, histories: Histories) -> "Traffic":
+        """One user for each history, in order."""
+        traffic = cls(histories, len(histories.user_ids), k=0, seed=0)
+        traffic._models = np.arange(len(histories.user_ids))
+        return traffic
+
     def histories(self, batch_size: int) -> Iterator[pb.IngestRequest]:
         histories, request = self._histories, pb.IngestRequest()
         for user_id, model in zip(self.user_ids, self._models, strict=True):

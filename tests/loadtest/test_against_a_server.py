@@ -23,7 +23,7 @@ from collectivekv import Client, Event
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("load")
     random_bundle(collective(ModelConfig(items=50, window=20))).save(home / "model")
-    rows = (f"u{n % 6},item-{n * 7 % 50},{1_700_000_000 + n}" for n in range(240))
+    rows = (f"u{n % 6},item-{(n // 6 * 7 + n % 6) % 50},{1_700_000_000 + n}" for n in range(240))
     (home / "events.csv").write_text("user_id,item_id,timestamp\n" + "\n".join(rows))
     return home
 
@@ -68,6 +68,21 @@ def test_refused_requests_are_counted_by_status(home, server, flags):
     result = json.loads(CliRunner().invoke(cli, command).stdout)
     assert result["errors_by_code"] == {"INVALID_ARGUMENT": result["requests"]}
     assert result["achieved_rate"] == 0 and result["p99_ms"] is None
+
+
+def test_replayed_quality_equals_the_evaluations(home, server):
+    command = [
+        "replay",
+        str(home / "model"),
+        str(home / "events.csv"),
+        "--target",
+        server.target,
+        "--k",
+        "45",
+    ]
+    result = json.loads(CliRunner().invoke(cli, [*command, "--json"], catch_exceptions=False).stdout)
+    assert result["cases"] == 6 and result["served"] == result["offline"] and result["served"]["ndcg@45"] > 0
+    assert stored(home) == (1, 1)
 
 
 def test_a_terminated_run_cleans_up(home, server):

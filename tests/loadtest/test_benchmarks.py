@@ -76,7 +76,7 @@ def test_the_server_benchmarks_run_real_servers():
         serve["unary_share_of_empty"]
         == serve["unary_calls_per_cpu_second"] / serve["empty_unary_calls_per_cpu_second"]
     )
-    capacity = bench("capacity", "--users", "40", "--window", "400", "--seconds", "0.5")
+    capacity = bench("capacity", "--users", "40", "--window", "600", "--seconds", "0.5")
     assert (capacity["collective_resident_users"], capacity["collective_hit_ratio"]) == (40, 1)
     assert capacity["full_resident_users"] <= 2 and capacity["full_hit_ratio"] < 1
     assert capacity["collective_errors"] == capacity["full_errors"] == 0
@@ -85,7 +85,7 @@ def test_the_server_benchmarks_run_real_servers():
 def test_the_device_benchmarks_need_neither_faiss_nor_the_stores_or_readers_libraries():
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["faiss", "apsw", "duckdb", "pydantic", "grpc_health", "grpc_reflection", "hdrh"]))
+sys.modules.update(dict.fromkeys(["faiss", "apsw", "duckdb", "grpc_health", "grpc_reflection", "hdrh"]))
 from ckv.main import cli
 for name in ("attention", "rank", "step", "memory"):
     cli(["bench", name, "--users", "8", *{SMALL}], standalone_mode=False)

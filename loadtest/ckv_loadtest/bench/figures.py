@@ -1,0 +1,163 @@
+"""Redraws the tables and the plot of the performance page from the benchmarks' JSON.
+
+Run it as `python -m ckv_loadtest.bench.figures docs`. It rewrites what lies between the page's markers.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Results = dict[str, dict[str, Any]]
+
+
+class Row(NamedTuple):
+    file: str
+    what: str
+    baseline: str
+    key: str
+    goal: float | None = None
+
+
+_RATIOS = (
+    Row("attention", "Attention, softmax, batch 32", "SDPA", "speedup", 15),
+    Row("attention", "Attention, softmax, batch 32", "our full cache", "speedup_over_full_paged"),
+    Row("attention-hstu", "Attention, SiLU, batch 32", "matrix products", "speedup", 15),
+    Row("rank", "Attention for 256 candidates", "SDPA", "speedup", 3),
+    Row("step", "Step, batch 32", "our full cache", "speedup", 6),
+    Row("step", "Step, batch 32, without item search", "our full cache", "speedup_without_search"),
+    Row("step", "Step, batch 32", "eager torch", "speedup_over_eager_torch"),
+    Row("step", "Step, batch 32", "recomputing", "speedup_over_recompute", 200),
+    Row("step-1", "Step, batch 1", "our full cache", "speedup", 2),
+    Row("step-1", "Step, batch 1", "eager torch", "speedup_over_eager_torch"),
+    Row("step-default", "Step, default shape, batch 1", "our full cache", "speedup"),
+    Row("step-default", "Step, default shape, batch 1", "eager torch", "speedup_over_eager_torch", 3),
+    Row("step-default", "Step, default shape, batch 1", "RecTools", "speedup_over_rectools", 30),
+    Row("capacity", "Sustained rate at equal memory", "our full cache", "speedup", 20),
+    Row("search", "Top 100 of a million, batch 32", "exact FAISS", "speedup", 10),
+    Row("search", "Top 100 of a million, batch 1", "exact FAISS", "speedup_at_batch_1", 10),
+    Row("serve", "Unary calls for each CPU-second", "an empty handler", "unary_share_of_empty", 0.5),
+    Row("serve", "Streamed calls for each CPU-second", "our unary calls", "streamed_over_unary", 3),
+)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _ratios(results: Results) -> str:
+    rows = []
+    for row in _RATIOS:
+        if (ratio := results[row.file].get(row.key)) is not None:
+            goal = (
+                "" if row.goal is None else f"{row.goal:g}×, {'met' if ratio >= row.goal else '**missed**'}"
+            )
+            rows.append([row.what, row.baseline, f"{_figure(ratio)}×", goal])
+    return _table(["Benchmark", "Against", "Ratio", "Goal"], rows)
+
+
+def _times(results: Results) -> str:
+    names = {
+        "step": "Reference, batch 32",
+        "step-1": "Reference, batch 1",
+        "step-default": "Default, batch 1",
+    }
+    timings = [results[file]["timings"] for file in names]
+    rows = [
+        [f"`{name}`", *(_figure(found[name]["median_us"]) if name in found else "" for found in timings)]
+        for name in timings[-1]
+    ]
+    return _table(["Median µs for each request", *names.values()], rows)
+
+
+def _servers(results: Results) -> str:
+    serve, capacity = results["serve"], results["capacity"]
+    calls = [
+        [kind.capitalize(), *(_figure(serve[f"{who}{kind}_calls_per_cpu_second"]) for who in ("", "empty_"))]
+        for kind in ("unary", "streamed")
+    ]
+    keys = "resident_users", "hit_ratio", "rate", "p99_ms", "errors"
+    caches = [
+        [cache.capitalize(), *(_figure(capacity[f"{cache}_{k}"]) for k in keys)]
+        for cache in ("collective", "full")
+    ]
+    title = f"{capacity['users']} users, {capacity['cache_bytes'] / 1e6:.0f} MB"
+    return "\n\n".join(
+        (
+            _table(["Calls for each CPU-second", "Ours", "Empty handler"], calls),
+            _table([title, "Resident users", "Hit ratio", "Requests a second", "p99 ms", "Errors"], caches),
+        )
+    )
+
+
+def _sizes(results: Results) -> str:
+    memory, search = results["memory"], results["search"]
+    users, full = memory["users"], memory["full_kv_bytes_per_user"]
+    sizes = {
+        "fp16 K and V": full,
+        "The whole process, libraries and weights included": memory["process_bytes"] / users,
+        "Growth of the process as users are loaded": memory["bytes_per_user"],
+        "As `ckv_cache_bytes` counts it": memory["accounted_bytes_per_user"],
+    }
+    rows = [[name, f"{size:,.0f}", f"{size / full:.2%}"] for name, size in sizes.items()]
+    plan = search["plan"]
+    return (
+        _table([f"{users:,} resident users", "Bytes for each", "Share"], rows)
+        + f"\n\nOn the million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other"
+        f" queries was {search['recall']:.3f}, and {search['wrong_replies']} replies were short or broke a filter."
+    )
+
+
+def _scaling(results: Results) -> str:
+    timings = results["scaling"]["timings"]
+    cases = {
+        "base": "Reference shape",
+        "history": "10× the history",
+        "users": "10× the users",
+        "items": "10× the items",
+    }
+    rows = [
+        [name, *(_figure(timings[f"{cache}_{case}"]["median_us"]) for cache in ("collective", "full"))]
+        for case, name in cases.items()
+    ]
+    return _table(["Median µs for each request", "Collective", "Full"], rows)
+
+
+def _plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(_RATIOS) if row.key in results[row.file] and row.file != "serve"]
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    axes = figure.subplots()
+    ratios = [results[row.file][row.key] for row in rows]
+    labels = [f"{row.what}: against {row.baseline}" for row in rows]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#9cc3e6")
+    axes.bar_label(bars, [f"{_figure(ratio)}×" for ratio in ratios], padding=14, fontsize=9)
+    goals = [(row.goal, position) for position, row in enumerate(rows) if row.goal]
+    axes.scatter(*zip(*goals, strict=True), marker="|", s=160, color="#b00020", label="goal", zorder=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        xscale="log", xlim=(0.7, 4 * max(ratios)), xlabel="times faster than the baseline, on one CPU core"
+    )
+    axes.legend(loc="upper right")
+    figure.savefig(path, dpi=110)
+
+
+def redraw(docs: Path) -> None:
+    results = {path.stem: json.loads(path.read_text()) for path in (docs / "benchmarks").glob("*.json")}
+    parts = {"ratios": _ratios, "times": _times, "servers": _servers, "sizes": _sizes, "scaling": _scaling}
+    page = docs / "performance.md"
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(
+        marked.sub(lambda m: f"{m[1]}{parts[m[2]](results)}\n{m[3]}", page.read_text("utf-8")), "utf-8"
+    )
+    _plot(results, docs / "performance.png")
+
+
+if __name__ == "__main__":
+    redraw(Path(sys.argv[1]))
