@@ -108,8 +108,9 @@ def _sizes(results: Results) -> str:
     plan = search["plan"]
     return (
         _table([f"{users:,} resident users", "Bytes for each", "Share"], rows)
-        + f"\n\nOn the million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other"
-        f" queries was {search['recall']:.3f}, and {search['wrong_replies']} replies were short or broke a filter."
+        + f"\n\nOn the million items, calibration chose {plan['probes']} of {plan['lists']:,} lists.\n"
+        f"Recall on other queries was {search['recall']:.3f}, and {search['wrong_replies']} replies "
+        "were short or broke a filter."
     )
 
 
@@ -139,7 +140,7 @@ def _plot(results: Results, path: Path) -> None:
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#9cc3e6")
     axes.bar_label(bars, [f"{_figure(ratio)}×" for ratio in ratios], padding=14, fontsize=9)
     goals = [(row.goal, position) for position, row in enumerate(rows) if row.goal]
-    axes.scatter(*zip(*goals, strict=True), marker="|", s=160, color="#b00020", label="goal", zorder=3)
+    axes.plot(*zip(*goals, strict=True), "|", markersize=13, color="#b00020", label="goal")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
         xscale="log", xlim=(0.7, 4 * max(ratios)), xlabel="times faster than the baseline, on one CPU core"
