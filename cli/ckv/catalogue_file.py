@@ -25,7 +25,8 @@ def read_catalogue(path: Path, named: dict[str, str | None], separator: str) -> 
     if not separator:
         raise InputError("--tag-separator is empty")
     with scratch_database() as connection, explained(path):
-        table = open_source(connection, path, ReadOptions(item_col=named["item"]))
+        header = None if (named["item"] or "").isdecimal() else True  # Names need one; positions may not.
+        table = open_source(connection, path, ReadOptions(header=header))
         item, tags, hidden = (_column(table, role, named[role]) for role in _NAMES)
         if item is None or not (tags or hidden):
             flags = "--item-col" if item is None else "--tags-col or --hidden-col"

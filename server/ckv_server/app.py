@@ -43,6 +43,9 @@ _SERVICES = (
 )
 _GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
+    # Calls that Python has not picked up yet. Past 1,000 by default, gRPC cancels them with no reason given.
+    ("grpc.server.max_pending_requests", 8192),
+    ("grpc.server.max_pending_requests_hard_limit", 16_384),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),

@@ -1,0 +1,69 @@
+# docs/monitoring.md says what to do about each. The first rule expects the scrape job to be named collectivekv.
+groups:
+  - name: collectivekv
+    rules:
+      - alert: CkvDown
+        expr: up{job="collectivekv"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations: {summary: The server cannot be scraped.}
+
+      - alert: CkvFailing
+        expr: |
+          sum by (instance) (rate(ckv_requests_total{code=~"INTERNAL|UNAVAILABLE"}[5m]))
+            / sum by (instance) (rate(ckv_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: More than 1% of requests fail in the server.}
+
+      - alert: CkvStoreFailing
+        expr: rate(ckv_store_errors_total[2m]) > 0
+        for: 3m
+        labels: {severity: page}
+        annotations: {summary: The store cannot be read or written. Its disk may be full.}
+
+      - alert: CkvOverloaded
+        expr: |
+          sum by (instance) (rate(ckv_requests_total{code=~"RESOURCE_EXHAUSTED|CANCELLED"}[5m]))
+            / sum by (instance) (rate(ckv_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: More than 5% of requests are shed or outlast their deadline.}
+
+      - alert: CkvSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (rate(
+            ckv_request_duration_seconds_bucket{method=~"Recommend|BatchRecommend|StreamRecommend|Rank"}[5m]
+          ))) > 0.25
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: Recommendations take more than 250 ms at p99.}
+
+      - alert: CkvCacheTooSmall
+        expr: |
+          rate(ckv_cache_evictions_total[10m])
+            / (rate(ckv_cache_hits_total[10m]) + rate(ckv_cache_misses_total[10m])) > 0.5
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: Most requests evict a user.}
+
+      - alert: CkvManyFallbacks
+        expr: |
+          sum by (instance) (rate(ckv_recommendations_total{source="popular"}[15m]))
+            / sum by (instance) (rate(ckv_recommendations_total[15m])) > 0.5
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: Most replies come from popularity and not from the model.}
+
+      - alert: CkvManyUnknownItems
+        expr: |
+          sum by (instance) (rate(ckv_unknown_item_events_total[15m]))
+            / sum by (instance) (rate(ckv_events_total{status="accepted"}[15m])) > 0.2
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: More than 20% of new events name items that the model lacks.}
+
+      - alert: CkvSwapRefused
+        expr: increase(ckv_model_swaps_total{result="refused"}[1h]) > 0
+        labels: {severity: ticket}
+        annotations: {summary: A new model was refused. The old one is still serving.}

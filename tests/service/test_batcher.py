@@ -1,0 +1,151 @@
+"""Admission and lanes. The real recommender is held at chosen points, so nothing depends on timing."""
+
+import queue
+import threading
+from contextlib import closing
+
+import pytest
+
+from ckv_server.batcher import Batcher
+from ckv_server.engine.options import EngineOptions
+from ckv_server.errors import Overloaded
+from ckv_server.jobs import Lane, RecommendJob, Wanted
+from ckv_server.metrics import Metrics
+from ckv_server.recommender import Recommender
+from ckv_server.saved_codes import CodeSaver
+from ckv_server.settings import ServerSettings
+from ckv_server.swaps import prepare_model
+from ckv_store.base import open_store
+from ckv_store.events import Event
+from service_harness import eventually, small_bundle
+
+OPTIONS = EngineOptions(1 << 20)
+
+
+class Rig(Recommender):
+    def __init__(self, bundle, store):
+        metrics = Metrics()
+        super().__init__(
+            prepare_model(bundle, OPTIONS, store), store, CodeSaver(store, 1 << 20, metrics), metrics
+        )
+        self.store, self.finished = store, queue.Queue()
+        self.gates = {place: threading.Event() for place in ("batch", *Lane)}
+        self.reached = set()
+        self.release()
+        settings = ServerSettings(max_queue=16, max_batch_requests=6)
+        self.batcher = Batcher(self, settings, metrics, lambda jobs: [*map(self.finished.put, jobs)])
+
+    def _pass(self, place):
+        if not self.gates[place].is_set():
+            self.reached.add(place)
+            self.gates[place].wait()
+
+    def process(self, jobs):
+        self._pass("batch")
+        return super().process(jobs)
+
+    def detour(self, job):
+        super().detour(job)
+        self._pass(job.lane)
+
+    def release(self):
+        for gate in self.gates.values():
+            gate.set()
+
+    def close(self):
+        self.release()
+        self.batcher.close()
+
+    def ask(self, user, events=0, weight=1):
+        stored = [Event(user, f"item-{n % 100}") for n in range(events)]
+        job = RecommendJob(user_id=user, events=stored, wanted=Wanted(3), time=0, weight=weight)
+        self.batcher.submit(job)
+        return job
+
+    def answered(self, *jobs):
+        """Whether these are the next to finish, and have items."""
+        return {self.finished.get(timeout=120) for _ in jobs} == set(jobs) and all(
+            job.item_ids for job in jobs
+        )
+
+
+@pytest.fixture
+def rig(bundle, tmp_path):
+    with closing(open_store(tmp_path)) as store, closing(Rig(bundle, store)) as made:
+        yield made
+
+
+def test_a_full_queue_refuses_and_expired_requests_store_nothing(rig):
+    rig.gates["batch"].clear()
+    first = rig.ask("first")
+    eventually(lambda: rig.reached)
+    expired, large = rig.ask("expired", 1), rig.ask("large", 1, weight=14)
+    with pytest.raises(Overloaded):
+        rig.ask("refused", 1)
+    expired.abandoned = True
+    rig.release()
+    assert [rig.finished.get(timeout=120) for _ in range(3)] == [first, expired, large]
+    assert list(rig.store.user_ids()) == ["large"]
+    assert rig.answered(rig.ask("refused", 1))
+
+
+def test_one_user_cannot_fill_the_queue(rig):
+    rig.gates["batch"].clear()
+    jobs = [rig.ask("bot") for _ in range(7)]
+    with pytest.raises(Overloaded, match="for this user"):
+        rig.ask("bot")
+    jobs.append(rig.ask("person"))
+    rig.release()
+    assert rig.answered(*jobs)
+
+
+def test_rebuilds_hold_up_neither_warm_users_nor_saved_codes(rig):
+    assert rig.answered(rig.ask("warm", 50), rig.ask("saved", 50))
+    rig.batcher.control(lambda: rig.model.engine.cache.drop("saved"))
+    rig.gates[Lane.REBUILD].clear()
+    cold = []
+    for n in range(4):
+        cold.append(rig.ask(f"cold-{n}", 50))
+        assert rig.answered(rig.ask("saved")) and rig.answered(rig.ask("warm"))
+        rig.batcher.control(lambda: rig.model.engine.cache.drop("saved"))
+    shed = rig.ask("one too many", 50)
+    assert rig.finished.get(timeout=120) is shed and "its events were stored" in str(shed.error)
+    cold += [rig.ask(f"cold-{n}") for n in range(4)]
+    with pytest.raises(Overloaded):
+        rig.ask("cold-0")
+    assert rig.answered(rig.ask("warm", 1))
+    rig.release()
+    assert rig.answered(*cold)
+
+
+def test_a_bots_rebuild_holds_up_no_other(rig):
+    rig.gates[Lane.LONG_REBUILD].clear()
+    bot = rig.ask("bot", 20_001)
+    eventually(lambda: rig.reached)
+    assert rig.answered(rig.ask("person", 50))
+    rig.release()
+    assert rig.answered(bot)
+
+
+def test_a_rebuild_that_outlasts_its_caller_still_warms_the_user(rig):
+    rig.gates[Lane.REBUILD].clear()
+    job = rig.ask("u", 50)
+    eventually(lambda: rig.reached)
+    job.abandoned = True
+    rig.release()
+    rig.finished.get(timeout=120)
+    assert len(rig.model.engine.cache) == 1
+
+
+def test_a_rebuild_that_a_swap_overtakes_is_done_again(rig):
+    rig.gates[Lane.REBUILD].clear()
+    overtaken, newer = rig.ask("u", 50), prepare_model(small_bundle(1), OPTIONS, rig.store)
+    eventually(lambda: rig.reached)
+    rig.batcher.control(lambda: rig.end_swap(newer))
+    rig.release()
+    fresh = rig.ask("v", 50)
+    assert rig.answered(overtaken, fresh)
+    assert (overtaken.model_version, overtaken.scores) == (
+        newer.version,
+        pytest.approx(fresh.scores, abs=1e-5),
+    )

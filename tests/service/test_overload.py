@@ -1,0 +1,189 @@
+"""A traffic spike and a bot. LONG_TRIALS=1 uses the reference shape, and with -s prints what it measured.
+
+No assertion depends on a speed.
+"""
+
+import asyncio
+import gc
+import random
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import grpc
+import numpy as np
+import pytest
+import uvloop
+
+from ckv_models.config import ModelConfig, choose_codes
+from ckv_models.synthetic import random_bundle
+from ckv_store.base import open_store
+from ckv_store.events import Event as Stored
+from collectivekv import Event, RecommendRequest
+from collectivekv.v1 import recommender_pb2 as pb
+from service_harness import LONG, Server, events_of, small_bundle
+
+USERS, EVENTS = (64, 2048) if LONG else (30, 40)
+RECOMMEND = "/collectivekv.v1.RecommenderService/Recommend"
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    config = ModelConfig(10_000, "sasrec", 256, 4, 4, 2048)
+    return random_bundle(replace(config, codes=choose_codes(config, "default"))) if LONG else small_bundle()
+
+
+@pytest.fixture
+def start(bundle, tmp_path):
+    """A server whose users are warm."""
+
+    def started(*flags):
+        rng, users = random.Random(0), [f"user-{n}" for n in range(USERS)]
+        bundle.save(tmp_path / "bundle")
+        with closing(open_store(tmp_path / "store")) as store:
+            store.append(
+                [
+                    Stored(user, item, 1)
+                    for user in users
+                    for item in rng.choices(bundle.item_ids[:1000], k=EVENTS)
+                ]
+            )
+        server = Server(tmp_path / "bundle", tmp_path / "store", *flags)
+        client = server.client()
+        for user in users:
+            client.recommend(user)
+        return server
+
+    return started
+
+
+class Load:
+    """Unary requests for k = 100 that each carry a new event. It sends ready-made bytes, to be cheap."""
+
+    def __init__(self, channel):
+        self._call, self._rng = channel.unary_unary(RECOMMEND), random.Random(0)
+        self._messages = [
+            pb.RecommendRequest(
+                user_id=f"user-{n % USERS}", k=100, events=[pb.Event(item_id=f"item-{n % 199}")]
+            ).SerializeToString()
+            for n in range(4096)
+        ]
+        self.results = []  # (when it was due, seconds until its answer, status)
+
+    async def one(self, due):
+        call = self._call(self._rng.choice(self._messages), timeout=5 if LONG else 120)
+        code = await call.code()
+        self.results.append((due, time.perf_counter() - due, code.name))
+
+    async def closed_loop(self, callers, seconds):
+        """The answers a second when `callers` requests are always waiting."""
+        began = time.perf_counter()
+
+        async def call():
+            while (now := time.perf_counter()) < began + seconds:
+                await self.one(now)
+
+        await asyncio.gather(*(call() for _ in range(callers)))
+        return self.between(began, began + seconds)["goodput"]
+
+    async def open_loop(self, *phases):
+        """Poisson arrivals at each (rate, seconds) in turn. Returns when each phase began."""
+        due, starts, running = time.perf_counter(), [], set()
+        for rate, seconds in phases:
+            starts.append(due)
+            while (due := due + self._rng.expovariate(rate)) < starts[-1] + seconds:
+                if (ahead := due - time.perf_counter()) > 0.001 or self._rng.random() < 0.02:
+                    await asyncio.sleep(ahead)
+                running.add(task := asyncio.create_task(self.one(due)))
+                task.add_done_callback(running.discard)
+        await asyncio.gather(*running)
+        return starts
+
+    def between(self, start, end):
+        sent = [result for result in self.results if start <= result[0] < end]
+        seconds = [latency for _, latency, code in sent if code == "OK"] or [np.nan]
+        answered = sum(code == "OK" and start <= due + latency < end for due, latency, code in self.results)
+        p50, p99 = np.round(1000 * np.percentile(seconds, [50, 99]), 1).tolist()
+        return {
+            "goodput": round(answered / (end - start)),
+            "p50_ms": p50,
+            "p99_ms": p99,
+            **Counter(code for *_, code in sent),
+        }
+
+
+def under_load(server, trial):
+    async def run():
+        async with grpc.aio.insecure_channel(server.target) as channel:
+            await trial(load := Load(channel))
+            return load
+
+    gc.freeze()
+    try:
+        return uvloop.run(run())
+    finally:
+        gc.unfreeze()
+
+
+def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start):
+    async def spike(load):
+        await load.open_loop((50_000, 0.03))
+
+    async def minute(load):
+        peak = max([await load.closed_loop(callers, 4) for callers in (64, 256)])
+        print(f"\npeak {peak} a second")
+        running = asyncio.create_task(load.open_loop((peak / 2, 5), (3 * peak, 60), (peak / 2, 10)))
+        memory = []
+        while not running.done():
+            await asyncio.wait([running], timeout=10)
+            memory.append(
+                round(await asyncio.to_thread(server.metric, "process_resident_memory_bytes") / 1e6)
+            )
+        before, during, after = running.result()
+        print("before:", load.between(before, during), "\nduring:", load.between(during, after))
+        for second in range(0, 10, 2):
+            print(f"{second} s after:", load.between(after + second, after + second + 2))
+        print("MB, every 10 s:", memory)
+
+    with start(*() if LONG else ("--max-queue", 8, "--max-batch", 1)) as server:
+        codes = Counter(code for *_, code in under_load(server, minute if LONG else spike).results)
+        assert server.client().recommend("user-0").source == "model"
+        assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
+        assert server.metric("ckv_events_total") == codes["OK"]
+        assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
+
+
+def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):
+    events, seconds = (500_000, 10) if LONG else (21_000, 0.5)
+    with closing(open_store(tmp_path / "store")) as store:
+        for first in range(0, events, 1000):
+            store.append(
+                [Stored("bot", f"item-{n % 150 if n else 150}", n + 10) for n in range(first, first + 1000)]
+            )
+
+    def until(end, act):
+        while act() and time.perf_counter() < end:
+            pass
+
+    async def trial(load):
+        client = server.client()
+        assert (
+            "item-150" not in client.recommend("bot", allow=["item-150", "item-151"]).item_ids
+        )  # Seen long ago.
+        acts = {
+            "idle": lambda: False,
+            "sending events": lambda: client.batch_recommend(
+                [RecommendRequest("bot", events=events_of([1]))] * 200
+            ),
+            "forcing rebuilds": lambda: client.recommend("bot", events=[Event(item_id="item-1", time=0)]),
+            "being deleted": lambda: client.delete_user("bot") and False,
+        }
+        for name, act in acts.items():
+            acting = asyncio.to_thread(until, time.perf_counter() + seconds, act)
+            _, [began] = await asyncio.gather(acting, load.open_loop((200, seconds)))
+            print(f"others, with a bot of {events} events {name}:", load.between(began, began + seconds))
+        assert client.get_history("bot").events == []
+
+    with start() as server:
+        assert {code for *_, code in under_load(server, trial).results} == {"OK"}
