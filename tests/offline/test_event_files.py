@@ -65,6 +65,7 @@ SAME = {
     "bare quotes among tabs": text(
         "\t", (*HEADER, "title"), [(*row, '"Weird') for row in ROWS[:3]] + ROWS[3:]
     ),
+    "a stray NUL": text(header=(*HEADER, "note"), rows=[(*row, "a\0b") for row in ROWS[:1]] + ROWS[1:]),
     "no header": text(header=None),
     "movielens": text("::", None, [(user, item, "5", time) for user, item, time in ROWS]),
     "gzip": gzip.compress(text().encode()),
@@ -92,6 +93,7 @@ REFUSED = {
     "save it as UTF-8": text().encode("utf-16"),
     "save it as CSV": b"PK\x03\x04 and so on",
     "cannot read": gzip.compress(text(rows=ROWS * 50).encode())[:-20],
+    "text before its JSON records": "# dump\n" + '{"user": 1, "item": 2}\n' * 2,
     "Malformed JSON": '{"user": 1, "item": 2}\n{"user": 1, "ite\n',
     "give each event its own row": '{"user": 1, "item": [2, 3]}\n',
     "row 5 has an id or a type of more than 256 bytes": text() + f"3,{'é' * 129},1700000000\n",

@@ -60,6 +60,7 @@ def test_one_date_settles_the_order_of_day_and_month_for_all(times):
         (["2024-02-30"], "cannot be read as a time"),
         (["1e30", "inf", "infinity"], "3 such rows"),
         (["1.71716E+12"], "a spreadsheet has rounded"),
+        (["45443.58681"], "pass --time-format excel"),
         (["14:05:00"], "only times of day"),
     ],
 )
@@ -71,6 +72,7 @@ def test_an_unclear_time_is_never_guessed(times, values, message):
 def test_a_given_format_decides(times):
     assert times("05/06/24", time_format="%d/%m/%y") == [DAY + 5 * 86_400 * 10**6]
     assert times("20240531", time_format="ms") == [20240531_000]
+    assert times("45443.58681", time_format="excel") == [MOMENT]
     for wrong in ("%Q", "dd/mm/yyyy"):
         with pytest.raises(InputError, match="--time-format"):
             times("05/06/24", time_format=wrong)

@@ -43,6 +43,8 @@ class Staged:
 def stage(connection: Connection, table: Table, columns: Columns, options: ReadOptions) -> Staged:
     notes: list[str] = []
     _copy_cells(connection, table, columns)
+    if _first(connection, "1 FROM cells") is None:
+        raise InputError("the file holds no events, only a header")
     rules = _rules(connection, columns, options, notes)
     timed = _first(connection, "time FROM cells WHERE time IS NOT NULL") is not None
     times = read_times(connection, columns.roles["time"], options.time_format) if timed else None

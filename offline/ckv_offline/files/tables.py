@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,8 @@ def open_source(connection: Connection, path: Path, options: ReadOptions) -> Tab
             query = _parquet(path)
         elif start.removeprefix(b"[").lstrip().startswith((b'{"', b"{ ", b"{\r", b"{\n", b"{}")):
             query = _json(connection, path, gzipped)
+        elif re.search(rb'^\{".*":.*\}\r?\n\{"', start, re.MULTILINE):
+            raise InputError(f"{path} has text before its JSON records; remove it")
         else:
             delimited = read_delimited(path, gzipped, options)
             query = delimited.query
@@ -86,7 +89,7 @@ def _first_bytes(path: Path) -> tuple[bytes, bool]:
     for magic, kind in _UNREAD.items():
         if start.startswith(magic):
             raise InputError(f"{path} is {kind}")
-    if b"\0" in start and not start.startswith(b"PAR1"):
+    if start.count(0) > len(start) // 20 and not start.startswith(b"PAR1"):
         raise InputError(f"{path} is neither Parquet nor UTF-8 text; save it as UTF-8")
     return start.removeprefix(codecs.BOM_UTF8).lstrip(), gzipped
 

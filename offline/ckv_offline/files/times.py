@@ -23,6 +23,7 @@ _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y 
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
+_EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 
 # Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or a zone.
@@ -51,6 +52,9 @@ def _given(connection: Connection, time_format: str) -> Times:
     unit = _SHORT_UNITS.get(time_format, time_format)
     if unit in UNITS:
         return Times(_number("time", list(UNITS).index(unit)), unit)
+    if time_format == "excel":
+        seconds = f"round((TRY_CAST(replace(time, ',', '.') AS DOUBLE) - {_EXCEL_1970}) * 86400)"
+        return Times(f"TRY_CAST({seconds} * 1e6 AS BIGINT)", "spreadsheet days")
     if time_format == "iso":
         return Times(_text(_UNAMBIGUOUS), "ISO 8601")
     sql = f"epoch_us(try_strptime(time, {literal(time_format)}))"
@@ -59,21 +63,30 @@ def _given(connection: Connection, time_format: str) -> Times:
     except duckdb.Error as error:
         raise InputError(f"--time-format {time_format!r} has a % code that is not known") from error
     if "%" not in time_format:
-        raise InputError(f"--time-format must be s, ms, us, ns, iso or a pattern with %, not {time_format!r}")
+        raise InputError(
+            f"--time-format must be s, ms, us, ns, iso, excel or a pattern with %, not {time_format!r}"
+        )
     return Times(sql, time_format)
 
 
 def _found(connection: Connection, column: str) -> Times:
-    [(present, numbers, middle, rounded)] = connection.sql(
-        r"""SELECT count(time), count(TRY_CAST(time AS DOUBLE)),
+    [(present, numbers, middle, rounded, days)] = connection.sql(
+        rf"""SELECT count(time), count(TRY_CAST(time AS DOUBLE)),
             approx_quantile(TRY_CAST(time AS DOUBLE), 0.5) FILTER (isfinite(TRY_CAST(time AS DOUBLE))),
-            count(*) FILTER (contains(time, 'E+') AND regexp_matches(time, '^\d[.,]\d{1,5}E\+\d+$'))
+            count(*) FILTER (contains(time, 'E+') AND regexp_matches(time, '^\d[.,]\d{{1,5}}E\+\d+$')),
+            count(*) FILTER (TRY_CAST(replace(time, ',', '.') AS DOUBLE)
+                BETWEEN {_EXCEL_1970} AND {_EXCEL_2100})
         FROM cells"""
     ).fetchall()
     if 2 * rounded > present:
         raise InputError(
             f"{column} holds times such as 1.65088E+12, which a spreadsheet has rounded; export it with all "
             "its digits"
+        )
+    if days >= 0.99 * present:
+        raise InputError(
+            f"{column} holds numbers that may be a spreadsheet's dates; "
+            "pass --time-format excel if they are, or --time-format s"
         )
     if 2 * numbers > present and (compact := _compact(connection, middle or 0)):
         return compact
