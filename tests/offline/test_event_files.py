@@ -240,3 +240,11 @@ def test_the_summary_accounts_for_every_row(read):
         "'NA' is taken as one",
     ):
         assert part in summary.describe()
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_file_read_in_parallel_keeps_its_rows_and_their_order(tmp_path, quote):
+    ends = ("\n", "\r\n", "\n\n")
+    rows = (f"u,{quote}{i % 997}{quote},{'x' * 900}{ends[i % 3]}" for i in range(45_000))
+    (tmp_path / "e.csv").write_bytes(("user,item,note\n" + "".join(rows)).encode())
+    assert as_lists(read_histories(tmp_path / "e.csv")) == {"u": [str(i % 997) for i in range(45_000)]}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ckv_models.errors import InputError
 from ckv_offline.files.names import SESSION_NAMES, USUAL_NAMES, label_name, plain, usual
 from ckv_offline.files.options import ReadOptions as ReadOptions
-from ckv_offline.files.sql import Connection, identifier
+from ckv_offline.files.sql import Connection, identifier, trimmed
 from ckv_offline.files.tables import Table
 
 EXPORTED = ["user_id", "item_id", "timestamp", "event_type", "event_id"]
@@ -73,7 +73,7 @@ def as_text(table: Table, name: str) -> str:
     if kind == "blob":
         return f"decode({column})"
     if table.delimited and table.columns != EXPORTED:
-        return f"trim({column}, ' \t\u00a0')"
+        return trimmed(column)
     return f"{column}::VARCHAR"
 
 
@@ -158,7 +158,9 @@ def _choose_label(chosen: Columns, table: Table, options: ReadOptions) -> None:
 
 def _mostly(pattern: str, values: list[str]) -> bool:
     present = [value for value in values if value.lower() not in MISSING]
-    return sum(bool(re.fullmatch(pattern, value)) for value in present) > 0.6 * len(present)
+    return sum(bool(re.fullmatch(pattern, value)) for value in present if len(value) < 64) > 0.6 * len(
+        present
+    )
 
 
 def _find(columns: list[str], given: str, role: str) -> str:

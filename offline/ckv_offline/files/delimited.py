@@ -1,24 +1,22 @@
 """Delimited text: finding its separator and header, and the query that reads it."""
 
 import csv
-import gzip
 import io
 import re
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 from ckv_models.errors import InputError
 from ckv_offline.files.names import USUAL_NAMES, plain
 from ckv_offline.files.options import ReadOptions
+from ckv_offline.files.quoting import LONGEST_ROW, Quoting, find_quoting, open_text
 from ckv_offline.files.sql import identifier, literal, one_file
 
 _SEPARATORS = ("::", "\t", ";", ",", "|")
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 20, 1000, 30
-_LONGEST_ROW = 1 << 21
 _UNIT = "\x1f"  # Stands in for `::`, as Python's reader takes one character, and for no separator.
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d\s.,:/TZ]*")
 _KNOWN = {name for names in USUAL_NAMES.values() for name in names}
@@ -33,19 +31,19 @@ class Delimited:
 
 def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited:
     """Cells are text, and an empty one is NULL."""
-    csv.field_size_limit(_LONGEST_ROW)
-    with _open(path, gzipped) as file:
-        sample = file.read(_SAMPLE_CHARACTERS) + file.readline(_LONGEST_ROW)
+    csv.field_size_limit(LONGEST_ROW)
+    with open_text(path, gzipped) as file:
+        sample = file.read(_SAMPLE_CHARACTERS) + file.readline(LONGEST_ROW)
     lines = list(islice(io.StringIO(sample, newline=None), _SAMPLE_ROWS))
     separator = _SPELLED.get(options.separator or "", options.separator) or _find_separator(lines)
     if separator != "::" and (len(separator) != 1 or separator in '"\r\n'):
         raise InputError(f"--separator must be one character, tab, space or ::, not {separator!r}")
-    quoted = _quotes_are_syntax(path, gzipped, separator)
-    rows = _split(lines, separator, quoted)
+    quoting = find_quoting(path, gzipped, separator)
+    rows = _split(lines, separator, quoting is not Quoting.NONE)
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty")
 
-    text = _Text(path, gzipped, separator, quoted)
+    text = _Text(path, gzipped, separator, quoting)
     if options.user_per_line:
         source = text.lines(skip=1 if options.header else 0)
         return Delimited(f"SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM {source}", True)
@@ -59,14 +57,14 @@ class _Text:
     path: Path
     gzipped: bool
     separator: str
-    quoted: bool
+    quoting: Quoting
 
     def lines(self, skip: int) -> str:
         """Each line as a list named `cells`, however many it has."""
         cell = literal(rf"[^{re.escape(self.separator)}]+" if self.separator.strip() else r"\S+")
-        scan = replace(self, separator=_UNIT, quoted=False)._scan(1, skip)
+        scan = replace(self, separator=_UNIT, quoting=Quoting.NONE)._scan(1, skip)
         cells = f"regexp_extract_all(c0, {cell})"
-        if self.quoted:
+        if self.quoting is not Quoting.NONE:
             cells = f"""list_transform({cells}, lambda cell: trim(cell, ' "'))"""
         return f"(SELECT {cells} AS cells FROM {scan})"
 
@@ -83,17 +81,12 @@ class _Text:
 
     def _scan(self, width: int, skip: int) -> str:
         columns = {f"c{i}": "VARCHAR" for i in range(width)}
-        quote = literal('"' if self.quoted else "")
+        quote = literal('"' if self.quoting is not Quoting.NONE else "")
         return f"""read_csv({one_file(self.path)}, auto_detect = false, header = false, skip = {skip},
             delim = {literal(self.separator)}, quote = {quote}, escape = {quote}, columns = {columns},
-            null_padding = true, parallel = false, strict_mode = false, hive_partitioning = false,
-            max_line_size = {_LONGEST_ROW}, compression = '{"gzip" if self.gzipped else "none"}')"""
-
-
-def _open(path: Path, gzipped: bool) -> TextIO:
-    if gzipped:
-        return gzip.open(path, "rt", encoding="utf-8-sig", errors="replace")
-    return open(path, encoding="utf-8-sig", errors="replace")
+            null_padding = true, strict_mode = false, hive_partitioning = false,
+            parallel = {self.quoting is not Quoting.GENERAL},
+            max_line_size = {LONGEST_ROW}, compression = '{"gzip" if self.gzipped else "none"}')"""
 
 
 def _split(lines: list[str], separator: str, quoted: bool = True) -> list[list[str]]:
@@ -122,27 +115,6 @@ def _find_separator(lines: list[str]) -> str:
 
     best = max(_SEPARATORS, key=evidence)
     return best if any(evidence(best)[:2]) or not evidence(" ")[1] else " "
-
-
-def _quotes_are_syntax(path: Path, gzipped: bool, separator: str) -> bool:
-    """DuckDB lets an unclosed quote swallow the rows after it, so a file with quotes is checked first."""
-    if separator in (" ", "::"):
-        return False
-    with _open(path, gzipped) as file:
-        if not any('"' in chunk for chunk in iter(lambda: file.read(_SAMPLE_CHARACTERS), "")):
-            return False
-        file.seek(0)
-        reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), 0
-        try:
-            deque((line := reader.line_num for _ in reader), maxlen=0)
-        except csv.Error as error:
-            if separator == "\t":  # Tab-separated files often have no quoting at all.
-                return False
-            raise InputError(
-                f"line {line + 1} of {path} has a quote that does not close at the end of its cell; "
-                'inside a quoted cell, write " as ""'
-            ) from error
-    return True
 
 
 def _find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tuple[int, bool]:

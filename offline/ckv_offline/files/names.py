@@ -24,7 +24,7 @@ USUAL_NAMES = {
 
 def plain(name: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` are all `userid`."""
-    return re.sub(r":(token|float)\w*|\(.*\)|[\W_]", "", name.lower())
+    return re.sub(r":(token|float)\w*|\(.*\)|[\W_]", "", name[:200].lower())
 
 
 def usual(columns: list[str], names: tuple[str, ...]) -> list[str]:

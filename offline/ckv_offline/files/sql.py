@@ -12,6 +12,7 @@ from ckv_models.errors import InputError
 
 Connection = duckdb.DuckDBPyConnection
 
+_SPACES = " \t\u00a0"
 _MEMORY = "900MB"
 _MOST_THREADS = 4  # Each needs its own share of the memory.
 
@@ -22,6 +23,12 @@ def identifier(name: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def trimmed(text: str) -> str:
+    """`trim` is slow, so it runs only on the rare value that needs it."""
+    padded = " OR ".join(f"{end}({text}, '{space}')" for end in ("prefix", "suffix") for space in _SPACES)
+    return f"if({padded}, trim({text}, '{_SPACES}'), {text})"
 
 
 def one_file(path: Path) -> str:

@@ -101,7 +101,7 @@ def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
     if "date" in roles:
         text["time"] = f"{text['date']} || ' ' || {text['time']}"
     missing = ", ".join(map(literal, MISSING))
-    time, label, order = (f"trim({text.get(role, 'NULL::VARCHAR')})" for role in ("time", "label", "order"))
+    time, label, order = (text.get(role, "NULL::VARCHAR") for role in ("time", "label", "order"))
     ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
     groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
     own = "label" in roles

@@ -23,7 +23,13 @@ _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y 
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
+_SAMPLE = "(SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(rowid) LIMIT 20000)"
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
+# The commonest spelling, read without the slow time zone library.
+_IN_UTC = """if(time LIKE '____-__-__%' AND (suffix(time, 'Z') OR suffix(time, '+00') OR strlen(time) = 10
+    OR time LIKE '_____________:__:__' OR (strlen(time) = 23 AND time LIKE '%:__.___')),
+    epoch_us(TRY_CAST(time AS TIMESTAMP)), NULL)"""
+_ISO = r"if(regexp_matches(time, '^\d{4}[-/]'), epoch_us(TRY_CAST(time AS TIMESTAMPTZ)), NULL)"
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 
 # Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or a zone.
@@ -56,7 +62,7 @@ def _given(connection: Connection, time_format: str) -> Times:
         seconds = f"round((TRY_CAST(replace(time, ',', '.') AS DOUBLE) - {_EXCEL_1970}) * 86400)"
         return Times(f"TRY_CAST({seconds} * 1e6 AS BIGINT)", "spreadsheet days")
     if time_format == "iso":
-        return Times(_text(_UNAMBIGUOUS), "ISO 8601")
+        return Times(f"coalesce({_IN_UTC}, {_text(_UNAMBIGUOUS)})", "ISO 8601")
     sql = f"epoch_us(try_strptime(time, {literal(time_format)}))"
     try:
         connection.sql(f"SELECT {sql} FROM cells LIMIT 0").fetchall()
@@ -71,12 +77,10 @@ def _given(connection: Connection, time_format: str) -> Times:
 
 def _found(connection: Connection, column: str) -> Times:
     [(present, numbers, middle, rounded, days)] = connection.sql(
-        rf"""SELECT count(time), count(TRY_CAST(time AS DOUBLE)),
-            approx_quantile(TRY_CAST(time AS DOUBLE), 0.5) FILTER (isfinite(TRY_CAST(time AS DOUBLE))),
-            count(*) FILTER (contains(time, 'E+') AND regexp_matches(time, '^\d[.,]\d{{1,5}}E\+\d+$')),
-            count(*) FILTER (TRY_CAST(replace(time, ',', '.') AS DOUBLE)
-                BETWEEN {_EXCEL_1970} AND {_EXCEL_2100})
-        FROM cells"""
+        rf"""SELECT count(*), count(TRY_CAST(time AS DOUBLE)), median(number) FILTER (isfinite(number)),
+            count(*) FILTER (regexp_full_match(time, '\d[.,]\d{{1,5}}E\+\d+')),
+            count(*) FILTER (number BETWEEN {_EXCEL_1970} AND {_EXCEL_2100})
+        FROM (SELECT time, TRY_CAST(replace(time, ',', '.') AS DOUBLE) AS number FROM {_SAMPLE})"""
     ).fetchall()
     if 2 * rounded > present:
         raise InputError(
@@ -91,12 +95,19 @@ def _found(connection: Connection, column: str) -> Times:
     if 2 * numbers > present and (compact := _compact(connection, middle or 0)):
         return compact
     unit = next((name for name, limit in UNITS.items() if abs(middle or 0) < limit), "numbers")
-    if numbers == present:
-        return Times(_number("time"), unit)
+    quick = (
+        Times(_number("time"), unit)
+        if 2 * numbers > present
+        else Times(f"coalesce({_IN_UTC}, {_ISO})", "dates")
+    )
+    if not connection.sql(
+        f"FROM cells WHERE if(time IS NULL, false, {quick.sql} IS NULL) LIMIT 1"
+    ).fetchall():
+        return quick
     dates, kind = _date_formats(connection, column)
     grouped = f"regexp_full_match(time, '{_GROUPED}')"
     digits = rf"if({grouped}, regexp_replace(time, '\D', '', 'g'), replace(time, ',', '.'))"
-    sql = f"coalesce({_number('time')}, {_text(dates)}, {_number(digits)})"
+    sql = f"coalesce({_IN_UTC}, {_number('time')}, {_text(dates)}, {_number(digits)})"
     return Times(sql, unit if 2 * numbers > present else kind)
 
 
@@ -106,7 +117,7 @@ def _compact(connection: Connection, middle: float) -> Times | None:
     if not pattern or not "1900" <= str(int(middle))[:4] < "2100":
         return None
     sql = f"if(strlen(time) = {len(str(int(middle)))}, epoch_us(try_strptime(time, '{pattern}')), NULL)"
-    [(dates, present)] = connection.sql(f"SELECT count({sql}), count(time) FROM cells").fetchall()
+    [(dates, present)] = connection.sql(f"SELECT count({sql}), count(time) FROM {_SAMPLE}").fetchall()
     return Times(sql, pattern) if dates >= 0.9 * present else None
 
 
@@ -117,7 +128,7 @@ def _date_formats(connection: Connection, column: str) -> tuple[tuple[str, ...],
             min(time) FILTER (a::INT > 12 AND b::INT <= 12), min(time) FILTER (b::INT > 12 AND a::INT <= 12),
             min(time) FILTER (a::INT <> b::INT)
         FROM (SELECT time, unnest(regexp_extract(time, '{_DAY_AND_MONTH}', ['a', 'b', 'y']))
-            FROM cells WHERE regexp_matches(time, '{_DAY_AND_MONTH}'))"""
+            FROM cells WHERE if(time LIKE '____-__-__%', false, regexp_matches(time, '{_DAY_AND_MONTH}')))"""
     ).fetchall()
     if example is None:
         return _UNAMBIGUOUS, "dates"
@@ -162,6 +173,4 @@ def _text(dates: tuple[str, ...]) -> str:
     sign, hours, minutes = (f"regexp_extract(time, '{_OFFSET}', {group})" for group in (2, 3, 4))
     offset = f"if({sign} = '-', -60, 60) * (('0' || {hours})::BIGINT * 60 + ('0' || {minutes})::BIGINT)"
     spelled = f"epoch_us(try_strptime({_WORDS}, {formats})) - {offset} * 1000000"
-    return rf"""coalesce(
-        if(regexp_matches(time, '^\d{{4}}[-/]'), epoch_us(TRY_CAST(time AS TIMESTAMPTZ)), NULL),
-        if(regexp_matches(time, '\d{{4}}'), {spelled}, NULL))"""
+    return rf"coalesce({_ISO}, if(regexp_matches(time, '\d{{4}}'), {spelled}, NULL))"
