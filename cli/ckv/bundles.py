@@ -9,7 +9,7 @@ import click
 
 from ckv import options
 from ckv.options import PATH, report
-from ckv_offline.files.columns import ReadOptions
+from ckv_offline.files.options import ReadOptions
 
 if TYPE_CHECKING:
     from ckv_models.bundle import Bundle

@@ -11,7 +11,7 @@ import click
 from ckv import options
 from ckv.options import PATH, report
 from ckv_models.errors import InputError
-from ckv_offline.files.columns import ReadOptions
+from ckv_offline.files.options import ReadOptions
 
 log = logging.getLogger(__name__)
 

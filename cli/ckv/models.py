@@ -11,7 +11,7 @@ from ckv.bundles import describe_bundle, fitting_options, read_log
 from ckv.evaluating import evaluate, top_k
 from ckv.ingest import ingest
 from ckv.options import PATH
-from ckv_offline.files.columns import ReadOptions
+from ckv_offline.files.options import ReadOptions
 
 log = logging.getLogger(__name__)
 

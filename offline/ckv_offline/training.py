@@ -15,7 +15,7 @@ from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_models.sequence import SequenceModel
 from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.fitting import Fitting
-from ckv_offline.histories import Cases, Histories, Split
+from ckv_offline.histories import Cases, Histories
 from ckv_offline.moments import parse_moment, show_moment
 from ckv_offline.objectives import SoftmaxLoss
 from ckv_offline.settings import Settings
@@ -26,10 +26,6 @@ log = logging.getLogger(__name__)
 
 # A checkpoint outlives a change to these, so that a stopped run can be given more or fewer epochs.
 _STOPPING = ("epochs", "distill_epochs", "patience")
-
-
-def split_for_training(histories: Histories, holdout_users: int) -> Split:
-    return Holdout(users=holdout_users).apply(histories)
 
 
 def job_identity(histories: Histories, settings: Settings) -> dict[str, Any]:
