@@ -13,7 +13,7 @@ from ckv_models.errors import InputError
 Connection = duckdb.DuckDBPyConnection
 
 _SPACES = " \t\u00a0"
-_MEMORY = "1400MB"
+_MEMORY = "900MB"
 _MOST_THREADS = 4  # Each needs its own share of the memory.
 
 
