@@ -14,8 +14,9 @@ from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.gate import clearly_below
-from ckv_offline.studies.options import NAMES
-from study_models import blank
+from ckv_offline.studies.options import NAMES, StudyOptions
+from ckv_offline.studies.run import study
+from study_models import blank, random_log
 
 ODD_IDS = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{$", "{{ 7 * 7 }}", "007", "=1+1", "é&amp;"]
 
@@ -206,3 +207,12 @@ def test_bad_study_inputs_are_refused(inputs, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             ckv("study", bundle, "--out", tmp_path / "out", *arguments)
+
+
+def test_the_smallest_model_and_log_get_a_report(tmp_path):
+    bundle = blank(3, layers=1, width=2, heads=1, window=1)
+    options = StudyOptions(tuple(name for name in NAMES if name != "self-test"), budgets=(2,), max_pool=16)
+    results = study(bundle, random_log(bundle, users=20, length=4), options, tmp_path)
+    assert results["plan"]["kv_bytes_per_event"] == 2
+    assert results["studies"]["information"]["proposal"] == "inconclusive"
+    assert results["failed_gates"] == []

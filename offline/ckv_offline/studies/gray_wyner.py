@@ -9,13 +9,13 @@ from ckv_offline.pool_start import assign, fit_stage
 from ckv_offline.studies.estimators.intervals import event_mean
 from ckv_offline.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.studies.lab.lab import Lab
-from ckv_offline.studies.lab.ladder import TINY
 from ckv_offline.studies.lab.trace import Slot
 
 QUESTION = "Should K and V share an index?"
 
 _SPLITS = ((0, 8), (4, 6), (8, 4), (10, 3))  # Bits in common, and for each of K and V: always 16 in all.
 _ROWS = 24_576
+_NEAR_EXACT = 0.01  # Less error than this is no gain.
 _PRIORS = (1.0, 4.0, 16.0, 64.0, 256.0, 4096.0, 1e9)
 
 
@@ -45,8 +45,11 @@ def run(lab: Lab) -> Finding:
             "saved_bits": saved,
             "shuffled_bits": float(saved_bits(shuffled, values, held_keys, held_values).mean()),
         }
-    gains = {name: 1 - (min(e.values()) + TINY) / (e["0+8+8"] + TINY) for name, e in errors.items()}
-    wins = [name for name, gain in gains.items() if gain > 0.05 and errors[name]["0+8+8"] > 1e-3]
+    gains = {
+        name: 1 - max(min(e.values()), _NEAR_EXACT) / max(e["0+8+8"], _NEAR_EXACT)
+        for name, e in errors.items()
+    }
+    wins = [name for name, gain in gains.items() if gain > 0.05]
     return Finding(
         (
             f"Knowing K's 8-bit index saves {spread((f['saved_bits'] for f in figures.values()), '.1f')} "

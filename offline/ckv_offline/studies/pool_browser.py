@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ckv_offline.studies.finding import Bars, Finding, spread
+from ckv_offline.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.studies.lab.lab import Lab
 
 QUESTION = "What does each pool entry stand for?"
@@ -44,6 +44,7 @@ def run(lab: Lab) -> Finding:
         listings[title] = [["Entry", "Events", "Most telling items"], *rows]
     if not figures:
         return Finding.inconclusive("This model has no pool.", "There is nothing to list.")
+    itemised = [name for name, f in figures.items() if f["covered"] > max(0.1, 2 * f["shuffled"])]
     return Finding(
         (
             f"An entry's {_ITEMS} most telling items cover {spread(f['covered'] for f in figures.values())} "
@@ -54,6 +55,7 @@ def run(lab: Lab) -> Finding:
         {name: {"covered": found["covered"]} for name, found in figures.items()},
         {name: {"shuffled": found["shuffled"]} for name, found in figures.items()},
         Bars.of("share of events", figures, {"covered": "telling items", "shuffled": "entries shuffled"}),
+        proposal=f"Read the entries of {listed(itemised)} as groups of items." if itemised else None,
         listings=listings,
     )
 

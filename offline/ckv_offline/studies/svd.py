@@ -50,8 +50,8 @@ def run(lab: Lab) -> Finding:
             f"{across('chance_overlap', '.2f', control)}, and the item alone explains "
             f"{across('item_share')}.",
             f"Who the user is explains {across('user_share_leading')} of the leading directions and "
-            f"{across('user_share_residual')} of the rest, so the residual is the more personal part "
-            f"{'in ' + listed(own) if own else 'nowhere'}.",
+            f"{across('user_share_residual')} of the rest, so the residual is "
+            f"{'the more personal part in ' + listed(own) if own else 'not the more personal part'}.",
         ),
         figures,
         control,
