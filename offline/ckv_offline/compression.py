@@ -51,7 +51,10 @@ def compress(
         include_seen=full.rules.include_seen,
     )
     job = {"teacher": full.version, **job_identity(histories, settings)}
-    fitting.run(settings.distill_epochs, checkpoints.phase("distil", job) if checkpoints else None)
+    # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
+    fitting.run(
+        settings.distill_epochs, checkpoints.phase("distil", job) if checkpoints else None, anneal=True
+    )
     log.info(
         "compress: validation NDCG@10 is %.4f, and %.4f with the full cache",
         *(fitting.progress.validation["ndcg@10"], full_validation["ndcg@10"]),

@@ -67,7 +67,8 @@ class Fitting:
         self._optimizer = _optimizer(model, learning_rate, settings.weight_decay)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
 
-    def run(self, epochs: int, checkpoint: Checkpoint | None = None) -> None:
+    def run(self, epochs: int, checkpoint: Checkpoint | None = None, *, anneal: bool = False) -> None:
+        """`anneal` lowers the learning rate to zero over the second half of the epochs."""
         if checkpoint and (saved := checkpoint.load()):
             self._restore(saved[0])
             self.progress = Progress(**saved[1])
@@ -78,7 +79,7 @@ class Fitting:
         while progress.epochs < epochs and progress.epochs - progress.best_epoch < self._settings.patience:
             began = time.monotonic()
             progress.epochs += 1
-            loss = self._train_epoch()
+            loss = self._train_epoch(epochs if anneal else math.inf)
             ndcg = self._validate()["ndcg@10"]
             if checkpoint:
                 checkpoint.save(self._state(), asdict(progress))
@@ -89,7 +90,7 @@ class Fitting:
         early = "stopped early, " if progress.epochs < epochs else ""
         log.info("%s: %skeeping epoch %d", self._name, early, progress.best_epoch)
 
-    def _train_epoch(self) -> float:
+    def _train_epoch(self, last_epoch: float) -> float:
         settings, model, train = self._settings, self._model.train(), self._split.train
         rng = np.random.default_rng([settings.seed, self.progress.epochs])
         torch.manual_seed(int(rng.integers(2**63)))
@@ -97,20 +98,22 @@ class Fitting:
         device = model.item_vectors.device
         epoch = Epoch(train, model.config.window, min(settings.batch_events, tokens), rng, device)
         total = torch.zeros((), device=device)
-        for batch in tqdm(epoch, f"{self._name}: epoch {self.progress.epochs}", leave=False, disable=None):
+        batches = tqdm(epoch, f"{self._name}: epoch {self.progress.epochs}", leave=False, disable=None)
+        for number, batch in enumerate(batches):
             loss = self._objective(model, batch)
             loss.backward()
-            self._step()
+            done = (self.progress.epochs - 1 + number / len(epoch)) / last_epoch
+            self._step(min(1.0, 2 * (1 - done)))
             total += loss.detach()
         if not math.isfinite(total):
             raise InputError("training diverged; lower learning_rate in the config file")
         return total.item() / len(epoch)
 
     @torch.no_grad()
-    def _step(self) -> None:
+    def _step(self, share: float) -> None:
         self.progress.steps += 1
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * min(1.0, self.progress.steps / _WARMUP_STEPS)
+            group["lr"] = rate * share * min(1.0, self.progress.steps / _WARMUP_STEPS)
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
