@@ -18,11 +18,13 @@ MIXED = (
     LayerCode(CodeSpec(0, 256, 4), CodeSpec(3, 16, 0)),
     LayerCode(CodeSpec(1, 256, 0), CodeSpec(1, 256, 1)),
 )
+WIDE = (LayerCode(CodeSpec(1, 700, 0), CodeSpec(1, 300, 0)),) * 2 + MIXED[2:]
+NAMED = {"full": None, "mixed": MIXED, "wide": WIDE}
 
 
 def bundle_of(kind, code, window=6, width=24):
     config = ModelConfig(ITEMS, kind, width, 3, 2, window, time_buckets=30 if kind == "hstu" else 1)
-    codes = {"full": None, "mixed": MIXED}[code] if code in ("full", "mixed") else choose_codes(config, code)
+    codes = NAMED[code] if code in NAMED else choose_codes(config, code)
     return random_bundle(replace(config, codes=codes))
 
 

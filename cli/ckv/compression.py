@@ -19,7 +19,7 @@ _GATE_FAILED = 3
 @click.argument("bundle", type=PATH)
 @click.argument("events", type=PATH)
 @click.option(
-    "--epochs", "--distill-epochs", "distill_epochs", type=int, help="The most epochs.  [default: 4]"
+    "--epochs", "--distill-epochs", "distill_epochs", type=int, help="The most epochs.  [default: 2]"
 )
 @click.option("--plan", type=PATH, help="A plan.json from ckv study: a code for each layer.")
 @click.option(

@@ -47,6 +47,10 @@ class CodeSpec:
         """A `Reader`'s overlaps grow with the square of the pools."""
         return self.entries * (self.entries - self.pool_size) <= 1 << 24
 
+    def suits_gather(self, window: int) -> bool:
+        """A vector is one row of a pool with more rows than a query has events to read."""
+        return (self.stages, self.private, self.index_bytes) == (1, 0, 2) and self.pool_size > window
+
     def pack(self, indices: Tensor, private: Tensor) -> Tensor:
         """[n, stages] indices and [n, private] whole numbers, as [n, nbytes] uint8."""
         if self.index_bytes == 2:

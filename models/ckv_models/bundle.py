@@ -84,7 +84,9 @@ class Bundle:
                     os.fsync(file.fileno())
             if path.exists():
                 path.rename(replaced)
+            _sync_directory(staged)
             staged.rename(path)
+            _sync_directory(path.parent)
         except OSError as error:
             raise InputError(f"cannot write the bundle {path}: {error.strerror}") from error
         finally:
@@ -126,6 +128,14 @@ def check_destination(path: Path) -> Path:
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write to {path.parent}")
     return path
+
+
+def _sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _content_hash(manifest: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ckv_kernels.layout import CodeSpec
+from ckv_kernels.layout import MAX_POOL_SIZE, CodeSpec
 from ckv_models.errors import InputError
 
 KINDS = ("sasrec", "hstu")
@@ -88,14 +88,29 @@ class ModelConfig:
 
 
 def choose_codes(config: ModelConfig, name: str, budget: float | None = None) -> tuple[LayerCode, ...]:
-    """The named code for every layer, shrunk if needed to `budget`, a share of the fp16 cache."""
+    """The named code for each layer, shrunk if needed to `budget`, a share of the fp16 cache."""
     if name not in _CODES:
         raise InputError(f"code must be one of {', '.join(_CODES)}, not {name!r}")
     for code in _CODES[name]:
         share = code.nbytes * config.layers / config.full_kv_bytes_per_event
         if budget is None or share <= budget:
-            return (code,) * config.layers
+            wide = code is _CODES["default"][0] and _suits_wide_first_layer(config)
+            return (_wide_first_layer(config) if wide else code, *(code,) * (config.layers - 1))
     raise InputError(
         f"a budget of {budget:g} is too small: at width {config.width} the smallest {name} code "
         f"takes {share:.5g} of the full cache"
     )
+
+
+def _suits_wide_first_layer(config: ModelConfig) -> bool:
+    """A wide pool is gathered from, which is cheap only for a short window."""
+    return config.layers > 1 and config.items > 256 and config.window <= 512
+
+
+def _wide_first_layer(config: ModelConfig) -> LayerCode:
+    """Most of the loss from compression is in the first layer, whose K and V depend on the item alone.
+
+    There, the same four bytes buy most as one index each, into pools with a row for every item that fits.
+    """
+    spec = CodeSpec(stages=1, pool_size=min(config.items, MAX_POOL_SIZE))
+    return LayerCode(spec, spec)

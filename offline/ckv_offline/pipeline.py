@@ -11,6 +11,7 @@ from ckv_models.errors import InputError
 from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.compression import compress
 from ckv_offline.histories import Histories
+from ckv_offline.search_plan import with_search_plan
 from ckv_offline.settings import Settings
 from ckv_offline.training import train_full
 
@@ -42,6 +43,7 @@ def train_bundle(
         bundle.save(keep_full)
     if settings.kv == "collective":
         bundle = compress(bundle, histories, settings, device, checkpoints)
+    bundle = with_search_plan(bundle, histories)
     bundle.save(out)
     checkpoints.remove()
     return bundle
@@ -52,7 +54,7 @@ def compress_bundle(
 ) -> Bundle:
     keep_freed_memory()
     checkpoints = Checkpoints(out)
-    bundle = compress(full, histories, settings, device, checkpoints)
+    bundle = with_search_plan(compress(full, histories, settings, device, checkpoints), histories)
     bundle.save(out)
     checkpoints.remove()
     return bundle

@@ -52,7 +52,7 @@ class Settings:
     code: str = "default"
     budget: float | None = None
     codes: list | None = None
-    distill_epochs: int = 4
+    distill_epochs: int = 2
     distill_learning_rate: float = 1e-3
     distill_dropout: float = 0.1
     teacher_weight: float = 0.7

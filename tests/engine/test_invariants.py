@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ckv_kernels import ops
+from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
 from ckv_server.engine.arena import event_bytes
@@ -15,7 +16,7 @@ from ckv_server.engine.state import SPARE_EVENTS
 from engine_harness import ITEMS, Harness, bundle_of, in_float64, recompute
 
 SECOND = 1_000_000
-MODELS = [(kind, code) for kind in ("sasrec", "hstu") for code in ("default", "mixed", "full")]
+MODELS = [(kind, code) for kind in ("sasrec", "hstu") for code in ("default", "mixed", "wide", "full")]
 
 
 def random_traffic(rng, rounds, users=5):
@@ -169,3 +170,13 @@ def test_the_least_recently_used_user_is_evicted():
 def test_a_cache_too_small_for_one_user_is_refused():
     with pytest.raises(InputError, match=r"--cache-bytes must be at least \d+"):
         Harness(bundle_of("sasrec", "default"), cache_bytes=1000)
+
+
+@pytest.mark.parametrize(
+    ("items", "window", "rows"), [(256, 200, 256), (3706, 200, 3706), (10**6, 200, 4096), (3706, 2048, 256)]
+)
+def test_the_default_code_has_four_bytes_a_private_part_and_a_wide_first_pool_where_it_pays(
+    items, window, rows
+):
+    first, second = choose_codes(ModelConfig(items, window=window), "default")
+    assert (first.nbytes, second.nbytes, second.keys.private, first.keys.pool_size) == (4, 4, 1, rows)

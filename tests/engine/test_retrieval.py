@@ -3,8 +3,15 @@ import pytest
 import torch
 
 from ckv_loadtest.bench.search import synthetic_catalogue
+from ckv_loadtest.bench.servers import full_window_histories
+from ckv_models.bundle import Bundle
+from ckv_models.config import ModelConfig
 from ckv_models.faiss_search import SearchPlan
+from ckv_models.synthetic import random_bundle
+from ckv_offline import search_plan
 from ckv_offline.search_plan import TARGET_RECALL, calibrate, exact_top
+from ckv_server.engine.core import Engine
+from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter, ItemSearch
 
 ITEMS = 6000
@@ -82,3 +89,17 @@ def test_a_calibrated_plan_keeps_its_recall_on_other_queries(catalogue):
     found = ItemSearch(vectors, torch.ones(ITEMS), plan).search(queries[60:], [Filter(100)] * 60)
     truth = exact_top(vectors, queries[60:], 100)
     assert np.mean([len(exact & set(r.items.tolist())) for exact, r in zip(truth, found, strict=True)]) >= 95
+
+
+def test_a_large_catalogues_bundle_carries_its_plan_to_the_engine(tmp_path, monkeypatch):
+    config = ModelConfig(items=3000, width=32, window=8)
+    bundle, histories = random_bundle(config), full_window_histories(config, 40)
+    assert search_plan.with_search_plan(bundle, histories).search is None
+    monkeypatch.setattr(search_plan, "MIN_ITEMS", 3000)
+    planned = search_plan.with_search_plan(bundle, histories)
+    planned.save(tmp_path / "model")
+    loaded = Bundle.load(tmp_path / "model")
+    assert loaded.search == planned.search and loaded.search.recall >= TARGET_RECALL
+    assert loaded.version == planned.version != bundle.version
+    for search, exact in (("auto", False), ("faiss", True)):
+        assert Engine(loaded, EngineOptions(1 << 20, search=search)).search._exact == exact

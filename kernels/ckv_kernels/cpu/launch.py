@@ -69,6 +69,7 @@ def attend_vectors(query: Tensor, keys: Tensor, values: Tensor, spans: Spans, sc
         query.flatten(1).contiguous().numpy(),
         keys.numpy().view(np.int16),
         values.numpy().view(np.int16),
+        *(np.empty((0, 0), np.uint8),) * 2,
         *_query_arguments(spans, scoring),
         lanes_dividing(query.shape[2]),
     )

@@ -23,7 +23,7 @@ class Norm(NamedTuple):
 class Side(Record):
     """How a layer keeps its keys, or its values."""
 
-    vectors: NDArray[np.int16]  # The full cache's arena. The rest is for codes.
+    vectors: NDArray[np.int16]  # The full cache's arena, or a pool's rows if they are gathered.
     codes: NDArray[np.uint8]
     spec: tuple[int, int, int, int]
     reader: Linear  # With `overlaps`, what `decode.write_codes` needs.
@@ -109,7 +109,7 @@ def step(
         for part in range(1, 3):
             side = keys if part == 1 else values
             source = parts[part * tokens : (part + 1) * tokens] if len(parts) > tokens else normed
-            if len(side.vectors):
+            if not len(side.codes):
                 decode.store_half(side.vectors, slots, source, lanes)
             elif len(side.by_item):
                 decode.copy_codes(side.codes, slots, side.by_item, items)
@@ -130,7 +130,18 @@ def step(
         query, out = _rows(parts, asked, (width // len(heads)) ** -0.5), np.empty((rows, width), np.float32)
         if len(keys.vectors):
             vectors.attend_vectors(
-                out, query, keys.vectors, values.vectors, spans, lags, bias, softmax, heads, lanes
+                out,
+                query,
+                keys.vectors,
+                values.vectors,
+                keys.codes,
+                values.codes,
+                spans,
+                lags,
+                bias,
+                softmax,
+                heads,
+                lanes,
             )
         else:
             table = _multiply(query, keys.book, IDENTITY)

@@ -41,7 +41,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def full_windows(options: Options, users: int, seed: int = 0) -> Problem:
     config = options.config
-    code, softmax = choose_codes(config, "default")[0], config.kind == "sasrec"
+    code, softmax = choose_codes(config, "default")[-1], config.kind == "sasrec"
     return random_problem(
         code.keys,
         code.values,

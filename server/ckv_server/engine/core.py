@@ -189,5 +189,10 @@ class Engine:
 
 
 def _pools_are_large(config: ModelConfig) -> bool:
-    rows = sum(code.keys.entries + code.values.entries for code in config.codes or ()) / config.layers
-    return rows > max(4096, _ROWS_PER_EVENT_TO_EXPAND * config.window)
+    """Layers that the fused step gathers by itself do not count."""
+    rows = sum(
+        code.keys.entries + code.values.entries
+        for code in config.codes or ()
+        if not (code.keys.suits_gather(config.window) and code.values.suits_gather(config.window))
+    )
+    return rows / config.layers > max(4096, _ROWS_PER_EVENT_TO_EXPAND * config.window)

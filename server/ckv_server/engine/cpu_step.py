@@ -96,16 +96,24 @@ def _side(
         return step.Side(
             arena.numpy().view(np.int16), no_codes, (0, 0, 0, 0), _UNUSED, no_overlaps, no_codes, _UNUSED
         )
-    reader = pool.reader(projection)
+    reader, gathered = pool.reader(projection), _is_gathered(block)
     book = pool.codebook(block.config.heads)
     return step.Side(
-        np.empty((0, 0), np.int16),
+        pool.rows[0].half().numpy().view(np.int16) if gathered else np.empty((0, 0), np.int16),
         arena.numpy(),
         spec_tuple(pool.spec),
-        pack(reader.weights.numpy(), reader.offset.numpy()),
+        pack(reader.weights.numpy(), reader.offset.numpy()) if by_item is None else _UNUSED,
         reader.overlaps.numpy(),
         no_codes if by_item is None else by_item.numpy(),
-        pack((book.by_head if part == 1 else book.by_head_transposed).numpy()),
+        _UNUSED if gathered else pack((book.by_head if part == 1 else book.by_head_transposed).numpy()),
+    )
+
+
+def _is_gathered(block: Block) -> bool:
+    pools = [pool for pool in (block.keys, block.values) if isinstance(pool, Pool)]
+    return all(
+        pool.spec.suits_gather(block.config.window) and torch.equal(pool.rows, pool.rows.half().float())
+        for pool in pools
     )
 
 
