@@ -43,7 +43,9 @@ _SERVICES = (
 )
 _GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
-    # Calls that Python has not picked up yet. Past 1,000 by default, gRPC cancels them with no reason given.
+    # Calls that Python has not picked up yet. gRPC cancels those past a limit with no reason given, so a
+    # burst must fit. But a standing queue there would make every call late, so it is bounded in seconds.
+    ("grpc.server_max_unrequested_time_in_server", 2),
     ("grpc.server.max_pending_requests", 8192),
     ("grpc.server.max_pending_requests_hard_limit", 16_384),
     ("grpc.keepalive_time_ms", 60_000),

@@ -1,11 +1,11 @@
-"""Dynamic batching and admission. The worker takes whatever is waiting, and never waits for company."""
+"""Dynamic batching and admission. A server that is not saturated never waits for a batch to fill."""
 
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 
 from ckv_models.devices import use_threads
 from ckv_server.errors import Overloaded, Stopping
@@ -16,6 +16,10 @@ from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 
 log = logging.getLogger(__name__)
+
+_YIELD_SECONDS = 0.001
+_MOST_YIELDS = 30
+_SATURATED = 0.75  # Of a core.
 
 
 class Batcher:
@@ -128,6 +132,7 @@ class Batcher:
         settings, ready = self._settings, self._ready
         batch: list[Job] = []
         events = 0
+        self._yield_to_transport()
         with self._lock:
             while not ready and (self.waiting or not self._closing):
                 self._idle = True
@@ -137,6 +142,20 @@ class Batcher:
                 batch.append(ready.popleft())
                 events += len(batch[-1].events)
         return batch
+
+    def _yield_to_transport(self) -> None:
+        """Stands aside while requests are queueing and the transport is busy taking in more.
+
+        The two share the interpreter lock. Without this, a saturated server runs many small batches, which
+        cost more for each request, while calls pile up inside gRPC, where no limit of ours can see them.
+        """
+        for _ in range(_MOST_YIELDS):
+            if self._stalled or not 2 <= len(self._ready) < self._settings.max_batch:
+                return
+            began, used = perf_counter(), process_time()
+            sleep(_YIELD_SECONDS)
+            if process_time() - used < _SATURATED * (perf_counter() - began):
+                return
 
     def _time(self, jobs: int, seconds: float) -> None:
         """Sizes the backlog to --max-wait-ms. Small batches are no guide: a busy server runs large ones."""
