@@ -45,7 +45,7 @@ class Batcher:
         self._stalled_users: set[str] = set()
         self._in_lane = dict.fromkeys(Lane, 0)
         self._backlog_limit = settings.max_queue
-        self._seconds_per_job = 0.0
+        self._seconds_per_job = self._seconds_per_batch = 0.0
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._idle = self._closing = False
@@ -69,9 +69,7 @@ class Batcher:
                 self._ready.append(job)
             else:
                 stalls = job.user_id in self._stalled_users
-                if len(later) >= settings.max_batch_requests or (
-                    stalls and 2 * self._stalled >= settings.max_queue
-                ):
+                if self._user_is_full(later, stalls):
                     raise Overloaded(f"{len(later) + 1} requests are waiting for this user; retry later")
                 later.append(job)
                 self._stalled += stalls
@@ -80,6 +78,16 @@ class Batcher:
             job.submitted = perf_counter()
             if self._idle:
                 self._changed.notify()
+
+    def _user_is_full(self, later: deque[Job], stalls: bool) -> bool:
+        settings = self._settings
+        if len(later) >= settings.max_batch_requests:
+            return True
+        if stalls:
+            return 2 * self._stalled >= settings.max_queue
+        # A user gets one turn a batch, so in a crowd a long queue of their own moves slower than the rest.
+        crowded = self.waiting - self._stalled - len(later) >= settings.max_batch_requests // 2
+        return crowded and len(later) * self._seconds_per_batch > settings.max_wait_ms / 1000
 
     def control(self, action: Callable[[], object]) -> None:
         """Runs `action` before the next batch, on that thread, and waits for it."""
@@ -160,6 +168,7 @@ class Batcher:
     def _time(self, jobs: int, seconds: float) -> None:
         """Sizes the backlog to --max-wait-ms. Small batches are no guide: a busy server runs large ones."""
         settings = self._settings
+        self._seconds_per_batch += (seconds - self._seconds_per_batch) / 8
         if 2 * jobs >= settings.max_batch:
             self._seconds_per_job += (seconds / jobs - self._seconds_per_job) / 8
             affordable = int(settings.max_wait_ms / 1000 / self._seconds_per_job)

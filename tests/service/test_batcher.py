@@ -99,6 +99,18 @@ def test_one_user_cannot_fill_the_queue(rig):
     assert rig.answered(*jobs)
 
 
+def test_in_a_crowd_a_users_own_queue_is_kept_within_the_longest_wait(rig):
+    rig.gates["batch"].clear()
+    jobs = [rig.ask("first")]
+    eventually(lambda: rig.reached)
+    rig.batcher._time(1, 8 * 0.4)  # As if batches took 0.4 s, so that 1 s allows three turns.
+    jobs += [rig.ask(user) for user in ("a", "b", "hot", "hot", "hot", "hot")]
+    with pytest.raises(Overloaded, match="for this user"):
+        rig.ask("hot")
+    rig.release()
+    assert rig.answered(*jobs)
+
+
 def test_rebuilds_hold_up_neither_warm_users_nor_saved_codes(rig):
     assert rig.answered(rig.ask("warm", 50), rig.ask("saved", 50))
     rig.batcher.control(lambda: rig.model.engine.cache.drop("saved"))
