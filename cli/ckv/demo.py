@@ -48,7 +48,7 @@ def run_demo() -> dict[str, Any]:
         quality["full"] = evaluate(Bundle.load(full), histories, device)["model"]
 
         log.info("Starting the server; the first start compiles its kernels")
-        with LocalServer(model, store) as server, Client(server.target) as client:
+        with LocalServer(model, store, "--log-level", "warning") as server, Client(server.target) as client:
             user = histories.user_ids.index(_USER)
             history = histories.items[histories.starts[user] : histories.ends[user]]
             session = [Event(item_id=item) for item in _NEW_ITEMS]

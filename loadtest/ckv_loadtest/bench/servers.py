@@ -43,7 +43,7 @@ def start_server(config: ModelConfig, directory: Path, *flags: str) -> LocalServ
     """On the first core."""
     random_bundle(config).save(directory / "model")
     with on_core(0):
-        return LocalServer(directory / "model", directory / "store", *flags)
+        return LocalServer(directory / "model", directory / "store", "--log-level", "warning", *flags)
 
 
 async def saturate(transport: Transport, traffic: Traffic, callers: int, seconds: float) -> Tally:
