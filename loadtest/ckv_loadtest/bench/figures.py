@@ -53,7 +53,7 @@ def _figure(value: float) -> str:
 def _ratios(results: Results) -> str:
     rows = []
     for row in _RATIOS:
-        if (ratio := results[row.file].get(row.key)) is not None:
+        if (ratio := results.get(row.file, {}).get(row.key)) is not None:
             goal = (
                 "" if row.goal is None else f"{row.goal:g}×, {'met' if ratio >= row.goal else '**missed**'}"
             )
@@ -75,28 +75,28 @@ def _times(results: Results) -> str:
     return _table(["Median µs for each request", *names.values()], rows)
 
 
-def _servers(results: Results) -> str:
-    serve, capacity = results["serve"], results["capacity"]
+def _serve(results: Results) -> str:
+    serve = results["serve"]
     calls = [
         [kind.capitalize(), *(_figure(serve[f"{who}{kind}_calls_per_cpu_second"]) for who in ("", "empty_"))]
         for kind in ("unary", "streamed")
     ]
+    return _table(["Calls for each CPU-second", "Ours", "Empty handler"], calls)
+
+
+def _capacity(results: Results) -> str:
+    capacity = results["capacity"]
     keys = "resident_users", "hit_ratio", "rate", "p99_ms", "errors"
     caches = [
         [cache.capitalize(), *(_figure(capacity[f"{cache}_{k}"]) for k in keys)]
         for cache in ("collective", "full")
     ]
     title = f"{capacity['users']} users, {capacity['cache_bytes'] / 1e6:.0f} MB"
-    return "\n\n".join(
-        (
-            _table(["Calls for each CPU-second", "Ours", "Empty handler"], calls),
-            _table([title, "Resident users", "Hit ratio", "Requests a second", "p99 ms", "Errors"], caches),
-        )
-    )
+    return _table([title, "Resident users", "Hit ratio", "Requests a second", "p99 ms", "Errors"], caches)
 
 
-def _sizes(results: Results) -> str:
-    memory, search = results["memory"], results["search"]
+def _memory(results: Results) -> str:
+    memory = results["memory"]
     users, full = memory["users"], memory["full_kv_bytes_per_user"]
     sizes = {
         "fp16 K and V": full,
@@ -105,12 +105,14 @@ def _sizes(results: Results) -> str:
         "As `ckv_cache_bytes` counts it": memory["accounted_bytes_per_user"],
     }
     rows = [[name, f"{size:,.0f}", f"{size / full:.2%}"] for name, size in sizes.items()]
-    plan = search["plan"]
+    return _table([f"{users:,} resident users", "Bytes for each", "Share"], rows)
+
+
+def _search(results: Results) -> str:
+    search, plan = results["search"], results["search"]["plan"]
     return (
-        _table([f"{users:,} resident users", "Bytes for each", "Share"], rows)
-        + f"\n\nOn the million items, calibration chose {plan['probes']} of {plan['lists']:,} lists.\n"
-        f"Recall on other queries was {search['recall']:.3f}, and {search['wrong_replies']} replies "
-        "were short or broke a filter."
+        f"On a million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other "
+        f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or broke a filter."
     )
 
 
@@ -132,7 +134,7 @@ def _scaling(results: Results) -> str:
 def _plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(_RATIOS) if row.key in results[row.file] and row.file != "serve"]
+    rows = [row for row in reversed(_RATIOS) if row.key in results.get(row.file, {}) and row.file != "serve"]
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
     ratios = [results[row.file][row.key] for row in rows]
@@ -151,12 +153,16 @@ def _plot(results: Results, path: Path) -> None:
 
 def redraw(docs: Path) -> None:
     results = {path.stem: json.loads(path.read_text()) for path in (docs / "benchmarks").glob("*.json")}
-    parts = {"ratios": _ratios, "times": _times, "servers": _servers, "sizes": _sizes, "scaling": _scaling}
+    parts = {"ratios": _ratios, "step": _times, "serve": _serve, "capacity": _capacity}
+    parts |= {"memory": _memory, "search": _search, "scaling": _scaling}
+
+    def fill(match: re.Match[str]) -> str:
+        measured = match[2] == "ratios" or match[2] in results
+        return f"{match[1]}{parts[match[2]](results) if measured else 'Not measured yet.'}\n{match[3]}"
+
     page = docs / "performance.md"
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(
-        marked.sub(lambda m: f"{m[1]}{parts[m[2]](results)}\n{m[3]}", page.read_text("utf-8")), "utf-8"
-    )
+    page.write_text(marked.sub(fill, page.read_text("utf-8")), "utf-8")
     _plot(results, docs / "performance.png")
 
 
