@@ -2,19 +2,28 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckv_kernels.layout import PRIVATE_LIMIT, Codebook, CodeSpec, Reader
 
+_CPU_SCORES = 1 << 20
+
 Router = Callable[[int, Tensor], Tensor]
 """Given a stage and [n, width] vectors, the index of each one's nearest pool row."""
 
 
 def nearest(vectors: Tensor, rows: Tensor) -> Tensor:
-    """argmax of x·c − ‖c‖²/2, as one matrix product."""
-    return torch.addmm(rows.square().sum(1), vectors, rows.T, beta=-0.5).max(1).indices
+    """argmax of x·c − ‖c‖²/2, by matrix products whose results fit a CPU's cache."""
+    offsets = -0.5 * rows.square().sum(1)
+    if not vectors.is_cpu:
+        return torch.addmm(offsets, vectors, rows.T).argmax(1)
+    parts = vectors.split(_CPU_SCORES // len(rows))
+    # NumPy's argmax uses vector instructions, and torch's does not.
+    best = [torch.addmm(offsets, part, rows.T).detach().numpy().argmax(1) for part in parts]
+    return torch.from_numpy(np.concatenate(best))
 
 
 class Pool(nn.Module):

@@ -112,7 +112,7 @@ def _search(results: Results) -> str:
     search, plan = results["search"], results["search"]["plan"]
     return (
         f"On a million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other "
-        f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or broke a filter."
+        f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or unfiltered."
     )
 
 
