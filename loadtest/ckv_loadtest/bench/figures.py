@@ -139,8 +139,9 @@ def _plot(results: Results, path: Path) -> None:
     axes = figure.subplots()
     ratios = [results[row.file][row.key] for row in rows]
     labels = [f"{row.what}: against {row.baseline}" for row in rows]
-    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#9cc3e6")
-    axes.bar_label(bars, [f"{_figure(ratio)}×" for ratio in ratios], padding=14, fontsize=9)
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#9cc3e6")
+    for position, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
+        axes.text(1.1 * max(1, ratio, row.goal or 1), position, f"{_figure(ratio)}×", va="center")
     goals = [(row.goal, position) for position, row in enumerate(rows) if row.goal]
     axes.plot(*zip(*goals, strict=True), "|", markersize=13, color="#b00020", label="goal")
     axes.axvline(1, color="black", linewidth=0.8)
