@@ -13,12 +13,12 @@ from ckv_offline.ranking import user_vectors
 
 log = logging.getLogger(__name__)
 
-MIN_ITEMS = 100_000  # Below this, exact search takes about a millisecond.
+MIN_ITEMS = 100_000  # Smaller catalogues are always searched exactly.
 TARGET_RECALL = 0.97  # Leaves room for other users, and for filters, above the 0.95 that we aim for.
 
 _K, _USERS = 100, 512
 _REFINES = (2, 4, 8, 16)
-_RESCORE_COST = 60  # Items that a probe scans in the time that one candidate takes, as measured.
+_RESCORE_COST = 60  # An estimate: items that a probe scans in the time that one candidate takes.
 
 
 def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
@@ -44,10 +44,10 @@ def exact_top(vectors: Tensor, queries: Tensor, k: int) -> list[set[int]]:
     return [set(row) for part in queries.split(64) for row in (part @ vectors.T).topk(k).indices.tolist()]
 
 
-def calibrate(vectors: Tensor, queries: Tensor, index: ApproximateIndex | None = None) -> SearchPlan | None:
+def calibrate(vectors: Tensor, queries: Tensor) -> SearchPlan | None:
     """The cheapest plan that reaches the target."""
     items, lists = len(vectors), lists_for(len(vectors))
-    index, truth = index or ApproximateIndex(vectors, lists), exact_top(vectors, queries, _K)
+    index, truth = ApproximateIndex(vectors, lists), exact_top(vectors, queries, _K)
 
     def cost(plan: SearchPlan) -> float:
         return plan.probes * items / lists + plan.refine * _K * _RESCORE_COST
