@@ -1,0 +1,59 @@
+"""The command that reproduces the quality figures."""
+
+from pathlib import Path
+
+import click
+
+from ckv import options
+from ckv.options import PATH, report
+
+
+@click.command()
+@click.argument("data", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The work folder, which also gets the results.")
+@click.option("--only", multiple=True, metavar="PATTERN", help="Cells to measure, such as '*/ml-100k/*'.")
+@click.option("--list", "list_only", is_flag=True, help="Name the cells, and measure nothing.")
+@click.option("--docs", type=PATH, help="Also fill in quality.md in this folder of the source tree.")
+@options.device
+@options.threads
+@options.as_json
+def quality(
+    data: Path,
+    out: Path,
+    only: tuple[str, ...],
+    list_only: bool,
+    docs: Path | None,
+    device: str,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Compare collective and full caches on public data sets. Run it again to resume.
+
+    DATA has a folder for each set: ml-100k, ml-1m, amazon-beauty, kuairand-pure-2w.
+    """
+    from ckv_models.devices import keep_freed_memory, prepare
+    from ckv_models.errors import InputError
+    from ckv_offline.quality import page, run
+    from ckv_offline.quality.suites import SUITES
+    from ckv_offline.quality.workshop import Workshop
+
+    cells = run.choose_cells(SUITES, only)
+    if list_only:
+        names = [cell.name for cell in cells]
+        return report({"cells": names}, "\n".join(names), as_json)
+    if docs:
+        page.check_docs(docs)
+    workshop = Workshop(data, out, prepare(device, threads))
+    keep_freed_memory()
+    try:
+        run.measure(cells, workshop)
+        results = run.gather(SUITES, workshop)
+        text = page.write_report(SUITES, results, out)
+        if docs:
+            page.redraw(SUITES, results, docs)
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
+    report(results, text, as_json)
+
+
+COMMANDS = (quality,)

@@ -1,0 +1,1 @@
+"""The quality benchmark: public data sets in, tables and a plot out."""

@@ -1,0 +1,5 @@
+"""Every task that the benchmark covers."""
+
+from ckv_offline.quality.cells import Suite
+
+SUITES: tuple[Suite, ...] = ()

@@ -1,0 +1,80 @@
+"""The benchmark's work folder, which keeps bundles and scores so that a stopped run loses little."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Workshop:
+    def __init__(self, data: Path, out: Path, device: torch.device) -> None:
+        self.data, self.out, self.device = data, out, device
+        self._held: dict[str, Any] = {}
+
+    def file(self, data_set: str, *names: str) -> Path:
+        """The first of the publisher's `names` that the data set's folder holds."""
+        for name in names:
+            if (path := self.data / data_set / name).is_file():
+                return path
+        raise InputError(f"{self.data / data_set} holds no {' or '.join(names)}")
+
+    def once(self, name: str, make: Callable[[], T]) -> T:
+        """Keeps something, such as a log that has been read, in memory for the later cells."""
+        if name not in self._held:
+            self._held[name] = make()
+        held: T = self._held[name]
+        return held
+
+    def bundle(self, name: str, fits: Callable[[Bundle], bool], make: Callable[[Path], object]) -> Bundle:
+        """The bundle in `bundles/NAME` if it `fits`, whoever made it. Else `make` saves one there."""
+        path = self.out / "bundles" / name
+        if path.exists() and fits(found := Bundle.load(path)):
+            return found
+        log.info(f"quality: making {path}{', whose events or settings differ' if path.exists() else ''}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(path)
+        made = Bundle.load(path)
+        write_whole(self.out / "made" / made.version, name.encode())
+        return made
+
+    def adopted(self, bundle: Bundle) -> bool:
+        """Whether something other than the benchmark made it."""
+        return not (self.out / "made" / bundle.version).exists()
+
+    def array(self, key: str, compute: Callable[[], NDArray]) -> NDArray:
+        """Keeps an array on disk. `key` names all that it depends on, such as a bundle's version."""
+        path = self.out / "scores" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged = path.with_suffix(f".{os.getpid()}.npy")
+            np.save(staged, compute())
+            staged.replace(path)
+        return np.load(path)
+
+
+def same_settings(recorded: dict[str, Any], settings: Any, ignored: Iterable[str] = ()) -> bool:
+    """Compares a bundle's record with a dataclass. A setting that the record lacks counts as its default."""
+    recorded, wanted = asdict(type(settings)()) | recorded, asdict(settings)
+    return all(recorded[name] == wanted[name] for name in wanted.keys() - set(ignored))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Several runs may share a work folder, so none must see half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    staged.write_bytes(content)
+    staged.replace(path)
