@@ -1,0 +1,53 @@
+"""The config file's `[methods]` table."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ckv_models.errors import InputError
+
+_CHOICES = {"bottleneck_prior": ("plain", "index"), "user_choice": ("random", "spice")}
+_BELOW_ONE = ("private_dropout", "category_dropout", "private_clip")
+
+
+@dataclass(frozen=True)
+class Methods:
+    """docs/methods.md explains each one. A weight or a rate of zero is off."""
+
+    structure: float = 0.0
+    high_band: float = 0.0
+    bottleneck: float = 0.0
+    bottleneck_prior: str = "plain"
+    popularity: float = 0.0
+    user_share: float = 1.0
+    user_choice: str = "random"
+    private_dropout: float = 0.0
+    category_dropout: float = 0.0
+    private_clip: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if wanted := _unmet(field.name, value):
+                raise InputError(f"methods.{field.name} must be {wanted}, not {value!r}")
+
+    @classmethod
+    def from_table(cls, table: Any) -> "Methods":
+        if not isinstance(table, dict):
+            raise InputError(f"methods must be a table, headed [methods], not {table!r}")
+        if unknown := table.keys() - {field.name for field in fields(cls)}:
+            raise InputError(
+                f"the [methods] table has an unknown setting: {min(unknown)}; other settings go above it"
+            )
+        return cls(**table)
+
+
+def _unmet(name: str, value: Any) -> str | None:
+    """What the value should have been, if it is not."""
+    if name in _CHOICES:
+        return None if value in _CHOICES[name] else " or ".join(_CHOICES[name])
+    if type(value) not in (int, float) or not math.isfinite(value) or value < 0:
+        return "a number, zero or more"
+    if name == "user_share" and not 0 < value <= 1:
+        return "above zero and at most 1"
+    return "below 1" if name in _BELOW_ONE and value >= 1 else None
