@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from ckv_models.errors import InputError
@@ -45,7 +45,8 @@ class Fitting:
     """Trains `model`, and validates a running average of its weights, which is steadier and better.
 
     The starting weights compete for best too. Each epoch has its own seed, so that a resumed run
-    ends with the same weights as one that was never stopped.
+    ends with the same weights as one that was never stopped. An objective that is a module has its own
+    parameters trained and checkpointed too. `keep_last` is for objectives that give up accuracy on purpose.
     """
 
     def __init__(
@@ -58,13 +59,16 @@ class Fitting:
         *,
         learning_rate: float,
         include_seen: bool,
+        keep_last: bool = False,
     ) -> None:
         self._name, self._model, self._objective = name, model.requires_grad_(), objective
         self._split, self._settings, self._include_seen = split, settings, include_seen
         self._average = copy.deepcopy(model).eval().requires_grad_(False)
         self.best = copy.deepcopy(self._average)
         self.progress = Progress()
-        self._optimizer = _optimizer(model, learning_rate, settings.weight_decay)
+        self._keep_last = keep_last
+        self._own = objective if isinstance(objective, nn.Module) else nn.Module()
+        self._optimizer = _optimizer(nn.ModuleList([model, self._own]), learning_rate, settings.weight_decay)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def run(self, epochs: int, checkpoint: Checkpoint | None = None, *, anneal: bool = False) -> None:
@@ -128,14 +132,14 @@ class Fitting:
         figures = metrics(ranks)
         # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
         score = (1 / torch.log2(ranks + 2)).mean().item()
-        if score > self.progress.best_score:
+        if score > self.progress.best_score or self._keep_last:
             self.progress.best_epoch, self.progress.best_score = self.progress.epochs, score
             self.progress.validation = figures
             self.best = candidate
         return figures
 
-    def _copies(self) -> dict[str, SequenceModel]:
-        return {"model": self._model, "average": self._average, "best": self.best}
+    def _copies(self) -> dict[str, nn.Module]:
+        return {"model": self._model, "average": self._average, "best": self.best, "objective": self._own}
 
     def _state(self) -> dict[str, Tensor]:
         groups = {name: model.state_dict() for name, model in self._copies().items()}
@@ -148,12 +152,12 @@ class Fitting:
             group, key = name.split("/")
             groups.setdefault(group, {})[key] = tensor
         for name, model in self._copies().items():
-            model.load_state_dict(groups.pop(name))
+            model.load_state_dict(groups.pop(name, {}))
         state = {int(index): moments for index, moments in groups.items()}
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
 
 
-def _optimizer(model: SequenceModel, learning_rate: float, weight_decay: float) -> torch.optim.AdamW:
+def _optimizer(model: nn.Module, learning_rate: float, weight_decay: float) -> torch.optim.AdamW:
     matrices, biases, rest = [], [], []
     for name, parameter in model.named_parameters():
         if name.endswith(_BIASES):

@@ -2,13 +2,14 @@
 
 import math
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
+from ckv_offline.methods.options import Methods
 from ckv_offline.moments import parse_moment
 from ckv_offline.warm_start import inherited_settings
 
@@ -58,6 +59,8 @@ class Settings:
     teacher_weight: float = 0.7
     commitment: float = 0.1
 
+    methods: Methods = field(default_factory=Methods)
+
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings).items():
             _check(name, getattr(self, name), get_args(hint) or (hint,))
@@ -77,8 +80,10 @@ class Settings:
             chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the config file {file}: {error}") from error
-        if unknown := chosen.keys() - {field.name for field in fields(cls)}:
+        if unknown := chosen.keys() - {setting.name for setting in fields(cls)}:
             raise InputError(f"the config file {file} has an unknown setting: {min(unknown)}")
+        if "methods" in chosen:
+            chosen["methods"] = Methods.from_table(chosen["methods"])
         chosen |= {name: value for name, value in flags.items() if value is not None}
         implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
         return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
