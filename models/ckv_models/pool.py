@@ -61,12 +61,16 @@ class Pool(nn.Module):
         indices, pooled = self._indices(vectors, router or self.route)
         return self.spec.pack(indices, self._private(vectors - pooled).round())
 
+    def parts(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A row for each vector: its indices, the sum of their pool rows, and its rounded private values."""
+        flat = vectors.flatten(0, -2).detach()
+        indices, pooled = self._indices(flat, self.route)
+        private = self._private(flat - pooled)
+        return indices, pooled, private.round().detach() + (private - private.detach())
+
     def forward(self, vectors: Tensor) -> Tensor:
         """The vectors as the server sees them after storing their codes, differentiable in the pool."""
-        flat = vectors.flatten(0, -2).detach()
-        _, pooled = self._indices(flat, self.route)
-        private = self._private(flat - pooled)
-        private = private.round().detach() + (private - private.detach())
+        _, pooled, private = self.parts(vectors)
         return (pooled + (private * self.step) @ self.basis).view(vectors.shape)
 
     @torch.no_grad()
