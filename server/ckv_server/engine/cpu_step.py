@@ -57,6 +57,8 @@ def _linear(module: nn.Linear) -> Linear:
 
 def _layer(model: SequenceModel, number: int, key_arena: Tensor, value_arena: Tensor) -> step.Layer:
     block, config = model.blocks[number], model.config
+    if not key_arena.shape[1]:  # A shared code. The step writes the keys' first, and the values' over it.
+        key_arena = value_arena
     weights = block.projection.weight.unflatten(0, (-1, config.width))
     biases = block.projection.bias.unflatten(0, (-1, config.width))
     # SASRec's keys and values are linear in the layer's input, so the router can read that directly,
