@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
 
 _CHOICES = {"bottleneck_prior": ("plain", "index"), "user_choice": ("random", "spice")}
 _BELOW_ONE = ("private_dropout", "category_dropout", "private_clip")
+_NEED_PRIVATE = ("bottleneck", "private_dropout", "private_clip")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,17 @@ class Methods:
             value = getattr(self, field.name)
             if wanted := _unmet(field.name, value):
                 raise InputError(f"methods.{field.name} must be {wanted}, not {value!r}")
+
+    @property
+    def trades_accuracy(self) -> bool:
+        """Whether distillation aims at something that validation accuracy does not show."""
+        return bool(self.bottleneck or self.popularity or self.private_dropout)
+
+    def check_codes(self, codes: tuple[LayerCode, ...]) -> None:
+        if not any(code.keys.private or code.values.private for code in codes):
+            for name in _NEED_PRIVATE:
+                if getattr(self, name):
+                    raise InputError(f"methods.{name} acts on private values, and these codes have none")
 
     @classmethod
     def from_table(cls, table: Any) -> "Methods":
