@@ -19,7 +19,12 @@ MIXED = (
     LayerCode(CodeSpec(1, 256, 0), CodeSpec(1, 256, 1)),
 )
 WIDE = (LayerCode(CodeSpec(1, 700, 0), CodeSpec(1, 300, 0)),) * 2 + MIXED[2:]
-NAMED = {"full": None, "mixed": MIXED, "wide": WIDE}
+SHARED = (
+    LayerCode(CodeSpec(1, 300, 0), CodeSpec(1, 300, 0), shared=True),
+    LayerCode(CodeSpec(2, 16, 1), CodeSpec(2, 16, 1), shared=True),
+    LayerCode(CodeSpec(1, 16, 1), CodeSpec(1, 256, 2), router="linear"),
+)
+NAMED = {"full": None, "mixed": MIXED, "wide": WIDE, "shared": SHARED}
 
 
 def bundle_of(kind, code, window=6, width=24):
@@ -78,7 +83,8 @@ def recompute(model, history, now, cache=None):
 
     def keep_codes(layer, key, value):
         block = model.blocks[layer]
-        codes.append((block.keys.encode(key[0]), block.values.encode(value[0])))
+        own = block.keys.encode(key[0])
+        codes.append((own[:, :0] if block.shares_code else own, block.values.encode(value[0])))
         return (cache or model.as_cached)(layer, key, value)
 
     items = torch.tensor([[item for _, item in history]])

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ckv_models.config import ModelConfig
 from ckv_models.dropout import Dropout
+from ckv_models.linear_pool import LinearPool
 from ckv_models.pool import HalfPrecision, Pool
+from ckv_models.shared_code import shared_round_trip
 
 _EXACT_LAGS = 16
 _LAG_BUCKETS_PER_DOUBLING = 4
@@ -36,8 +38,15 @@ class Block(nn.Module):
         self.second_norm = nn.LayerNorm(config.width)
         self.output = nn.Linear(config.width, config.width)
         code = config.codes[layer] if config.codes else None
-        self.keys = Pool(code.keys, config.width) if code else HalfPrecision()
-        self.values = Pool(code.values, config.width) if code else HalfPrecision()
+        pool = LinearPool if code and code.router == "linear" else Pool
+        self.keys = pool(code.keys, config.width) if code else HalfPrecision()
+        self.values = pool(code.values, config.width) if code else HalfPrecision()
+        self.shares_code = bool(code and code.shared)
+
+    def as_cached(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if self.shares_code and isinstance(self.keys, Pool) and isinstance(self.values, Pool):
+            return shared_round_trip(self.keys, self.values, value)
+        return self.keys(key), self.values(value)
 
     def project(self, hidden: Tensor) -> Projection:
         raise NotImplementedError

@@ -14,14 +14,29 @@ _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window
 class LayerCode:
     keys: CodeSpec
     values: CodeSpec
+    shared: bool = False  # K stores nothing: V's code indexes K's pool too.
+    router: str = "nearest"  # Or "linear", the paper's.
+
+    def __post_init__(self) -> None:
+        if type(self.shared) is not bool or (self.shared and self.keys != self.values):
+            raise ValueError("shared must be true or false, and needs the same code for keys and values")
+        if self.router not in ("nearest", "linear"):
+            raise ValueError(f"router must be nearest or linear, not {self.router!r}")
+        if self.router == "linear" and (self.keys.stages, self.values.stages) != (1, 1):
+            raise ValueError("a linear router needs codes of one stage")
+
+    @property
+    def key_bytes(self) -> int:
+        return 0 if self.shared else self.keys.nbytes
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+        return self.key_bytes + self.values.nbytes
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "LayerCode":
-        return cls(**{side: CodeSpec(**spec) for side, spec in fields.items()})
+        specs = {side: CodeSpec(**spec) for side, spec in fields.items() if side in ("keys", "values")}
+        return cls(**fields | specs)
 
 
 # Each list runs from the code we prefer to the smallest that a tight budget may fall back on.

@@ -49,7 +49,7 @@ class SequenceModel(nn.Module):
 
     def as_cached(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values after a round trip through this model's cache format."""
-        return self.blocks[layer].keys(key), self.blocks[layer].values(value)
+        return self.blocks[layer].as_cached(key, value)
 
     def forward(
         self,

@@ -17,6 +17,7 @@ from engine_harness import ITEMS, Harness, bundle_of, in_float64, recompute
 
 SECOND = 1_000_000
 MODELS = [(kind, code) for kind in ("sasrec", "hstu") for code in ("default", "mixed", "wide", "full")]
+MODELS += [("sasrec", "shared"), ("hstu", "shared")]
 
 
 def random_traffic(rng, rounds, users=5):
@@ -91,7 +92,7 @@ def test_served_scores_match_given_the_same_codes_and_rankings_match_recomputati
             if vector is None:
                 continue
             stored = [
-                (expand(block.keys, keys), expand(block.values, values))
+                (expand(block.keys, values if block.shares_code else keys), expand(block.values, values))
                 for block, (keys, values) in zip(model.blocks, harness.stored_codes(user), strict=True)
             ]
             given, _ = recompute(model, harness.history(user), now, lambda layer, *_, s=stored: s[layer])

@@ -25,7 +25,8 @@ class Records:
             if config.codes is None:
                 shapes, dtype = [config.width] * config.layers, torch.float16
             else:
-                shapes, dtype = [getattr(code, side).nbytes for code in config.codes], torch.uint8
+                shapes = [code.key_bytes if side == "keys" else code.values.nbytes for code in config.codes]
+                dtype = torch.uint8
             return [torch.empty(rows, columns, dtype=dtype, device=device) for columns in shapes]
 
         times = torch.empty(rows, dtype=torch.int32, device=device) if config.uses_time else None
@@ -99,6 +100,8 @@ class Arena:
             self._stacked.index_copy_(1, slots, self._upload(torch.stack(records.keys + records.values)))
             del pairs[: len(self._stacked)]
         for target, source in pairs:
+            if not source.numel():  # The keys of a shared code.
+                continue
             if target.is_cpu:  # NumPy moves a record as one element, many times faster than torch does.
                 _as_elements(target)[slots.numpy()] = _as_elements(source.contiguous())
             else:

@@ -76,10 +76,33 @@ class CollectiveFormat(KVFormat):
         return self._attend(query, keys, values, *self._books, spans, scoring, self._backend)
 
 
+class SharedFormat(CollectiveFormat):
+    """The keys' records have no columns, and the values' stand in for them."""
+
+    def write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        if self._readers is None:
+            values[slots] = self.encode(key, value)[1]
+            return
+        from ckv_kernels.gpu.launch import write_codes
+
+        write_codes(values, slots, value, self._readers[1])
+
+    def encode(self, key: Tensor, value: Tensor) -> Pair:
+        codes = self._values.encode(value, self._routers[1])
+        return codes.new_empty(len(codes), 0), codes
+
+    def decode(self, key: Tensor, value: Tensor) -> Pair:
+        return super().decode(value, value)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+        return super().attend(query, values, values, spans, scoring)
+
+
 def format_of(block: Block, backend: ops.Backend, *, faiss: bool, expand: bool = False) -> KVFormat:
     """With `faiss`, FAISS searches the pools where it can. One thread at a time may use the result."""
     if isinstance(block.keys, Pool) and isinstance(block.values, Pool):
-        return CollectiveFormat(block.keys, block.values, block.config.heads, backend, faiss, expand)
+        kind = SharedFormat if block.shares_code else CollectiveFormat
+        return kind(block.keys, block.values, block.config.heads, backend, faiss, expand)
     return FullFormat(block, backend)
 
 

@@ -32,9 +32,12 @@ class SelfCheck:
 
         def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             block = model.blocks[layer]
+            values = records.values[layer].to(device)
+            keys = values if block.shares_code else records.keys[layer].to(device)
+            cached_key, cached_value = block.as_cached(key, value)
             return (
-                _checked(block.keys, key, records.keys[layer].to(device), f"layer {layer}'s keys"),
-                _checked(block.values, value, records.values[layer].to(device), f"layer {layer}'s values"),
+                _checked(block.keys, key, cached_key, keys, f"layer {layer}'s keys"),
+                _checked(block.values, value, cached_value, values, f"layer {layer}'s values"),
             )
 
         items = torch.tensor([[item for _, item in self.history]], device=device)
@@ -43,7 +46,7 @@ class SelfCheck:
         _require((vector - expected).norm() <= _TOLERANCE * expected.norm(), "the model's output", device)
 
 
-def _checked(codec: Pool | HalfPrecision, exact: Tensor, stored: Tensor, what: str) -> Tensor:
+def _checked(codec: Pool | HalfPrecision, exact: Tensor, cached: Tensor, stored: Tensor, what: str) -> Tensor:
     if isinstance(codec, Pool):
         slots = torch.arange(len(stored), device=stored.device)
         found = ops.expand(stored, slots, codec.codebook(1), "torch")[None]
@@ -51,7 +54,7 @@ def _checked(codec: Pool | HalfPrecision, exact: Tensor, stored: Tensor, what: s
         found = stored.to(exact.dtype)[None]
     # A near-tie may pick another row, so compare how well each code fits, not the codes themselves.
     # Such a flip may even suit a later stage worse, so one poor fit is let pass. A fault causes more.
-    error, expected = (found - exact).norm(dim=-1), (codec(exact) - exact).norm(dim=-1)
+    error, expected = (found - exact).norm(dim=-1), (cached - exact).norm(dim=-1)
     fits = error <= 1.02 * expected + 5 * _TOLERANCE * exact.norm(dim=-1)
     _require((~fits).sum() <= 1, what, exact.device)
     return found
