@@ -22,6 +22,16 @@ class TrainingBatch:
     real: Tensor  # [batch, n] bool: not padding.
     targets: Tensor  # [real events]
 
+    def rows(self, part: slice) -> "TrainingBatch":
+        first, last = (int(self.real[:row].sum()) for row in (part.start, part.stop))
+        return TrainingBatch(
+            self.items[part],
+            self.times[part],
+            self.target_times[part],
+            self.real[part],
+            self.targets[first:last],
+        )
+
 
 def group_by_length(lengths: NDArray[np.int64], tokens: int) -> list[NDArray[np.intp]]:
     """Groups of similar lengths, each within `tokens` once padded. Equal lengths keep their order."""

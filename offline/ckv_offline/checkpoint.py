@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ckv_models.errors import InputError
+from ckv_offline import processes
 
 _VERSION = "1"
 
@@ -57,4 +58,5 @@ class Checkpoints:
         return Checkpoint(self.directory / f"{name}.safetensors", job)
 
     def remove(self) -> None:
-        shutil.rmtree(self.directory, ignore_errors=True)
+        if processes.leads():
+            shutil.rmtree(self.directory, ignore_errors=True)

@@ -1,53 +1,27 @@
-"""The optimisation loop that training and distillation share."""
+"""The optimisation loop for next-item prediction, which training and distillation share."""
 
-import copy
-import logging
-import math
-import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from tqdm import tqdm
+from torch import Tensor
 
-from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
+from ckv_offline import processes
 from ckv_offline.batches import Epoch, TrainingBatch
-from ckv_offline.checkpoint import Checkpoint
-from ckv_offline.histories import Split
+from ckv_offline.histories import Cases, Split
+from ckv_offline.loop import Loop
 from ckv_offline.ranking import metrics, model_ranks
 from ckv_offline.settings import Settings
 
-log = logging.getLogger(__name__)
-
 Objective = Callable[[SequenceModel, TrainingBatch], Tensor]
 
-_WARMUP_STEPS = 50
 _MIN_STEPS_PER_EPOCH = 50
 _MIN_BATCH_EVENTS = 256
-# Attention biases have few parameters that must move far, so they learn faster than the rest.
-_BIASES = ("log_slopes", "position_bias", "time_bias")
-_BIAS_RATE = 10
 
 
-@dataclass
-class Progress:
-    epochs: int = 0
-    steps: int = 0
-    best_epoch: int = 0
-    best_score: float = -1.0
-    validation: dict[str, float] = field(default_factory=dict)  # Of the best epoch.
-
-
-class Fitting:
-    """Trains `model`, and validates a running average of its weights, which is steadier and better.
-
-    The starting weights compete for best too. Each epoch has its own seed, so that a resumed run
-    ends with the same weights as one that was never stopped. An objective that is a module has its own
-    parameters trained and checkpointed too. `keep_last` is for objectives that give up accuracy on purpose.
-    """
+class Fitting(Loop[SequenceModel, TrainingBatch]):
+    headline = "ndcg@10"
 
     def __init__(
         self,
@@ -61,114 +35,24 @@ class Fitting:
         include_seen: bool,
         keep_last: bool = False,
     ) -> None:
-        self._name, self._model, self._objective = name, model.requires_grad_(), objective
-        self._split, self._settings, self._include_seen = split, settings, include_seen
-        self._average = copy.deepcopy(model).eval().requires_grad_(False)
-        self.best = copy.deepcopy(self._average)
-        self.progress = Progress()
-        self._keep_last = keep_last
-        self._own = objective if isinstance(objective, nn.Module) else nn.Module()
-        self._optimizer = _optimizer(nn.ModuleList([model, self._own]), learning_rate, settings.weight_decay)
-        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        super().__init__(name, model, objective, settings, learning_rate=learning_rate, keep_last=keep_last)
+        self._split, self._include_seen = split, include_seen
 
-    def run(self, epochs: int, checkpoint: Checkpoint | None = None, *, anneal: bool = False) -> None:
-        """`anneal` lowers the learning rate to zero over the second half of the epochs."""
-        if checkpoint and (saved := checkpoint.load()):
-            self._restore(saved[0])
-            self.progress = Progress(**saved[1])
-            log.info("%s: resuming after epoch %d", self._name, self.progress.epochs)
-        else:
-            log.info("%s: starts at validation NDCG@10 %.4f", self._name, self._validate()["ndcg@10"])
-        progress = self.progress
-        while progress.epochs < epochs and progress.epochs - progress.best_epoch < self._settings.patience:
-            began = time.monotonic()
-            progress.epochs += 1
-            loss = self._train_epoch(epochs if anneal else math.inf)
-            ndcg = self._validate()["ndcg@10"]
-            if checkpoint:
-                checkpoint.save(self._state(), asdict(progress))
-            log.info(
-                "%s: epoch %d/%d, loss %.4f, validation NDCG@10 %.4f, %.0f s",
-                *(self._name, progress.epochs, epochs, loss, ndcg, time.monotonic() - began),
-            )
-        early = "stopped early, " if progress.epochs < epochs else ""
-        log.info("%s: %skeeping epoch %d", self._name, early, progress.best_epoch)
-
-    def _train_epoch(self, last_epoch: float) -> float:
-        settings, model, train = self._settings, self._model.train(), self._split.train
-        rng = np.random.default_rng([settings.seed, self.progress.epochs])
-        torch.manual_seed(int(rng.integers(2**63)))
+    def _batches(self, rng: np.random.Generator) -> Epoch:
+        train, model = self._split.train, self._model
         tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
-        device = model.item_vectors.device
-        epoch = Epoch(train, model.config.window, min(settings.batch_events, tokens), rng, device)
-        total = torch.zeros((), device=device)
-        batches = tqdm(epoch, f"{self._name}: epoch {self.progress.epochs}", leave=False, disable=None)
-        for number, batch in enumerate(batches):
-            loss = self._objective(model, batch)
-            loss.backward()
-            done = (self.progress.epochs - 1 + number / len(epoch)) / last_epoch
-            self._step(min(1.0, 2 * (1 - done)))
-            total += loss.detach()
-        if not math.isfinite(total):
-            raise InputError("training diverged; lower learning_rate in the config file")
-        return total.item() / len(epoch)
+        tokens = min(self._settings.batch_events, tokens)
+        return Epoch(train, model.config.window, tokens, rng, model.item_vectors.device)
 
-    @torch.no_grad()
-    def _step(self, share: float) -> None:
-        self.progress.steps += 1
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * share * min(1.0, self.progress.steps / _WARMUP_STEPS)
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        # This weight makes the average span about the last tenth of the run, however long it is.
-        weight = 9 / (self.progress.steps + 9)
-        for average, current in zip(self._average.parameters(), self._model.parameters(), strict=True):
-            average.lerp_(current, weight)
+    def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:
+        share = batch.rows(processes.own_part(len(batch.items)))
+        return share, len(share.targets) / len(batch.targets)
 
-    def _validate(self) -> dict[str, float]:
-        candidate = copy.deepcopy(self._average).round_weights()
-        ranks = model_ranks(candidate, self._split.validation, self._include_seen)
-        figures = metrics(ranks)
+    def _judge(self, candidate: SequenceModel) -> tuple[float, dict[str, float]]:
+        cases = self._split.validation
+        part = processes.own_part(len(cases))
+        cases = Cases(cases.histories, cases.users[part], cases.targets[part])
+        own = [model_ranks(candidate, cases, self._include_seen)] if len(cases) else []
+        ranks = torch.cat([found for each in processes.from_all(own) for found in each])
         # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
-        score = (1 / torch.log2(ranks + 2)).mean().item()
-        if score > self.progress.best_score or self._keep_last:
-            self.progress.best_epoch, self.progress.best_score = self.progress.epochs, score
-            self.progress.validation = figures
-            self.best = candidate
-        return figures
-
-    def _copies(self) -> dict[str, nn.Module]:
-        return {"model": self._model, "average": self._average, "best": self.best, "objective": self._own}
-
-    def _state(self) -> dict[str, Tensor]:
-        groups = {name: model.state_dict() for name, model in self._copies().items()}
-        groups |= {str(index): state for index, state in self._optimizer.state_dict()["state"].items()}
-        return {f"{group}/{key}": tensor for group, state in groups.items() for key, tensor in state.items()}
-
-    def _restore(self, tensors: dict[str, Tensor]) -> None:
-        groups: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in tensors.items():
-            group, key = name.split("/")
-            groups.setdefault(group, {})[key] = tensor
-        for name, model in self._copies().items():
-            model.load_state_dict(groups.pop(name, {}))
-        state = {int(index): moments for index, moments in groups.items()}
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
-
-
-def _optimizer(model: nn.Module, learning_rate: float, weight_decay: float) -> torch.optim.AdamW:
-    matrices, biases, rest = [], [], []
-    for name, parameter in model.named_parameters():
-        if name.endswith(_BIASES):
-            biases.append(parameter)
-        elif name.endswith("weight") and parameter.ndim == 2:
-            matrices.append(parameter)
-        elif parameter.numel():
-            rest.append(parameter)
-    groups: list[dict] = [
-        {"params": matrices, "weight_decay": weight_decay},
-        {"params": biases, "lr": learning_rate * _BIAS_RATE},
-        {"params": rest},
-    ]
-    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+        return (1 / torch.log2(ranks + 2)).mean().item(), metrics(ranks)

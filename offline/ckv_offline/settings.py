@@ -62,7 +62,7 @@ class Settings:
     methods: Methods = field(default_factory=Methods)
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(Settings).items():
+        for name, hint in get_type_hints(type(self)).items():
             _check(name, getattr(self, name), get_args(hint) or (hint,))
         if self.kv not in ("collective", "full"):
             raise InputError(f"kv must be collective or full, not {self.kv!r}")
