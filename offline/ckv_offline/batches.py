@@ -70,10 +70,15 @@ class Epoch:
 
     def __iter__(self) -> Iterator[TrainingBatch]:
         for group in self._groups:
-            lengths = self._lengths[group, None]
-            steps = np.arange(lengths.max() + 1)
-            positions = self._starts[group, None] + np.minimum(steps, lengths)
-            items = torch.from_numpy(self._histories.items[positions]).long().to(self._device)
-            times = torch.from_numpy(ticks(self._histories.times[positions])).to(self._device)
-            real = torch.from_numpy(steps[:-1] < lengths).to(self._device)
-            yield TrainingBatch(items[:, :-1], times[:, :-1], times[:, 1:], real, items[:, 1:][real])
+            yield pieces_at(self._histories, self._starts[group], self._lengths[group], self._device)
+
+
+def pieces_at(
+    histories: Histories, starts: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.device
+) -> TrainingBatch:
+    steps = np.arange(lengths.max() + 1)
+    positions = starts[:, None] + np.minimum(steps, lengths[:, None])
+    items = torch.from_numpy(histories.items[positions]).long().to(device)
+    times = torch.from_numpy(ticks(histories.times[positions])).to(device)
+    real = torch.from_numpy(steps[:-1] < lengths[:, None]).to(device)
+    return TrainingBatch(items[:, :-1], times[:, :-1], times[:, 1:], real, items[:, 1:][real])

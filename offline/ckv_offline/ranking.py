@@ -49,14 +49,16 @@ def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool, context:
     starts = cases.starts if context is None else np.maximum(cases.starts, cases.targets - context)
     vectors = user_vectors(model, histories, starts, cases.targets, histories.times[cases.targets])
     items = model.item_vectors.detach()
-    return torch.cat([_ranks(vectors[part] @ items.T, cases, part, include_seen) for part in _parts(cases)])
+    return torch.cat(
+        [target_ranks(vectors[part] @ items.T, cases, part, include_seen) for part in case_parts(cases)]
+    )
 
 
 def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Tensor:
     return torch.cat(
         [
-            _ranks(popularity.repeat(part.stop - part.start, 1), cases, part, include_seen)
-            for part in _parts(cases)
+            target_ranks(popularity.repeat(part.stop - part.start, 1), cases, part, include_seen)
+            for part in case_parts(cases)
         ]
     )
 
@@ -66,13 +68,13 @@ def metrics(ranks: Tensor, k: int = 10) -> dict[str, float]:
     return {f"hr@{k}": hits.mean().item(), f"ndcg@{k}": (hits / torch.log2(ranks.double() + 2)).mean().item()}
 
 
-def _parts(cases: Cases) -> Iterator[slice]:
+def case_parts(cases: Cases) -> Iterator[slice]:
     size = max(1, _BATCH_SCORES // len(cases.histories.item_ids))
     return (slice(first, min(first + size, len(cases))) for first in range(0, len(cases), size))
 
 
-def _ranks(scores: Tensor, cases: Cases, part: slice, include_seen: bool) -> Tensor:
-    """Ties go to the lower item number. A target that the filter removes has an infinite rank."""
+def target_ranks(scores: Tensor, cases: Cases, part: slice, include_seen: bool) -> Tensor:
+    """Ties go to the lower item number. The filter sets `scores` to −inf in place, and those ranks to inf."""
     items = cases.histories.items
     if not include_seen:
         seen = [items[start:end] for start, end in zip(cases.starts[part], cases.targets[part], strict=True)]

@@ -92,6 +92,11 @@ class Settings:
         return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)
 
     def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        codes = self._layer_codes(config)
+        self.methods.check_codes(codes)
+        return codes
+
+    def _layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
         if self.codes is None:
             return choose_codes(config, self.code, self.budget)
         try:
