@@ -14,6 +14,7 @@ class LinearPool(Pool):
     def __init__(self, spec: CodeSpec, width: int) -> None:
         super().__init__(spec, width)
         self.router = nn.Linear(width, spec.pool_size)
+        self.step.fill_(2.0**-4)  # Training from scratch must find room for its private values within ±8.
 
     def route(self, stage: int, vectors: Tensor) -> Tensor:
         return self.router(vectors).argmax(1)

@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -21,6 +21,8 @@ _MAY_BE_ZERO = {
     "distill_epochs",
     "teacher_weight",
     "commitment",
+    "peak_weight",
+    "balance_weight",
 }
 _BELOW_ONE = {"dropout", "distill_dropout"}
 _AT_MOST_ONE = {"teacher_weight", "budget"}
@@ -50,6 +52,7 @@ class Settings:
     until: str | None = None
     include_seen: bool | None = None
 
+    recipe: str = "distill"
     code: str = "default"
     budget: float | None = None
     codes: list | None = None
@@ -58,6 +61,8 @@ class Settings:
     distill_dropout: float = 0.1
     teacher_weight: float = 0.7
     commitment: float = 0.1
+    peak_weight: float = 0.1
+    balance_weight: float = 0.1
 
     methods: Methods = field(default_factory=Methods)
 
@@ -68,6 +73,12 @@ class Settings:
             raise InputError(f"kv must be collective or full, not {self.kv!r}")
         if self.split not in ("leave-one-out", "time"):
             raise InputError(f"split must be leave-one-out or time, not {self.split!r}")
+        if self.recipe not in ("distill", "paper"):
+            raise InputError(f"recipe must be distill or paper, not {self.recipe!r}")
+        if self.recipe == "paper" and (self.kv == "full" or self.methods != Methods()):
+            raise InputError(
+                "the paper's recipe trains its pools from scratch: it has no full cache or [methods]"
+            )
         if self.until is not None:
             parse_moment(self.until, "until")
         if self.seed >= 2**63:
@@ -85,6 +96,8 @@ class Settings:
         if "methods" in chosen:
             chosen["methods"] = Methods.from_table(chosen["methods"])
         chosen |= {name: value for name, value in flags.items() if value is not None}
+        if parent and chosen.get("recipe") == "paper":
+            raise InputError("the paper's recipe trains from scratch, so it cannot start from a bundle")
         implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
         return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
 
@@ -94,11 +107,17 @@ class Settings:
     def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
         codes = self._layer_codes(config)
         self.methods.check_codes(codes)
-        return codes
+        if self.recipe != "paper":
+            if any(code.router != "nearest" for code in codes):
+                raise InputError('only recipe = "paper" trains a linear router')
+            return codes
+        if any(code.shared or (code.keys.stages, code.values.stages) != (1, 1) for code in codes):
+            raise InputError("the paper's recipe needs separate codes for K and V, of one stage each")
+        return tuple(replace(code, router="linear") for code in codes)
 
     def _layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
         if self.codes is None:
-            return choose_codes(config, self.code, self.budget)
+            return choose_codes(config, "paper" if self.recipe == "paper" else self.code, self.budget)
         try:
             codes = tuple(LayerCode.from_dict(code) for code in self.codes)
         except (AttributeError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Training a model with a full cache."""
+"""Training a model: with a full cache, or with its pools if the recipe is the paper's."""
 
 import logging
 import time
@@ -18,6 +18,7 @@ from ckv_offline.fitting import Fitting
 from ckv_offline.histories import Cases, Histories
 from ckv_offline.moments import parse_moment, show_moment
 from ckv_offline.objectives import SoftmaxLoss
+from ckv_offline.paper_loss import PaperLoss
 from ckv_offline.settings import Settings
 from ckv_offline.splits import Holdout
 from ckv_offline.warm_start import grown_model
@@ -41,6 +42,23 @@ def train_full(
     parent: Bundle | None = None,
 ) -> Bundle:
     """`parent` is a bundle to start from. All its items are kept, even those that the log has lost."""
+    return _train(histories, replace(settings, recipe="distill"), device, checkpoints, parent)
+
+
+def train_with_pools(
+    histories: Histories, settings: Settings, device: torch.device, checkpoints: Checkpoints | None = None
+) -> Bundle:
+    """The paper's recipe."""
+    return _train(histories, replace(settings, recipe="paper"), device, checkpoints, None)
+
+
+def _train(
+    histories: Histories,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None,
+    parent: Bundle | None,
+) -> Bundle:
     holdout = _holdout(histories, settings, parent)
     item_index = histories.until(holdout.until).items_in_use(parent.item_ids if parent else ())
     same = list(item_index) == histories.item_ids
@@ -61,6 +79,7 @@ def train_full(
     }
 
     torch.manual_seed(settings.seed)
+    pooled = settings.recipe == "paper"
     if parent:
         model = grown_model(parent, len(item_index), settings.dropout)
         new_items = len(item_index) - len(parent.item_ids)
@@ -68,18 +87,21 @@ def train_full(
         log.info(f"train: starting from model {parent.version}, with {new_items:,} new items")
     else:
         buckets = _time_buckets(split.train) if settings.model == "hstu" else 1
-        model = SequenceModel(settings.model_config(len(item_index), buckets), settings.dropout)
+        config = settings.model_config(len(item_index), buckets)
+        codes = settings.layer_codes(config) if pooled else None
+        model = SequenceModel(replace(config, codes=codes), settings.dropout)
+    loss = SoftmaxLoss(popularity.to(device), settings.negatives)
     fitting = Fitting(
         "train",
         model.to(device),
-        SoftmaxLoss(popularity.to(device), settings.negatives),
+        PaperLoss(loss, settings.peak_weight, settings.balance_weight) if pooled else loss,
         split,
         settings,
         learning_rate=settings.learning_rate,
         include_seen=include_seen,
     )
     fitting.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
-    record["full"] = {"settings": asdict(settings), **asdict(fitting.progress)}
+    record["collective" if pooled else "full"] = {"settings": asdict(settings), **asdict(fitting.progress)}
     rules = replace(histories.rules, include_seen=include_seen)
     return Bundle(fitting.best.cpu(), list(item_index), popularity, rules, record)
 

@@ -21,7 +21,7 @@ def inherited_settings(parent: Bundle, chosen: dict[str, Any]) -> dict[str, Any]
             raise InputError(f"{name} is {value} in the bundle to start from, so it cannot be {chosen[name]}")
     inherited = {**shape, "include_seen": parent.rules.include_seen, "split": "time"}
     if config.codes and not chosen.keys() & {"code", "budget"}:
-        inherited["codes"] = [asdict(code) for code in config.codes]
+        inherited["codes"] = [asdict(replace(code, router="nearest")) for code in config.codes]
     return inherited
 
 
