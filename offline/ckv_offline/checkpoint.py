@@ -11,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ckv_models.errors import InputError
-from ckv_offline import processes
 
 _VERSION = "1"
 
@@ -58,5 +57,4 @@ class Checkpoints:
         return Checkpoint(self.directory / f"{name}.safetensors", job)
 
     def remove(self) -> None:
-        if processes.leads():
-            shutil.rmtree(self.directory, ignore_errors=True)
+        shutil.rmtree(self.directory, ignore_errors=True)

@@ -4,13 +4,22 @@ import torch
 from torch import Tensor
 
 from ckv_models.pool import Pool
+from ckv_offline.activations import LayerSample
 
 _SWEEPS = 4
 
 
 @torch.no_grad()
-def fit_shared_keys(keys: Pool, values: Pool, key: Tensor, value: Tensor) -> None:
-    """`values` is already fitted. Each sweep moves every row by the mean error of the keys that use it."""
+def fit_shared_keys(
+    keys: Pool, values: Pool, sample: LayerSample, catalogue: tuple[Tensor, Tensor] | None
+) -> None:
+    """`values` is already fitted. Each sweep moves every row by the mean error of the keys that use it.
+
+    `catalogue` has a first layer's key and value for every item, so that rare items get rows too.
+    """
+    key, value = sample.key, sample.value
+    if catalogue:
+        key, value = torch.cat((key, catalogue[0])), torch.cat((value, catalogue[1]))
     indices, _, private = values.parts(value)
     residual = key.clone()
     keys.rows.zero_()
