@@ -39,8 +39,8 @@ class Block(nn.Module):
         self.output = nn.Linear(config.width, config.width)
         code = config.codes[layer] if config.codes else None
         pool = LinearPool if code and code.router == "linear" else Pool
-        self.keys = pool(code.keys, config.width) if code else HalfPrecision()
-        self.values = pool(code.values, config.width) if code else HalfPrecision()
+        self.keys = pool(code.keys, config.kv_width) if code else HalfPrecision()
+        self.values = pool(code.values, config.kv_width) if code else HalfPrecision()
         self.shares_code = bool(code and code.shared)
 
     def as_cached(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

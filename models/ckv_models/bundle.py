@@ -14,9 +14,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ckv_models.click_model import new_model
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_models.faiss_search import SearchPlan
+from ckv_models.interrupted import set_aside, standing
 from ckv_models.rules import Rules
 from ckv_models.sequence import SequenceModel
 
@@ -52,6 +54,12 @@ class Bundle:
         """A hash of all the bundle's content."""
         return str(json.loads(self._files()[MANIFEST])["model_version"])
 
+    def for_next_item(self, job: str) -> "Bundle":
+        """Itself, for a `job` that has no meaning for a click model."""
+        if self.config.click:
+            raise InputError(f"{job} needs a next-item model, and the bundle holds a click model")
+        return self
+
     def _files(self) -> dict[str, bytes]:
         tensors = {**self.model.state_dict(), _POPULARITY: self.popularity}
         files = {
@@ -71,7 +79,10 @@ class Bundle:
         return {**files, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"}
 
     def save(self, path: Path) -> None:
-        """Writes beside `path` and renames, so that `path` never holds half a bundle."""
+        """Writes beside `path` and renames, so that `path` never holds half a bundle.
+
+        If the process dies between the two renames, `load` reads the earlier bundle from where it was put.
+        """
         path = check_destination(path)
         staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         replaced = staged.with_suffix(".replaced")
@@ -87,6 +98,9 @@ class Bundle:
             _sync_directory(staged)
             staged.rename(path)
             _sync_directory(path.parent)
+            for old in set_aside(path):
+                shutil.rmtree(old.with_suffix(".partial"), ignore_errors=True)
+                shutil.rmtree(old, ignore_errors=True)
         except OSError as error:
             raise InputError(f"cannot write the bundle {path}: {error.strerror}") from error
         finally:
@@ -97,6 +111,7 @@ class Bundle:
 
     @classmethod
     def load(cls, path: Path) -> "Bundle":
+        path = standing(path)
         if not (path / MANIFEST).is_file():
             reason = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
             raise InputError(f"{path} is not a model bundle: {reason}")
@@ -168,8 +183,13 @@ def _read(path: Path) -> Bundle:
         raise ValueError(f"{_ITEMS} does not list {config.items} distinct ids")
     tensors = safetensors.torch.load(files[_WEIGHTS])
     with torch.random.fork_rng(devices=[]):
-        model = SequenceModel(config)
+        model = new_model(config)
     _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.items)})
+    if (
+        config.click
+        and not 0 <= tensors["categories"].min() <= tensors["categories"].max() <= config.click.categories
+    ):
+        raise ValueError("tensor categories holds values out of range")
     popularity = tensors.pop(_POPULARITY)
     model.load_state_dict(tensors)
     rules = Rules.from_dict(manifest["rules"])

@@ -7,6 +7,8 @@ from ckv_kernels.layout import MAX_POOL_SIZE, CodeSpec
 from ckv_models.errors import InputError
 
 KINDS = ("sasrec", "hstu")
+CLICK_KINDS = ("sim", "eta", "sdim", "twin", "hstu")
+MAX_CATEGORIES = 2**15 - 1
 _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window": 65536, "time_buckets": 74}
 
 
@@ -51,6 +53,19 @@ _CODES = {
 
 
 @dataclass(frozen=True)
+class ClickConfig:
+    categories: int = 0
+    hard_search: bool = False  # SIM's, by category.
+    search_k: int = 32  # The events that a search passes on to attention.
+
+    def __post_init__(self) -> None:
+        if type(self.categories) is not int or not 0 <= self.categories <= MAX_CATEGORIES:
+            raise InputError(f"there may be up to {MAX_CATEGORIES:,} categories, not {self.categories!r}")
+        if type(self.search_k) is not int or self.search_k < 1:
+            raise InputError(f"search_k must be a whole number above zero, not {self.search_k!r}")
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     items: int
     kind: str = "sasrec"
@@ -60,10 +75,11 @@ class ModelConfig:
     window: int = 200
     time_buckets: int = 1  # HSTU only. Longer gaps share the last bucket; 1 ignores time.
     codes: tuple[LayerCode, ...] | None = None  # One per layer, or None for a full fp16 cache.
+    click: ClickConfig | None = None  # None predicts the next item.
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(f"model must be one of {', '.join(KINDS)}, not {self.kind!r}")
+        if self.kind not in (kinds := CLICK_KINDS if self.click else KINDS):
+            raise InputError(f"model must be one of {', '.join(kinds)}, not {self.kind!r}")
         for name, limit in _LIMITS.items():
             value = getattr(self, name)
             if type(value) is not int or not 1 <= value <= limit:
@@ -72,13 +88,42 @@ class ModelConfig:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         if self.codes is not None and len(self.codes) != self.layers:
             raise InputError(f"{len(self.codes)} codes were given for {self.layers} layers")
-        if any(max(code.keys.private, code.values.private) > self.width for code in self.codes or ()):
-            raise InputError(f"a code cannot have more private values than the width ({self.width})")
+        if any(max(code.keys.private, code.values.private) > self.kv_width for code in self.codes or ()):
+            raise InputError(f"a code cannot have more private values than the width ({self.kv_width})")
+        if self.click:
+            self._check_click(self.click)
+
+    def _check_click(self, click: ClickConfig) -> None:
+        if self.kind != "hstu" and self.layers != 1:
+            raise InputError(f"{self.kind} has one layer, so layers cannot be {self.layers}")
+        if self.kind == "sdim" and self.width % 2:
+            raise InputError(f"sdim needs an even width, not {self.width}")
+        if click.hard_search and self.kind != "sim":
+            raise InputError(f"only sim has a hard search, and the model is {self.kind}")
+        if self.time_buckets > 1 or any(code.shared or code.router != "nearest" for code in self.codes or ()):
+            raise InputError("a click model cannot have a time bias, a shared code or a linear router")
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelConfig":
         codes = fields["codes"] and tuple(LayerCode.from_dict(code) for code in fields["codes"])
-        return cls(**{**fields, "codes": codes})
+        click = ClickConfig(**fields["click"]) if fields.get("click") else None
+        return cls(**{**fields, "codes": codes, "click": click})
+
+    @property
+    def task(self) -> str:
+        return "click" if self.click else "next-item"
+
+    @property
+    def kv_width(self) -> int:
+        """Of a key or a value. SDIM caches one vector for each event, and its halves take their places."""
+        return self.width // 2 if self.kind == "sdim" else self.width
+
+    @property
+    def category_bytes(self) -> int:
+        """Kept for each event beside its keys and values."""
+        if not (self.click and self.click.hard_search):
+            return 0
+        return 1 if self.click.categories < 256 else 2
 
     @property
     def head_size(self) -> int:
@@ -95,11 +140,12 @@ class ModelConfig:
 
     @property
     def full_kv_bytes_per_event(self) -> int:
-        return self.layers * 2 * self.width * 2
+        return self.layers * 2 * self.kv_width * 2
 
     @property
     def kv_bytes_per_event(self) -> int:
-        return self.full_kv_bytes_per_event if self.codes is None else sum(code.nbytes for code in self.codes)
+        codes = self.full_kv_bytes_per_event if self.codes is None else sum(c.nbytes for c in self.codes)
+        return codes + self.category_bytes
 
 
 def choose_codes(config: ModelConfig, name: str, budget: float | None = None) -> tuple[LayerCode, ...]:
@@ -107,7 +153,10 @@ def choose_codes(config: ModelConfig, name: str, budget: float | None = None) ->
     if name not in _CODES:
         raise InputError(f"code must be one of {', '.join(_CODES)}, not {name!r}")
     for code in _CODES[name]:
-        share = code.nbytes * config.layers / config.full_kv_bytes_per_event
+        share = (code.nbytes * config.layers + config.category_bytes) / config.full_kv_bytes_per_event
+        # Categories and a narrower cache come out of the code, so that every model's usual share is the same.
+        if config.click and share > 1 / config.width and code is not _CODES[name][-1]:
+            continue
         if budget is None or share <= budget:
             wide = code is _CODES["default"][0] and _suits_wide_first_layer(config)
             return (_wide_first_layer(config) if wide else code, *(code,) * (config.layers - 1))
@@ -118,8 +167,8 @@ def choose_codes(config: ModelConfig, name: str, budget: float | None = None) ->
 
 
 def _suits_wide_first_layer(config: ModelConfig) -> bool:
-    """A wide pool is gathered from, which is cheap only for a short window."""
-    return config.layers > 1 and config.items > 256 and config.window <= 512
+    """A wide pool is gathered from, which is cheap only for a short window and one query."""
+    return not config.click and config.layers > 1 and config.items > 256 and config.window <= 512
 
 
 def _wide_first_layer(config: ModelConfig) -> LayerCode:

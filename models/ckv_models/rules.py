@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckv_models.interrupted import standing
+
 REPEAT_THRESHOLD = 0.05
 """Above this share of events that repeat one of the user's earlier items, seen items stay eligible."""
 
@@ -68,6 +70,6 @@ class Rules:
     def peek(cls, bundle: Path) -> "Rules | None":
         """A bundle's rules, without its weights. None if it is unreadable, which `Bundle.load` explains."""
         try:
-            return cls.from_dict(json.loads((bundle / "bundle.json").read_bytes())["rules"])
+            return cls.from_dict(json.loads((standing(bundle) / "bundle.json").read_bytes())["rules"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

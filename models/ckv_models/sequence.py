@@ -22,9 +22,12 @@ class SequenceModel(nn.Module):
         self.embedding = nn.Embedding(config.items, config.width)
         nn.init.normal_(self.embedding.weight, std=0.02)
         self.dropout = Dropout(dropout)
-        self.blocks: list[Block] = [BLOCKS[config.kind](config, i, dropout) for i in range(config.layers)]
+        self.blocks: list[Block] = [self._block(layer, dropout) for layer in range(config.layers)]
         self.layers = nn.ModuleList(self.blocks)
         self.norm = nn.LayerNorm(config.width)
+
+    def _block(self, layer: int, dropout: float) -> Block:
+        return BLOCKS[self.config.kind](self.config, layer, dropout)
 
     @property
     def item_vectors(self) -> Tensor:
@@ -33,6 +36,12 @@ class SequenceModel(nn.Module):
 
     def embed(self, items: Tensor) -> Tensor:
         return self.dropout(self.embedding(items) * self.config.width**0.5)
+
+    @torch.no_grad()
+    def first_layer(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        """The first layer's exact keys and values, on the model's device. They depend on the item alone."""
+        _, key, value, _ = self.blocks[0].project(self.embed(items.to(self.item_vectors.device)))
+        return key, value
 
     @torch.no_grad()
     def round_weights(self) -> "SequenceModel":

@@ -3,8 +3,8 @@
 import torch
 
 from ckv_models.bundle import Bundle
+from ckv_models.click_model import ClickModel, new_model
 from ckv_models.config import ModelConfig
-from ckv_models.sequence import SequenceModel
 
 
 @torch.no_grad()
@@ -12,10 +12,14 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
     """Its item ids are `item-0`, `item-1` and so on, from the most popular."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = SequenceModel(config).eval().requires_grad_(False)
+        model = new_model(config).eval().requires_grad_(False)
         model.item_vectors.normal_(std=0.3 * config.width**-0.5)
         for name, parameter in model.named_parameters():
             if name.endswith(("norm.weight", "norm.bias", "time_bias", "position_bias")):
                 parameter.add_(0.3 * torch.randn_like(parameter))
+        if isinstance(model, ClickModel):
+            model.categories.random_(model.category_embedding.num_embeddings)
+            model.prior.normal_(std=0.3)
+            model.head[-1].get_parameter("weight").normal_(std=0.5)
     item_ids = [f"item-{item}" for item in range(config.items)]
     return Bundle(model.round_weights(), item_ids, torch.arange(config.items, 0, -1).float())

@@ -85,7 +85,9 @@ class ServedModel:
     @cached_property
     def _by_cosine(self) -> tuple[torch.Tensor, ItemSearch]:
         """Made on first use, since it is another copy of the item vectors."""
-        vectors = torch.nn.functional.normalize(self.engine.model.item_vectors, dim=1)
+        model = self.engine.model
+        items = torch.arange(model.config.items, device=model.item_vectors.device)
+        vectors = torch.nn.functional.normalize(model.embed(items), dim=1)
         return vectors, ItemSearch(vectors, self.bundle.popularity)
 
     def _numbers(self, item_ids: Iterable[str]) -> Items:

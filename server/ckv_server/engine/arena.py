@@ -7,37 +7,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckv_models.click_model import category_dtype
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 
 
 @dataclass(frozen=True)
 class Records:
-    """Rows of per-event data: a code or an fp16 vector for each layer, and times if the model uses them."""
+    """Rows of per-event data: a code or an fp16 vector for each layer, and what else the model reads."""
 
     keys: list[Tensor]
     values: list[Tensor]
     times: Tensor | None
+    categories: Tensor | None = None
 
     @classmethod
     def empty(cls, config: ModelConfig, rows: int, device: torch.device) -> "Records":
         def layers(side: str) -> list[Tensor]:
             if config.codes is None:
-                shapes, dtype = [config.width] * config.layers, torch.float16
+                shapes, dtype = [config.kv_width] * config.layers, torch.float16
             else:
                 shapes = [code.key_bytes if side == "keys" else code.values.nbytes for code in config.codes]
                 dtype = torch.uint8
             return [torch.empty(rows, columns, dtype=dtype, device=device) for columns in shapes]
 
         times = torch.empty(rows, dtype=torch.int32, device=device) if config.uses_time else None
-        return cls(layers("keys"), layers("values"), times)
+        categories = (
+            torch.empty(rows, dtype=category_dtype(config), device=device) if config.category_bytes else None
+        )
+        return cls(layers("keys"), layers("values"), times, categories)
 
     def __len__(self) -> int:
         return len(self.keys[0])
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self.keys + self.values + ([] if self.times is None else [self.times])
+        return self.keys + self.values + [tensor for tensor in self.beside if tensor is not None]
+
+    @property
+    def beside(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.times, self.categories
 
 
 def event_bytes(config: ModelConfig) -> int:
@@ -85,8 +94,8 @@ class Arena:
             else:
                 self._stacked = sample.keys[0].new_empty(2 * config.layers, slots, sample.keys[0].shape[1])
                 layers = list(self._stacked)
-                times = None if sample.times is None else sample.times.new_empty(slots)
-                self.records = Records(layers[: config.layers], layers[config.layers :], times)
+                beside = (None if tensor is None else tensor.new_empty(slots) for tensor in sample.beside)
+                self.records = Records(layers[: config.layers], layers[config.layers :], *beside)
         except RuntimeError as error:
             raise InputError(
                 f"cannot allocate {pages * self.page_bytes:,} bytes on {device}; lower --cache-bytes"
@@ -111,7 +120,7 @@ class Arena:
         """A copy, on the host."""
         slots, held = self._slots(pages, count), self.records
         keys, values = ([x.index_select(0, slots).cpu() for x in side] for side in (held.keys, held.values))
-        return Records(keys, values, None if held.times is None else held.times[slots].cpu())
+        return Records(keys, values, *(None if x is None else x[slots].cpu() for x in held.beside))
 
     def _slots(self, pages: array, count: int) -> Tensor:
         starts = np.array(pages, np.int64)[:, None] * self.page_size

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from ckv_kernels.ops import Backend, fastest_backend
 from ckv_models.bundle import Bundle
+from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_server.engine.arena import Arena, event_bytes
 from ckv_server.engine.cache import UserCache
+from ckv_server.engine.click_search import ClickSearch
+from ckv_server.engine.click_step import ClickStep, open_window
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.graph_step import GraphStep
@@ -50,7 +53,10 @@ class Encoded(NamedTuple):
 
 
 class Engine:
-    """One thread may use `advance`, `search` and `cache`, while another uses `encoder`."""
+    """One thread may use `advance`, `search` and `cache`, while another uses `encoder`.
+
+    A click model's "vector" is a window of codes, which only `search` can read.
+    """
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         self.bundle, self.config = bundle, bundle.config
@@ -72,8 +78,12 @@ class Engine:
         pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
         self.arena = Arena(self.config, pages, page_size, options.device)
         self.cache = UserCache(self.arena, pools + pages * page_bytes, pools)
-        self.search = ItemSearch(
-            model.item_vectors, bundle.popularity, bundle.search if options.search == "auto" else None
+        self.search = (
+            ClickSearch(model, bundle.popularity, backend, options.attention)
+            if isinstance(model, ClickModel)
+            else ItemSearch(
+                model.item_vectors, bundle.popularity, bundle.search if options.search == "auto" else None
+            )
         )
         self._step = self._choose_step(options, backend)
 
@@ -82,6 +92,9 @@ class Engine:
         expand = options.attention == "expand" or (
             options.attention == "auto" and _pools_are_large(self.config)
         )
+        if isinstance(self.model, ClickModel):
+            step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
+            return ClickStep(step, self.model, self.arena)
         if backend == "numba" and not (options.backend or faiss or expand):
             from ckv_server.engine import cpu_step
 
@@ -104,8 +117,19 @@ class Engine:
         assert state is not None
         records = self.snapshot(state).records
         self.cache.release(state)
-        check.verify(records, vectors[0])
+        if isinstance(self.search, ClickSearch):
+            window = open_window(vectors[0], self.config)
+            check.verify_clicks(records, self.search.probabilities(window, check.candidates))
+        else:
+            check.verify(records, vectors[0])
         self.search.search(vectors, [Filter(1)])
+
+    def scores_are_finite(self) -> bool:
+        """Tries a history of one event."""
+        vectors, _ = self.advance([Update(None, None, [(0, 0)], None, 0)])
+        if self.config.click:
+            return bool(np.isfinite(self.search.search(vectors, [Filter(1)])[0].scores).all())
+        return bool((self.model.item_vectors @ vectors[0]).isfinite().all())
 
     def install(self, user_id: str, snapshot: Snapshot) -> None:
         """Makes a user resident without running the model."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckv_kernels.ops import Backend
+from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.arena import Records
@@ -44,5 +45,9 @@ class HistoryEncoder:
         columns = np.array(steps, dtype=np.int64).T
         times, device = torch.from_numpy(ticks(columns[0])), self._model.item_vectors.device
         items = torch.from_numpy(columns[1]).to(device)
+        if isinstance(self._model, ClickModel):
+            self._model.remember(items[None], items.new_tensor([[len(items)]]), cache, by_item=False)
+            categories = self._model.category_records(items[-self.kept_events :]).cpu()
+            return Records(keys, values, None, categories if self._model.config.category_bytes else None)
         self._model(items[None], times.to(device)[None], outputs=SPARE_EVENTS, cache=cache)
         return Records(keys, values, times[-self.kept_events :] if self._model.config.uses_time else None)

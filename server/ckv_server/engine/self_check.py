@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from ckv_kernels import ops
+from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
 from ckv_models.errors import InputError
 from ckv_models.pool import HalfPrecision, Pool
-from ckv_models.sequence import SequenceModel
+from ckv_models.sequence import Cache, SequenceModel
 from ckv_server.engine.arena import Records
 
 _EVENTS = 150  # Several pages, and more than one block of any kernel.
+_CANDIDATES = 41
 _TOLERANCE = 2e-3
 
 
@@ -24,11 +26,32 @@ class SelfCheck:
         events = range(min(_EVENTS, kept_events))
         self.history = [(event**2 * 1_000_000, rng.randrange(model.config.items)) for event in events]
         self.now = 2 * self.history[-1][0]
+        self.candidates = torch.tensor([rng.randrange(model.config.items) for _ in range(_CANDIDATES)])
 
     @torch.inference_mode()
     def verify(self, records: Records, vector: Tensor) -> None:
         """Checks the stored codes against the reference router, and the vector given those codes."""
         model, device = self._model, vector.device
+        items = torch.tensor([[item for _, item in self.history]], device=device)
+        times = torch.from_numpy(ticks([[time for time, _ in self.history] + [self.now]])).to(device)
+        expected = model(items, times[:, :-1], times[:, 1:], cache=self._checking(records, device))[0, -1]
+        _require((vector - expected).norm() <= _TOLERANCE * expected.norm(), "the model's output", device)
+
+    @torch.inference_mode()
+    def verify_clicks(self, records: Records, probabilities: Tensor) -> None:
+        """The same for a click model, given its probabilities for `candidates`."""
+        model, device = self._model, probabilities.device
+        assert isinstance(model, ClickModel)
+        items = torch.tensor([[item for _, item in self.history]], device=device)
+        known = items.new_tensor([[len(self.history)]])
+        pasts = model.remember(items, known, self._checking(records, device), by_item=False)
+        expected = model.logits(self.candidates.to(device)[None], pasts)[0].sigmoid()
+        # Rounding may change what a search picks for a few candidates. A fault changes most of them.
+        errors = (probabilities - expected).abs()
+        _require(errors.median() <= _TOLERANCE * expected.median(), "the model's output", device)
+
+    def _checking(self, records: Records, device: torch.device) -> Cache:
+        model = self._model
 
         def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             block = model.blocks[layer]
@@ -40,10 +63,7 @@ class SelfCheck:
                 _checked(block.values, value, cached_value, values, f"layer {layer}'s values"),
             )
 
-        items = torch.tensor([[item for _, item in self.history]], device=device)
-        times = torch.from_numpy(ticks([[time for time, _ in self.history] + [self.now]])).to(device)
-        expected = model(items, times[:, :-1], times[:, 1:], cache=cache)[0, -1]
-        _require((vector - expected).norm() <= _TOLERANCE * expected.norm(), "the model's output", device)
+        return cache
 
 
 def _checked(codec: Pool | HalfPrecision, exact: Tensor, cached: Tensor, stored: Tensor, what: str) -> Tensor:

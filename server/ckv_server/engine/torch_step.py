@@ -52,6 +52,8 @@ class TorchStep:
             keys, values = records.keys[layer], records.values[layer]
             kv.write(key, value, keys, values, slots)
             if block is model.blocks[-1]:  # Nothing stores this layer's output, so only the queries go on.
+                if model.config.click:  # Its queries are the candidates, which come later.
+                    return hidden[:0]
                 times = request_times
                 if newest is not None and len(newest) < len(items):
                     hidden, query, gate, spans = (

@@ -1,0 +1,95 @@
+"""The best items by a click model, which must run on each candidate."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckv_kernels import ops
+from ckv_kernels.layout import Scoring, Spans
+from ckv_models.click_blocks import Past, Question
+from ckv_models.click_model import ClickModel, Read
+from ckv_models.config import ModelConfig
+from ckv_models.pool import Pool
+from ckv_server.engine.arena import Records
+from ckv_server.engine.click_step import open_window
+from ckv_server.engine.formats import format_of
+from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
+
+SHORTLIST = 1024
+"""A request with more eligible items than this, and than it asks for, has only the most clicked scored."""
+
+_SCORES_AT_ONCE = 1 << 20  # Bounds the scratch memory of many candidates on a long window.
+
+
+class ClickSearch(ItemSearch):
+    """Its queries are `ClickStep`'s rows, and its scores are probabilities."""
+
+    def __init__(self, model: ClickModel, popularity: Tensor, backend: ops.Backend, attention: str) -> None:
+        super().__init__(popularity[:, None], popularity)
+        self._model, self._backend, config = model, backend, model.config
+        self._formats = [format_of(block, backend, faiss=False) for block in model.blocks]
+        self._on_codes = [
+            (block.keys.codebook(config.heads), block.values.codebook(config.heads), block.lag_bias())
+            for block in model.blocks
+            if isinstance(block.keys, Pool) and isinstance(block.values, Pool)
+            if _attends_on_codes(config, attention)
+        ]
+
+    def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
+        return [
+            self._best(open_window(row, self._model.config), wanted)
+            for row, wanted in zip(queries, filters, strict=True)
+        ]
+
+    def popular(self, wanted: Filter) -> Ranking:
+        """The model's probabilities for a user with no history."""
+        return self._best(None, wanted)
+
+    def _best(self, window: Records | None, wanted: Filter) -> Ranking:
+        items = super().popular(wanted._replace(k=max(wanted.k, SHORTLIST))).items
+        chances = self.probabilities(window, torch.from_numpy(items)).float().cpu().numpy()
+        best = np.argsort(-chances, kind="stable")[: wanted.k]
+        return Ranking(items[best], chances[best])
+
+    @torch.inference_mode()
+    def probabilities(self, window: Records | None, items: Tensor) -> Tensor:
+        model, config = self._model, self._model.config
+        if not len(items):
+            return model.prior[:0]
+        read = self._reader(window) if window else _read_nothing(config, model.prior)
+        parts = items.to(model.prior.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
+        return torch.cat([model.predict(part[None], read)[0] for part in parts]).sigmoid()
+
+    def _reader(self, window: Records) -> Read:
+        if self._on_codes:
+            return lambda layer, question: self._read_codes(window, layer, question)
+        known = torch.tensor([[len(window)]], device=window.keys[0].device)
+        categories = None if window.categories is None else window.categories[None]
+        expanded = (kv.decode(window.keys[n], window.values[n]) for n, kv in enumerate(self._formats))
+        pasts = [Past(key[None], value[None], categories, known) for key, value in expanded]
+        return lambda layer, question: self._model.readers[layer].read(question, pasts[layer])
+
+    def _read_codes(self, window: Records, layer: int, question: Question) -> Tensor:
+        keys, values, lag_bias = self._on_codes[layer]
+        query = question.query[0].unflatten(1, (self._model.config.heads, -1))
+        zero = torch.zeros(1, dtype=torch.int32, device=query.device)
+        span = Spans(zero[None], zero, zero + len(window), self._model.config.window)
+        scoring = Scoring(self._model.blocks[layer].softmax, lag_bias.contiguous())
+        codes = window.keys[layer], window.values[layer]
+        return ops.attend_candidates(query, *codes, keys, values, span, scoring, self._backend).flatten(1)[
+            None
+        ]
+
+
+def _read_nothing(config: ModelConfig, like: Tensor) -> Read:
+    return lambda layer, question: like.new_zeros(*question.query.shape[:2], config.width)
+
+
+def _attends_on_codes(config: ModelConfig, attention: str) -> bool:
+    """A search needs the vectors. Otherwise each candidate reads the pools or the window: the smaller."""
+    if config.kind != "hstu" or attention == "expand":
+        return False
+    rows = max((code.keys.entries + code.values.entries for code in config.codes or ()), default=0)
+    return attention == "codes" or rows < 2 * config.window
