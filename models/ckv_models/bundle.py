@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ckv_models.click_model import new_model
 from ckv_models.config import ModelConfig
+from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
 from ckv_models.faiss_search import SearchPlan
 from ckv_models.interrupted import set_aside, standing
@@ -40,6 +41,7 @@ class Bundle:
     rules: Rules = field(default_factory=Rules)
     training: dict[str, Any] = field(default_factory=dict)  # How it was made. Never affects serving.
     search: SearchPlan | None = None  # None searches the items exactly.
+    drift: DriftReference | None = None  # None gives the server no drift to report.
 
     @property
     def config(self) -> ModelConfig:
@@ -62,6 +64,7 @@ class Bundle:
 
     def _files(self) -> dict[str, bytes]:
         tensors = {**self.model.state_dict(), _POPULARITY: self.popularity}
+        tensors |= self.drift.tensors() if self.drift else {}
         files = {
             _WEIGHTS: safetensors.torch.save({k: v.float().cpu().contiguous() for k, v in tensors.items()}),
             _ITEMS: json.dumps(self.item_ids).encode(),
@@ -182,6 +185,7 @@ def _read(path: Path) -> Bundle:
     if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.items:
         raise ValueError(f"{_ITEMS} does not list {config.items} distinct ids")
     tensors = safetensors.torch.load(files[_WEIGHTS])
+    drift = DriftReference.take(tensors, config.width)
     with torch.random.fork_rng(devices=[]):
         model = new_model(config)
     _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.items)})
@@ -198,6 +202,7 @@ def _read(path: Path) -> Bundle:
         bundle.search = SearchPlan(**search)
         if bundle.search.lists > config.items:
             raise ValueError("the search plan has more lists than there are items")
+    bundle.drift = drift
     bundle.version = manifest["model_version"]
     return bundle
 

@@ -11,6 +11,7 @@ from ckv_models.errors import InputError
 from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.compression import compress
 from ckv_offline.histories import Histories
+from ckv_offline.insights.drift_reference import with_drift_reference
 from ckv_offline.search_plan import with_search_plan
 from ckv_offline.settings import Settings
 from ckv_offline.training import train_full
@@ -40,10 +41,10 @@ def train_bundle(
     checkpoints = Checkpoints(out)
     bundle = train_full(histories, settings, device, checkpoints, parent)
     if keep_full:
-        bundle.save(keep_full)
+        with_drift_reference(bundle, histories).save(keep_full)
     if settings.kv == "collective":
         bundle = compress(bundle, histories, settings, device, checkpoints)
-    bundle = with_search_plan(bundle, histories)
+    bundle = with_drift_reference(with_search_plan(bundle, histories), histories)
     bundle.save(out)
     checkpoints.remove()
     return bundle
@@ -55,6 +56,7 @@ def compress_bundle(
     keep_freed_memory()
     checkpoints = Checkpoints(out)
     bundle = with_search_plan(compress(full, histories, settings, device, checkpoints), histories)
+    bundle = with_drift_reference(bundle, histories)
     bundle.save(out)
     checkpoints.remove()
     return bundle
