@@ -48,7 +48,7 @@ docs/benchmarks/%.json:
 # safetensors, click, grpcio, tqdm and pytest. FAISS is used if it has a GPU build.
 OUT ?= build/gpu
 GPU_BENCH = $(PYTHON) -m ckv bench --device cuda --seconds 1 --json
-gpu: export PYTHONPATH := cli:kernels:loadtest:models:offline:proto:server:store
+gpu: export PYTHONPATH := cli:kernels:loadtest:models:offline:plugin:proto:server:store
 gpu:
 	mkdir -p $(OUT)
 	$(GPU_BENCH) attention --batch 256 > $(OUT)/attention.json
