@@ -1,0 +1,139 @@
+"""Commands that draw more than recommendations from a trained model."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckv import options
+from ckv.bundles import read_log
+from ckv.options import PATH, report, table
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.moments import parse_moment
+
+_ITEMS_SHOWN = 4
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--user", required=True, help="The user whose history to examine.")
+@click.option("--item", required=True, help="The item whose score to explain.")
+@click.option(
+    "--parts",
+    type=click.IntRange(1, 10),
+    default=6,
+    show_default=True,
+    help="Parts to cut the history into. Each one more doubles the work.",
+)
+@click.option("--at", metavar="TIME", help="Score as of this time, from the events up to it.  [default: now]")
+@options.reading
+@options.as_json
+def explain(
+    bundle: Path,
+    events: Path,
+    user: str,
+    item: str,
+    parts: int,
+    at: str | None,
+    reading: ReadOptions,
+    as_json: bool,
+) -> None:
+    """Show which parts of a user's history raised an item's score."""
+    when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
+
+    from ckv_models.bundle import Bundle
+    from ckv_offline.insights import explanation
+
+    model = Bundle.load(bundle).for_next_item("ckv explain")
+    histories = read_log(events, reading).until(None if at is None else when)
+    result = explanation.explain(model, histories, user, item, parts, when)
+    report(result, _describe_explanation(result), as_json)
+
+
+def _describe_explanation(result: dict[str, Any]) -> str:
+    lines = [
+        f"{result['item_id']} scores {result['score']:.3f} for {result['user_id']}, "
+        f"and {result['last_item_score']:.3f} from their last item, {result['last_item_id']}, alone"
+    ]
+    rows = [["items, newest first", "events before the last", "contribution"]]
+    for part in result["contributions"]:
+        items, (near, far) = part["item_ids"], part["events_back"]
+        shown = ", ".join(items[:_ITEMS_SHOWN]) + (", …" if len(items) > _ITEMS_SHOWN else "")
+        rows.append([shown, f"{near} to {far}" if far > near else str(near), f"{part['contribution']:+.3f}"])
+    if result["contributions"]:
+        lines.append(table([*rows, ["sum", "", f"{result['difference']:+.3f}"]]))
+    if result["events_too_old"]:
+        lines.append(f"{result['events_too_old']:,} older events cannot affect the score")
+    if result["filtered_as_seen"]:
+        lines.append("the user has seen this item, so by default the server does not recommend it")
+    return "\n".join(lines)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--k", type=click.IntRange(1, 100), default=5, show_default=True, help="Items to ask about.")
+@click.option("--yes", multiple=True, metavar="ITEM", help="An item that the user said yes to. Repeatable.")
+@click.option("--no", multiple=True, metavar="ITEM", help="An item that the user said no to. Repeatable.")
+@click.option(
+    "--shortlist",
+    type=click.IntRange(1, 500),
+    default=10,
+    show_default=True,
+    help="Items that the request for recommendations allows.",
+)
+@click.option("--simulate", is_flag=True, help="Also compare K answers with K about the most popular items.")
+@click.option("--new-users", type=PATH, help="Simulate on this log's users.  [default: half of EVENTS']")
+@options.reading
+@options.as_json
+def onboarding(
+    bundle: Path,
+    events: Path,
+    k: int,
+    yes: tuple[str, ...],
+    no: tuple[str, ...],
+    shortlist: int,
+    simulate: bool,
+    new_users: Path | None,
+    reading: ReadOptions,
+    as_json: bool,
+) -> None:
+    """Choose the items to ask a new user about, and turn their answers into a request."""
+    simulate = simulate or new_users is not None
+    if simulate and (yes or no):
+        raise click.UsageError("a simulation starts from no answers, so it takes no --yes or --no")
+
+    from ckv_models.bundle import Bundle
+    from ckv_offline.insights import onboarding_trial
+    from ckv_offline.insights.onboarding import onboard
+
+    model, histories = Bundle.load(bundle).for_next_item("ckv onboarding"), read_log(events, reading)
+    result = onboard(model, histories, k, yes, no, shortlist)
+    if simulate:
+        new = read_log(new_users, reading) if new_users else None
+        result["simulation"] = onboarding_trial.simulate(model, histories, k, new)
+    report(result, _describe_onboarding(result), as_json)
+
+
+def _describe_onboarding(result: dict[str, Any]) -> str:
+    rows = [["ask about", "chance of yes", "bits gained"]]
+    rows += [
+        [item["item_id"], f"{item['chance_of_yes']:.0%}", f"{item['information_bits']:.3f}"]
+        for item in result["items"]
+    ]
+    lines = [table(rows), f"Recommend request for the answers so far: {json.dumps(result['request'])}"]
+    if simulation := result.get("simulation"):
+        rows = [["questions", "list", "users", "NDCG@10", "popular", "difference", "95% interval"]]
+        for row in simulation["comparisons"]:
+            names = (row[key].replace("_", " ") for key in ("asking", "list"))
+            figures = (f"{row[key]:.4f}" for key in ("ndcg@10", "popular_ndcg@10"))
+            interval = "{:+.4f} to {:+.4f}".format(*row["interval_95"])
+            rows.append([*names, f"{row['users']:,}", *figures, f"{row['difference']:+.4f}", interval])
+        lines += [f"\nAgainst {simulation['questions']} answers about the most popular items:", table(rows)]
+    return "\n".join(lines)
+
+
+COMMANDS = (explain, onboarding)
