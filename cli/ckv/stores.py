@@ -44,7 +44,7 @@ def backup(store: str, out: Path, as_json: bool) -> None:
 @store_group.command()
 @click.argument("file", type=PATH, metavar="BACKUP")
 @options.store
-@click.option("--replace", is_flag=True, help="Overwrite a store. The users deleted from it stay deleted.")
+@click.option("--replace", is_flag=True, help="Overwrite a store. What was deleted from it stays deleted.")
 @options.as_json
 def restore(file: Path, store: str, replace: bool, as_json: bool) -> None:
     """Make a store from a backup. Stop its server first."""
@@ -52,7 +52,8 @@ def restore(file: Path, store: str, replace: bool, as_json: bool) -> None:
     from ckv_store.base import store_directory
 
     counts = backup.restore(file, store_directory(store), replace=replace)
-    deleted = f", without {count:,} users deleted since" if (count := counts["users_deleted_since"]) else ""
+    since = [f"{n:,} {kind}" for kind in ("users", "events") if (n := counts[f"{kind}_deleted_since"])]
+    deleted = f", without {' and '.join(since)} deleted since" if since else ""
     report(counts, f"Restored {_sizes(counts)}{deleted}", as_json)
 
 

@@ -4,6 +4,7 @@ from collectivekv._async_client import AsyncClient
 from collectivekv._client import Client
 from collectivekv._types import (
     ClientError,
+    DeleteResult,
     Event,
     EventOutcome,
     HistoryPage,
@@ -21,6 +22,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "ClientError",
+    "DeleteResult",
     "Event",
     "EventOutcome",
     "HistoryPage",

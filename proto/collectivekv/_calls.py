@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from collectivekv import _messages
 from collectivekv._types import (
     ClientError,
+    DeleteResult,
     Event,
     HistoryPage,
     IngestResult,
@@ -132,6 +133,16 @@ def delete_user(user_id: str, *, timeout: float | None = None) -> Call[bool]:
     """Returns whether the user's bytes are gone from the store's files too, and not only deleted."""
     message = pb.DeleteUserRequest(user_id=user_id)
     return Call("DeleteUser", message, lambda reply: not reply.erasure_delayed, timeout)
+
+
+def delete_events(
+    user_id: str, event_ids: Sequence[str], *, timeout: float | None = None
+) -> Call[DeleteResult]:
+    """Leaves the history as if these events had never been sent, and refuses their ids from then on."""
+    message = pb.DeleteEventsRequest(user_id=user_id, event_ids=_messages.id_list(event_ids))
+    return Call(
+        "DeleteEvents", message, lambda reply: DeleteResult(reply.deleted, reply.erasure_delayed), timeout
+    )
 
 
 def update_items(items: Iterable[ItemUpdate], *, timeout: float | None = None) -> Call[None]:

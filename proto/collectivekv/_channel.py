@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 File = str | PathLike[str]
 Metadata = tuple[tuple[str, str], ...]
 
+_HEADER_CHARACTERS = 768  # A server must get to refuse a longer id with a reason.
 _OPTIONS = (
     ("grpc.keepalive_time_ms", 60_000),
     # By default a channel waits up to two minutes before it tries a restarted server again.
@@ -28,6 +30,15 @@ class Endpoint:
     tls_ca: File | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
+
+
+def user_header(request: Any) -> Metadata:
+    """Names the request's user, if it has just one, so that a proxy can send it where their codes are."""
+    parts = [request] if hasattr(request, "user_id") else getattr(request, "requests", None)
+    users = {part.user_id for part in parts or getattr(request, "events", ())}
+    if len(users) != 1 or "" in users:
+        return ()
+    return (("x-ckv-user", quote(users.pop(), safe="")[:_HEADER_CHARACTERS]),)
 
 
 def open_channel(

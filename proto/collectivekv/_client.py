@@ -9,6 +9,7 @@ import grpc
 from collectivekv import _calls, _messages
 from collectivekv._base import BaseClient, client_error, describe
 from collectivekv._calls import Call, Result
+from collectivekv._channel import user_header
 from collectivekv._types import ClientError, Recommendations, RecommendRequest
 
 Arguments = ParamSpec("Arguments")
@@ -18,9 +19,10 @@ def _method(build: Callable[Arguments, Call[Result]]) -> Callable[Concatenate["C
     def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = build(*args, **kwargs)
         send, attempts = self._methods[call.method], self._attempts(call)
+        metadata = self._metadata + user_header(call.message)
         while True:
             try:
-                return call.convert(send(call.message, timeout=attempts.remaining, metadata=self._metadata))
+                return call.convert(send(call.message, timeout=attempts.remaining, metadata=metadata))
             except grpc.RpcError as error:
                 time.sleep(attempts.pause_after(error))
 
@@ -40,6 +42,7 @@ class Client(BaseClient):
     similar_items = _method(_calls.similar_items)
     get_history = _method(_calls.get_history)
     delete_user = _method(_calls.delete_user)
+    delete_events = _method(_calls.delete_events)
     update_items = _method(_calls.update_items)
     get_items = _method(_calls.get_items)
     load_model = _method(_calls.load_model)

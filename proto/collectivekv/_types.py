@@ -98,6 +98,12 @@ class HistoryPage:
 
 
 @dataclass(frozen=True)
+class DeleteResult:
+    deleted: int  # How many of the events were stored.
+    erasure_delayed: bool  # They are deleted, but their bytes have yet to leave the store's files.
+
+
+@dataclass(frozen=True)
 class ItemUpdate:
     """None keeps a field's value."""
 

@@ -131,7 +131,7 @@ class Batcher:
                 for job in live:
                     job.error = error
             self._time(len(live), perf_counter() - began)
-            if away := {job for job in unfinished if self._send_to_lane(job)}:
+            if away := self._send_to_lanes(unfinished):
                 batch = [job for job in batch if job not in away]
             self._finish(batch)
 
@@ -176,7 +176,16 @@ class Batcher:
                 affordable, 2 * settings.max_batch_requests
             )  # Room for two whole batches.
 
-    def _send_to_lane(self, job: Job) -> bool:
+    def _send_to_lanes(self, jobs: list[Job]) -> set[Job]:
+        """Returns those that went. A batch's loads go together, and share one read of the store."""
+        admitted = [job for job in jobs if self._admit_to_lane(job)]
+        loads = [job for job in admitted if job.lane is Lane.LOAD]
+        for group in [loads, *([job] for job in admitted if job.lane is not Lane.LOAD)]:
+            if group and (lane := group[0].lane):
+                self._lanes[lane].submit(self._detour, group, lane)
+        return set(admitted)
+
+    def _admit_to_lane(self, job: Job) -> bool:
         assert job.lane
         with self._lock:
             if job.abandoned:
@@ -192,26 +201,28 @@ class Batcher:
             if job.user_id is not None:
                 self._stalled_users.add(job.user_id)
                 self._stalled += len(self._behind[job.user_id])
-        self._lanes[job.lane].submit(self._detour, job, job.lane)
         return True
 
-    def _detour(self, job: Job, lane: Lane) -> None:
+    def _detour(self, jobs: list[Job], lane: Lane) -> None:
+        failure: Exception | None = None
         try:
-            if not job.abandoned:
-                self._recommender.detour(job)
+            if wanted := [job for job in jobs if not job.abandoned]:
+                self._recommender.detour(*wanted)
         except StoreError as error:
             self._metrics.store_failed(error)
-            job.error = error
+            failure = error
         except Exception as error:
             log.exception("a %s failed", lane.value)
-            job.error = error
+            failure = error
         with self._lock:
-            self._in_lane[lane] -= 1
-            self._stalled -= 1
-            if job.user_id is not None:
-                self._stalled_users.remove(job.user_id)
-                self._stalled -= len(self._behind[job.user_id])
-            self._ready.appendleft(job)
+            for job in jobs:
+                job.error = failure
+                self._in_lane[lane] -= 1
+                self._stalled -= 1
+                if job.user_id is not None:
+                    self._stalled_users.remove(job.user_id)
+                    self._stalled -= len(self._behind[job.user_id])
+                self._ready.appendleft(job)
             self._changed.notify()
 
     def _finish(self, jobs: list[Job]) -> None:

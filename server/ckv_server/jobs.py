@@ -57,6 +57,9 @@ class IngestJob(Job):
 @dataclass(eq=False, slots=True, kw_only=True)
 class DeleteJob(Job):
     user_id: str
+    event_ids: Sequence[str] | None = None  # None deletes the user.
+
+    deleted: int = 0
     erased: bool = False
 
 

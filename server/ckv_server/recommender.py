@@ -2,32 +2,39 @@
 
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
+from ckv_server.deletions import MarkIndex
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
-from ckv_server.engine.state import UserState
+from ckv_server.engine.state import Step, UserState
 from ckv_server.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
 from ckv_server.metrics import Metrics
 from ckv_server.model import ServedModel
 from ckv_server.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Head, Status, StoreError
+from ckv_store.events import Advance, Exchanged, Head, Known, Status, StoreError
 
 log = logging.getLogger(__name__)
 
 _LONG_HISTORY = 20_000
 _SAVE_EVERY = MAX_STEP_EVENTS // 2  # So that after a crash, one step brings saved codes up to date.
+_MOST_ACTIONS_BEHIND = 8 * MAX_STEP_EVENTS  # Many may be events that the model skips.
+_USERS_PER_CHECK = 256
 
 
 class Recommender:
-    """One thread owns the cache. Other threads may call only `detour`, and read `model`."""
+    """One thread owns the cache. Others may call only `detour` and `follow_deletions`, and read `model`."""
 
     def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
         self._store, self._saver, self._metrics = store, saver, metrics
         self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
-        self._deleted: set[str] | None = None  # While the next model's cache is being filled.
+        # While the next model's cache is being filled: sets of marks, where None stands for everybody's.
+        self._deleted: list[set[bytes] | None] | None = None
+        self._deletions, _ = store.deletions(None)
         self._adopt(model)
 
     def process(self, jobs: Sequence[Job]) -> list[Job]:
@@ -36,7 +43,6 @@ class Recommender:
         Returns the jobs that are unfinished: pass each to `detour`, and then here again.
         """
         began = perf_counter()
-        advances = self._write(jobs)
         asking: list[RecommendJob] = []
         unfinished: list[Job] = []
         for job in jobs:
@@ -45,6 +51,8 @@ class Recommender:
                     asking.append(job)
             elif isinstance(job, DeleteJob):
                 self._forget(job.user_id)  # On both sides of the deletion, since it may fail part way.
+                if self._deleted is not None:
+                    self._deleted.append({self._store.mark(job.user_id)})
                 if job.lane is None:
                     job.lane = Lane.DELETE
                     unfinished.append(job)
@@ -53,6 +61,7 @@ class Recommender:
                     job.action()
                 except Exception as error:
                     job.error = error
+        advances = self._exchange(jobs, asking)
         updates, missed = self._plan(asking, advances)
         if advances:
             self._metrics.stages["store"].observe(perf_counter() - began)
@@ -61,19 +70,69 @@ class Recommender:
             unfinished.append(job)
         return unfinished
 
-    def detour(self, job: Job) -> None:
-        """Does the slow part of a job, for its `lane`. The user's history already holds its events."""
-        if isinstance(job, DeleteJob):
-            job.erased = self._store.delete_user(job.user_id)
-            self._metrics.deletions[job.erased].inc()
+    def detour(self, *jobs: Job) -> None:
+        """Does the slow part of jobs of one `lane`. The users' histories already hold their events."""
+        asking = [job for job in jobs if isinstance(job, RecommendJob)]
+        if jobs[0].lane is Lane.LOAD:
+            self._load(asking)
             return
-        assert isinstance(job, RecommendJob)
+        for job in jobs:
+            if isinstance(job, DeleteJob):
+                self._delete(job)
+        for job in asking:
+            self._rebuild(job)
+
+    def follow_deletions(self, control: Callable[[Callable[[], object]], None]) -> None:
+        """Drops what this process holds of events that any process has deleted since the last call.
+
+        `control` runs an action on the thread that owns the cache, and waits for it.
+        """
+        number, listed = self._store.deletions(self._deletions)
+        if listed != []:
+            marks, suspects = None if listed is None else set(listed), []
+            for user_id in self._saver.pending_users():
+                if marks is None or self._store.mark(user_id) in marks:
+                    self._saver.forget(user_id)
+            control(lambda: suspects.extend(self._suspects(marks)))
+            for first in range(0, len(suspects), _USERS_PER_CHECK):
+                control(partial(self._drop_stale, suspects[first : first + _USERS_PER_CHECK]))
+        self._deletions = number
+
+    def _suspects(self, marks: set[bytes] | None) -> list[str]:
+        if self._deleted is not None:
+            self._deleted.append(marks)
+        if marks is None:
+            return [user_id for user_id, _ in self.model.engine.cache.residents()]
+        return self._residents.find(marks)
+
+    def _drop_stale(self, user_ids: list[str]) -> None:
+        """Those who have been rebuilt since their deletion stay."""
+        heads = self._store.exchange((), dict.fromkeys(user_ids, Known(0, 0))).advances
+        for user_id in user_ids:
+            state = self.model.engine.cache.peek(user_id)
+            if state and user_id in heads and state.head == heads[user_id].after:
+                self._unsaved[user_id] = None
+            else:
+                self._forget(user_id)
+
+    def _delete(self, job: DeleteJob) -> None:
+        if job.event_ids is None:
+            job.erased = self._store.delete_user(job.user_id)
+        else:
+            job.deleted, job.erased = self._store.delete_events(job.user_id, job.event_ids)
+        self._metrics.deletions[job.erased].inc()
+
+    def _load(self, jobs: list[RecommendJob]) -> None:
+        began, model = perf_counter(), self.model
+        snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
+        for job, snapshot in zip(jobs, snapshots, strict=True):
+            job.model_version = model.version
+            job.prepared = snapshot and Update(job.user_id, snapshot, (), snapshot.head, job.time)
+            self._metrics.stages["load"].observe(perf_counter() - began)
+
+    def _rebuild(self, job: RecommendJob) -> None:
         began, model = perf_counter(), self.model
         job.model_version = model.version
-        if job.lane is Lane.LOAD:
-            job.prepared = self._load(job, model)
-            self._metrics.stages["load"].observe(perf_counter() - began)
-            return
         snapshot = (
             model.encode_session(job.session) if job.user_id is None else model.encode_user(job.user_id)
         )
@@ -85,7 +144,7 @@ class Recommender:
 
     def begin_swap(self) -> list[str]:
         """Returns the resident users, most recent first. `end_swap` must follow."""
-        self._deleted = set()
+        self._deleted = []
         return [user_id for user_id, _ in self.model.engine.cache.residents()][::-1]
 
     def end_swap(self, model: ServedModel | None) -> None:
@@ -94,8 +153,9 @@ class Recommender:
         if model:
             self.model.engine.cache.on_evict = None  # Breaks a cycle, so that its memory is freed now.
             self._adopt(model)
-            for user_id in deleted or ():
-                model.engine.cache.drop(user_id)
+            for marks in deleted or ():
+                for user_id in self._suspects(marks):
+                    self._forget(user_id)
             try:
                 model.catalogue.refresh()  # An update may have refreshed only the old model's.
             except StoreError as error:
@@ -122,9 +182,11 @@ class Recommender:
         self.model = model
         model.engine.cache.on_evict = self._evicting
         self._unsaved = OrderedDict.fromkeys(user_id for user_id, _ in model.engine.cache.residents())
+        self._residents = MarkIndex(self._store.mark, self._unsaved)
 
     def _evicting(self, user_id: str, state: UserState) -> None:
         self._metrics.evictions.inc()
+        self._residents.discard(user_id)
         self._unsaved.pop(user_id, None)
         self._save(user_id, state)
 
@@ -136,65 +198,60 @@ class Recommender:
         self.model.engine.cache.drop(user_id)
         self._saver.forget(user_id)
         self._unsaved.pop(user_id, None)
-        if self._deleted is not None:
-            self._deleted.add(user_id)
+        self._residents.discard(user_id)
 
-    def _write(self, jobs: Sequence[Job]) -> dict[str, Advance]:
-        """Commits all the batch's events together, so that they share one sync to disk."""
+    def _exchange(self, jobs: Sequence[Job], asking: list[RecommendJob]) -> dict[str, Advance]:
+        """The batch's one call to the store, so that its events share a sync to disk and a round trip."""
+        known = {}
+        for job in asking:
+            if job.lane and job.model_version != self.model.version:  # A swap overtook it.
+                job.lane = job.prepared = None
+            if job.user_id is not None and (job.prepared or not job.lane):
+                held = job.prepared or self.model.engine.cache.peek(job.user_id)
+                seq = held.head.seq if held and isinstance(held.head, Head) else 0
+                known[job.user_id] = Known(seq, _MOST_ACTIONS_BEHIND if held else MAX_STEP_EVENTS)
         writers = [job for job in jobs if job.events and job.outcomes is None]
-        if not writers:
+        if not (writers or known):
             return {}
-        metrics, events = self._metrics, [event for job in writers for event in job.events]
-        try:
-            written = self._store.append(events)
-        except StoreError as error:
-            self._fail(writers, error)
-            return {}
-        first = 0
+        result = self._store.exchange([event for job in writers for event in job.events], known)
+        for error in set(result.failures.values()):
+            self._metrics.store_failed(error)
+        outcomes = iter(result.outcomes)
         for job in writers:
-            job.outcomes = written.outcomes[first : first + len(job.events)]
-            first += len(job.events)
-        accepted = [action.item_id for advance in written.advances.values() for action in advance.actions]
-        if len(accepted) == len(events):
-            metrics.events[Status.ACCEPTED].inc(len(events))
+            own = [(event.user_id, next(outcomes)) for event in job.events]
+            job.outcomes = [outcome for _, outcome in own if outcome]
+            if len(job.outcomes) < len(own):
+                job.error = next(result.failures[user_id] for user_id, outcome in own if not outcome)
+        for job in asking:
+            if job.user_id in known and job.user_id not in result.advances:
+                job.error = result.failures[job.user_id]
+        if writers:
+            self._count(result)
+        return result.advances
+
+    def _count(self, result: Exchanged) -> None:
+        metrics = self._metrics
+        accepted = [action.item_id for advance in result.advances.values() for action in advance.actions]
+        if len(accepted) == len(result.outcomes):
+            metrics.events[Status.ACCEPTED].inc(len(accepted))
         else:
-            for status, count in Counter(outcome.status for outcome in written.outcomes).items():
+            for status, count in Counter(outcome.status for outcome in result.outcomes if outcome).items():
                 metrics.events[status].inc(count)
         if unknown := len(accepted) - sum(map(self.model.index.__contains__, accepted)):
             metrics.unknown_items.inc(unknown)
-        return written.advances
-
-    def _fail(self, jobs: Sequence[Job], error: StoreError) -> None:
-        self._metrics.store_failed(error)
-        for job in jobs:
-            job.error = error
 
     def _plan(
         self, jobs: list[RecommendJob], advances: dict[str, Advance]
     ) -> tuple[dict[RecommendJob, Update], list[RecommendJob]]:
         """How to bring each user's codes up to the store's head, and the jobs for which the cache cannot."""
-        for job in jobs:
-            if job.lane and job.model_version != self.model.version:  # A swap overtook it.
-                job.lane = job.prepared = None
-        unread = [job for job in jobs if job.user_id and job.user_id not in advances and not job.lane]
-        if unread:
-            user_ids = [job.user_id for job in unread if job.user_id]
-            try:
-                for user_id, head in zip(user_ids, self._store.heads(user_ids), strict=True):
-                    advances[user_id] = Advance(head, head, [])
-            except StoreError as error:
-                self._fail(unread, error)
         updates, missed = {}, []
         for job in jobs:
-            try:
-                if job.error:
-                    continue
-                if update := job.prepared if job.lane else self._update(job, advances):
-                    updates[job] = update
-                else:
-                    missed.append(job)
-            except StoreError as error:
-                self._fail([job], error)
+            if job.error:
+                continue
+            if update := self._resumed(job, advances) if job.lane else self._update(job, advances):
+                updates[job] = update
+            else:
+                missed.append(job)
         return updates, missed
 
     def _update(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
@@ -204,20 +261,36 @@ class Recommender:
         advance = advances[user_id]
         job.length = advance.after.seq
         if not job.length:
-            model.engine.cache.drop(user_id)
+            self._forget(user_id)
             return Update(None, None, (), None, job.time)
         state = model.engine.cache.peek(user_id)
         if state is None and job.length > MAX_STEP_EVENTS:
             return None
         start = state.head if state and isinstance(state.head, Head) else Head()
-        steps = model.steps(advance.actions)
-        if start != advance.before:  # Other calls or processes have added events since.
-            if (earlier := model.steps_between(user_id, start, advance.before)) is None:
-                return None
-            steps = earlier + steps
+        if (steps := self._steps(start, advance)) is None:
+            return None
         if start.seq // _SAVE_EVERY != job.length // _SAVE_EVERY and self._saver.wants(advance.after):
             self._unsaved[user_id] = None
         return Update(user_id, start if state else None, steps, advance.after, job.time)
+
+    def _resumed(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
+        """Checks what a lane prepared against the store, which another process may have changed since."""
+        if (prepared := job.prepared) is None or job.user_id is None:
+            return prepared
+        assert isinstance(prepared.head, Head)
+        steps = self._steps(prepared.head, advance := advances[job.user_id])
+        if job.lane is Lane.LOAD:
+            return None if steps is None else replace(prepared, steps=steps, head=advance.after)
+        # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
+        return replace(prepared, user_id=None) if steps is None else prepared
+
+    def _steps(self, start: Head, advance: Advance) -> list[Step] | None:
+        """None unless appends lead from exactly that history to the store's."""
+        if start == advance.before:
+            return self.model.steps(advance.actions)
+        if start.after(advance.earlier) != advance.before:
+            return None
+        return self.model.steps(advance.earlier + advance.actions)
 
     def _route(self, job: RecommendJob) -> None:
         job.prepared = None
@@ -227,15 +300,6 @@ class Recommender:
                 job.lane = Lane.LOAD
                 return
         job.lane = Lane.LONG_REBUILD if job.length > _LONG_HISTORY else Lane.REBUILD
-
-    def _load(self, job: RecommendJob, model: ServedModel) -> Update | None:
-        assert job.user_id is not None
-        if (snapshot := self._saver.load(job.user_id, model.engine)) is None:
-            return None
-        [head] = self._store.heads([job.user_id])
-        assert isinstance(snapshot.head, Head)
-        steps = model.steps_between(job.user_id, snapshot.head, head)
-        return None if steps is None else Update(job.user_id, snapshot, steps, head, job.time)
 
     def _answer_all(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
         """If the batch fails, its jobs are tried singly, so that one cannot fail the others."""
@@ -252,6 +316,9 @@ class Recommender:
 
     def _answer(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
         engine, metrics, began = self.model.engine, self._metrics, perf_counter()
+        for job, update in updates.items():
+            if update.user_id is not None and (job.lane or update.start is None):
+                self._residents.add(update.user_id)
         vectors, results = engine.advance(list(updates.values()))
         encoded = perf_counter()
         missed, searched, filters = [], [], []

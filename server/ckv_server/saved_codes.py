@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import islice
 
 from ckv_server import snapshots
@@ -42,16 +43,24 @@ class CodeSaver:
                 return
         self._metrics.saves["dropped"].inc()
 
-    def load(self, user_id: str, engine: Engine) -> Snapshot | None:
+    def load(self, user_ids: Sequence[str], engine: Engine) -> list[Snapshot | None]:
+        """One read for them all. Their heads are yet to be checked against the store's."""
         name = snapshots.layout_name(engine)
-        if (codes := self._pending.get(user_id)) and codes.model == name:
-            return snapshots.unpack(codes.data, engine)
+        found: dict[str, bytes | None] = {
+            user_id: codes.data
+            for user_id in user_ids
+            if (codes := self._pending.get(user_id)) and codes.model == name
+        }
         try:
-            data = self._store.load_codes(user_id, name)
+            if unread := [user_id for user_id in user_ids if user_id not in found]:
+                found |= zip(unread, self._store.load_codes(unread, name), strict=True)
         except StoreError as error:  # A rebuild gives the same answer.
             self._metrics.store_failed(error)
-            return None
-        return None if data is None else snapshots.unpack(data, engine)
+        return [snapshots.unpack(data, engine) if (data := found.get(u)) else None for u in user_ids]
+
+    def pending_users(self) -> list[str]:
+        with self._lock:
+            return list(self._pending)
 
     def forget(self, user_id: str) -> None:
         """The store itself refuses a deleted user's codes that are already on their way."""

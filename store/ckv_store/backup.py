@@ -11,9 +11,10 @@ import apsw
 from ckv_store.embedded.codes import discard_codes
 from ckv_store.embedded.database import Database, check_format, translated
 from ckv_store.embedded.directory import lock_directory, move_durably
-from ckv_store.embedded.erasure import Tombstones, remove_oldest
+from ckv_store.embedded.erasure import Tombstones, remove_named, remove_oldest
 from ckv_store.embedded.schema import EVENTS
-from ckv_store.events import StoreError
+from ckv_store.events import Event, StoreError
+from ckv_store.marks import NEVER, SOME_EVENTS
 
 
 def back_up(directory: Path, out: Path) -> dict[str, int]:
@@ -35,7 +36,7 @@ def back_up(directory: Path, out: Path) -> dict[str, int]:
 
 
 def restore(backup: Path, directory: Path, *, replace: bool) -> dict[str, int]:
-    """Users deleted from the store being replaced stay deleted, and its model swap stays in force."""
+    """What was deleted from the store being replaced stays deleted, and its model swap stays in force."""
     if not backup.is_file():
         raise StoreError(f"the backup {backup} is not a file")
     target = directory / EVENTS.file_name
@@ -56,11 +57,11 @@ def restore(backup: Path, directory: Path, *, replace: bool) -> dict[str, int]:
                 stack.enter_context(closing(Database(staged.parent, EVENTS))).writing()
             )
             connection.execute("DELETE FROM settings WHERE name LIKE 'note:%'")
-            deleted = 0
+            users = events = 0
             if target.exists():
                 with closing(Database(directory, EVENTS)) as current, current.reading() as newer:
-                    deleted = _carry_over(newer, connection)
-            counts = _counts(connection) | {"users_deleted_since": deleted}
+                    users, events = _carry_over(newer, connection)
+            counts = _counts(connection) | {"users_deleted_since": users, "events_deleted_since": events}
         if any(path.with_name(f"{path.name}-wal").exists() for path in (staged, target)):
             raise StoreError("a write-ahead log is still open; is the disk full, or the store in use?")
         discard_codes(directory)
@@ -68,14 +69,15 @@ def restore(backup: Path, directory: Path, *, replace: bool) -> dict[str, int]:
     return counts
 
 
-def _carry_over(newer: apsw.Connection, restored: apsw.Connection) -> int:
+def _carry_over(newer: apsw.Connection, restored: apsw.Connection) -> tuple[int, int]:
+    """Returns how many of the backup's users, and single events, had been deleted."""
     restored.executemany(
         "INSERT INTO settings VALUES (?, ?)", newer.execute("SELECT * FROM settings WHERE name LIKE 'note:%'")
     )
     if not newer.execute("SELECT 1 FROM tombstones LIMIT 1").get:
-        return 0
+        return 0, 0
     tombstones = Tombstones(restored)
-    if tombstones.key != Tombstones(newer).key:
+    if tombstones.marks.key != Tombstones(newer).marks.key:
         raise StoreError(
             "it is a backup of another store, so this one's deletions cannot be applied to it; "
             "restore into an empty directory, and repeat them"
@@ -83,13 +85,20 @@ def _carry_over(newer: apsw.Connection, restored: apsw.Connection) -> int:
     restored.executemany(
         "REPLACE INTO tombstones VALUES (?, ?, ?)", newer.execute("SELECT * FROM tombstones")
     )
-    deleted = 0
-    for user_id, known in list(restored.execute("SELECT user_id, erased_until FROM users")):
-        if (erased_at := tombstones.find(restored, user_id)[0]) > known:
-            deleted += 1
+    users = events = 0
+    for user, user_id, known in list(restored.execute("SELECT user, user_id, erased_until FROM users")):
+        erased_at, seq = tombstones.of_user(restored, user_id)
+        if erased_at == NEVER:
+            continue
+        restored.execute("UPDATE users SET seq = max(seq, ?) WHERE user = ?", (seq, user))
+        if erased_at > max(known, SOME_EVENTS):
+            users += 1
             while remove_oldest(restored, user_id, erased_at, tombstones, erased_at):
                 pass
-    return deleted
+        stored = restored.execute("SELECT event_id FROM events WHERE user = ?", (user,)).fetchall()
+        named = [i for (i,) in stored if tombstones.names(restored, Event(user_id, "", None, i))]
+        events += remove_named(restored, user_id, named, tombstones)
+    return users, events
 
 
 def _copy(source: apsw.Connection, path: Path) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """What the server needs from an event store."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -8,9 +8,13 @@ from ckv_store.events import (
     Action,
     Entry,
     Event,
+    Exchanged,
     Head,
     ItemUpdate,
+    Known,
     Listing,
+    PromptCodes,
+    Removal,
     SavedCodes,
     StoreError,
     Tail,
@@ -25,7 +29,16 @@ class Store(Protocol):
     """Where the bundles that a restart or a rollback needs are kept."""
 
     def append(self, events: Sequence[Event]) -> Written:
-        """Stores all the events or none, in order, and returns once they are durable."""
+        """Stores the events in order, and returns once they are durable.
+
+        If it fails, each user has all their events or none, but some users may have theirs.
+        """
+
+    def exchange(self, events: Sequence[Event], known: Mapping[str, Known]) -> Exchanged:
+        """All that a batch needs, in one round trip: it appends, and reads the heads of the `known` users.
+
+        Their `earlier` actions are as `between` gives them. Failures are returned, user by user.
+        """
 
     def heads(self, user_ids: Sequence[str]) -> list[Head]:
         """A user with no events has the head `Head()`."""
@@ -48,6 +61,21 @@ class Store(Protocol):
     def delete_user(self, user_id: str) -> bool:
         """Removes the user's events and codes. False means that wiping their bytes is delayed."""
 
+    def delete_events(self, user_id: str, event_ids: Sequence[str]) -> Removal:
+        """Removes these events, all or none, and the user's codes. The ids are refused from then on."""
+
+    def erased_until(self, user_id: str) -> int | None:
+        """When the user was last deleted whole. None if never."""
+
+    def mark(self, user_id: str) -> bytes:
+        """The keyed hash by which `deletions` names a user. It makes no call to the store."""
+
+    def deletions(self, after: int | None) -> tuple[int, list[bytes] | None]:
+        """The number to ask with next, and the marks of the users who had a deletion since `after`.
+
+        None asks only for the number. The marks are None if there were too many to keep.
+        """
+
     def expire(self, until: int | None, load_tests_until: int) -> Iterator[int]:
         """Removes events up to `until`, and load-test users idle since `load_tests_until`.
 
@@ -57,8 +85,13 @@ class Store(Protocol):
     def save_codes(self, codes: Sequence[SavedCodes], capacity_bytes: int) -> None:
         """Keeps one entry a user, dropping the oldest to fit. Codes of removed events are not kept."""
 
-    def load_codes(self, user_id: str, model: str) -> bytes | None:
-        """The user's saved codes, if this model made them."""
+    def load_codes(self, user_ids: Sequence[str], model: str) -> list[bytes | None]:
+        """Each user's saved codes, if this model made them."""
+
+    def save_prompt_codes(self, codes: Sequence[PromptCodes], capacity_bytes: int) -> None:
+        """Like `save_codes`, with a capacity of its own. Codes that predate a deletion are not kept."""
+
+    def load_prompt_codes(self, user_id: str, model: str) -> bytes | None: ...
 
     def update_items(self, updates: Sequence[ItemUpdate]) -> None:
         """Applies all the updates or none, in order."""
@@ -70,6 +103,21 @@ class Store(Protocol):
         """A small durable value that every server on this store shares. Empty if it is not set."""
 
     def set_note(self, name: str, value: str) -> None: ...
+
+    def replace_note(self, name: str, old: str, new: str) -> bool:
+        """Atomic. False, with nothing changed, if the note is neither `old` nor already `new`."""
+
+    def put_bundle(self, version: str, data: bytes) -> None:
+        """Readers see all of it or none. One version always has the same bytes."""
+
+    def get_bundle(self, version: str) -> bytes | None: ...
+
+    def bundle_versions(self) -> list[str]: ...
+
+    def drop_bundle(self, version: str) -> None: ...
+
+    def ping(self) -> None:
+        """Raises, soon, if the store can serve nobody. One that is only full passes."""
 
     def close(self) -> None:
         """Call it once no other call is running."""

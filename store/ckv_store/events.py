@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -11,9 +11,24 @@ RESERVED_PREFIX = "__ckv_loadtest__/"
 
 MAX_ID_BYTES = 256
 
+SEPARATOR = b"\xff"
+"""No UTF-8 text holds it."""
+
+STEP_EVENTS = 1000
+"""How many events one transaction removes, so that a long history holds up no other writer."""
+
+LATE_EVENTS = 256
+"""How far beyond the newest events the search for recent arrivals goes."""
+
+KEPT_DELETIONS = 10_000
+
 
 class StoreError(Exception):
-    """The store cannot be opened, read or written. A failed write has changed nothing."""
+    """The store cannot be opened, read or written. A failed write may have happened, so repeat it."""
+
+
+def sortable(time: int) -> bytes:
+    return (time + 2**62).to_bytes(8)
 
 
 class Event(NamedTuple):
@@ -39,7 +54,7 @@ class Status(Enum):
     ACCEPTED = "accepted"
     DUPLICATE = "duplicate"  # The user has this event id, with the same item.
     CONFLICT = "conflict"  # The user has this event id, with another item.
-    ERASED = "erased"  # The event predates the user's deletion.
+    ERASED = "erased"  # The event was deleted, or predates the user's deletion.
 
 
 class Outcome(NamedTuple):
@@ -60,18 +75,33 @@ class Head(NamedTuple):
     def after(self, actions: Iterable[Action]) -> "Head":
         seq, digest = self
         for seq, time, item_id, event_type in actions:
-            link = f"{seq} {time} {len(item_id)} {item_id}{event_type}".encode()
-            digest = hashlib.blake2b(link, digest_size=16, key=digest).digest()
+            link = sortable(time) + seq.to_bytes(6) + item_id.encode() + SEPARATOR + event_type.encode()
+            digest = hashlib.sha1(digest.hex().encode() + link).digest()[:16]  # As a Valkey script can.
         return Head(seq, digest)
 
 
 @dataclass
 class Advance:
-    """How one write moved a user's head."""
+    """How one call moved a user's head."""
 
     before: Head
     after: Head
     actions: list[Action]
+    earlier: list[Action] = field(default_factory=list)  # From what the caller knew, to `before`.
+
+
+class Known(NamedTuple):
+    """How much of a user's history the caller has, and the most actions that it would catch up on."""
+
+    seq: int
+    most_behind: int
+
+
+@dataclass
+class Exchanged:
+    outcomes: list[Outcome | None]  # One for each event, in order. None if its user's write failed.
+    advances: dict[str, Advance]  # One for each user whose head could be read.
+    failures: dict[str, StoreError]
 
 
 @dataclass
@@ -119,3 +149,17 @@ class SavedCodes(NamedTuple):
     seq: int  # Of the head that they encode.
     model: str  # Names the model and the layout of `data`.
     data: bytes
+
+
+class PromptCodes(NamedTuple):
+    """Codes of a history that a caller sent to vLLM. The store may have none of its events."""
+
+    user_id: str
+    since: int | None  # When its oldest event happened. None: unknown, so before any deletion.
+    model: str
+    data: bytes
+
+
+class Removal(NamedTuple):
+    events: int
+    wiped: bool  # Whether their bytes have left the store's files too.

@@ -2,35 +2,43 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ckv_store.embedded import appending
+from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.codes import CodeFile
 from ckv_store.embedded.database import Database, select
 from ckv_store.embedded.directory import lock_directory
-from ckv_store.embedded.erasure import FOREVER, STEP_EVENTS, Tombstones, remove_oldest
-from ckv_store.embedded.schema import EVENTS, NEVER
+from ckv_store.embedded.erasure import Tombstones, announce, remove_named, remove_oldest
+from ckv_store.embedded.schema import CODES, EVENTS, PROMPT_CODES
 from ckv_store.events import (
+    LATE_EVENTS,
     RESERVED_PREFIX,
+    STEP_EVENTS,
     Action,
+    Advance,
     Entry,
     Event,
+    Exchanged,
     Head,
     ItemUpdate,
+    Known,
     Listing,
+    PromptCodes,
+    Removal,
     SavedCodes,
     StoreError,
     Tail,
     Written,
 )
+from ckv_store.marks import FOREVER, NEVER, SOME_EVENTS
 
 _EVENTS = "FROM events WHERE user = (SELECT user FROM users WHERE user_id = ?)"
 _NEWEST_FIRST = "ORDER BY time DESC, seq DESC"
 _ACTION = "seq, time, item_id, event_type"
 _PAGE_ROWS = 2048
-_LATE_EVENTS = 256  # How far beyond the newest events `between` looks.
 _WRITERS_TURN_SECONDS = 0.005
 
 
@@ -41,13 +49,17 @@ class SqliteStore:
         if not (create or (directory / EVENTS.file_name).is_file()):
             raise StoreError(f"{directory} is not a store: it has no {EVENTS.file_name}")
         self.model_directory = directory / "models"
+        self._bundles = BundleFiles(directory / "models")
         self._clock = 0
         with ExitStack() as stack:
             stack.enter_context(lock_directory(directory))
             self._database = stack.enter_context(closing(Database(directory, EVENTS)))
             with self._database.reading() as connection:
                 self._tombstones = Tombstones(connection)
-            self._codes = stack.enter_context(closing(CodeFile(directory, self._tombstones.hash)))
+            self._codes, self._prompt_codes = (
+                stack.enter_context(closing(CodeFile(directory, format, self.mark)))
+                for format in (CODES, PROMPT_CODES)
+            )
             self._opened = stack.pop_all()
 
     def close(self) -> None:
@@ -56,6 +68,25 @@ class SqliteStore:
     def append(self, events: Sequence[Event]) -> Written:
         with self._database.writing() as connection:
             return appending.append(connection, self._tombstones, events, self._now())
+
+    def exchange(self, events: Sequence[Event], known: Mapping[str, Known]) -> Exchanged:
+        result = Exchanged([None] * len(events), {}, {})
+        try:
+            if events:
+                written = self.append(events)
+                result.outcomes, result.advances = [*written.outcomes], written.advances
+        except StoreError as error:  # A full disk can still be read.
+            result.failures = dict.fromkeys((event.user_id for event in events), error)
+        try:
+            if unread := [user_id for user_id in known if user_id not in result.advances]:
+                for user_id, head in zip(unread, self.heads(unread), strict=True):
+                    result.advances[user_id] = Advance(head, head, [])
+            for user_id, (seq, most_behind) in known.items():
+                if 0 < (advance := result.advances[user_id]).before.seq - seq <= most_behind:
+                    advance.earlier = self.between(user_id, seq, advance.before.seq)
+        except StoreError as error:
+            result.failures = dict.fromkeys(known, error) | result.failures
+        return result
 
     def heads(self, user_ids: Sequence[str]) -> list[Head]:
         with self._database.reading() as connection:
@@ -66,7 +97,7 @@ class SqliteStore:
         count = max(0, until_seq - after_seq)
         newest = f"SELECT {_ACTION} {_EVENTS} {_NEWEST_FIRST} LIMIT ?"
         with self._database.reading() as connection:
-            values = (user_id, count + _LATE_EVENTS, after_seq, until_seq, count)
+            values = (user_id, count + LATE_EVENTS, after_seq, until_seq, count)
             rows = select(connection, _ACTION, f"FROM ({newest}) WHERE seq > ? AND seq <= ? LIMIT ?", values)
         return sorted(map(Action._make, rows))
 
@@ -116,11 +147,43 @@ class SqliteStore:
         tombstones = self._tombstones_for(user_id)
         while True:
             with self._database.writing() as connection:
-                if remove_oldest(connection, user_id, FOREVER, tombstones, self._now()) < STEP_EVENTS:
-                    break
+                removed = remove_oldest(connection, user_id, FOREVER, tombstones, self._now())
+                announce(connection, self.mark(user_id))
+            if removed < STEP_EVENTS:
+                return self._wipe(user_id)
             time.sleep(_WRITERS_TURN_SECONDS)
-        self._codes.drop([user_id])  # After the events, so that `save_codes` cannot put them back.
-        return tombstones is None or all([self._database.wipe(), self._codes.wipe()])
+
+    def delete_events(self, user_id: str, event_ids: Sequence[str]) -> Removal:
+        with self._database.writing() as connection:
+            removed = remove_named(connection, user_id, event_ids, self._tombstones_for(user_id))
+            announce(connection, self.mark(user_id))
+        return Removal(removed, self._wipe(user_id))
+
+    def _wipe(self, user_id: str) -> bool:
+        """Follows the removal of the events, so that `save_codes` cannot put their codes back."""
+        self._drop_codes([user_id])
+        files = (self._database, self._codes, self._prompt_codes)
+        return user_id.startswith(RESERVED_PREFIX) or all([file.wipe() for file in files])  # noqa: C419
+
+    def _drop_codes(self, user_ids: list[str]) -> None:
+        self._codes.drop(user_ids)
+        self._prompt_codes.drop(user_ids)
+
+    def erased_until(self, user_id: str) -> int | None:
+        with self._database.reading() as connection:
+            erased_at, _ = self._tombstones.of_user(connection, user_id)
+        return erased_at if erased_at > SOME_EVENTS else None
+
+    def mark(self, user_id: str) -> bytes:
+        return self._tombstones.marks.user(user_id)
+
+    def deletions(self, after: int | None) -> tuple[int, list[bytes] | None]:
+        with self._database.reading() as connection:
+            if after is None:
+                return connection.execute("SELECT max(number) FROM deletions").get or 0, []
+            rows = select(connection, "number, mark", "FROM deletions WHERE number > ? ORDER BY 1", (after,))
+        last = rows[-1][0] if rows else after
+        return last, [bytes.fromhex(mark) for _, mark in rows] if len(rows) == last - after else None
 
     def expire(self, until: int | None, load_tests_until: int) -> Iterator[int]:
         theirs = "FROM events WHERE events.user = users.user"
@@ -143,7 +206,7 @@ class SqliteStore:
                         user_ids.pop()
                     if (removed := removed + count) >= STEP_EVENTS:
                         break
-            self._codes.drop(touched)
+            self._drop_codes(touched)
             yield removed
             time.sleep(_WRITERS_TURN_SECONDS)
 
@@ -158,8 +221,20 @@ class SqliteStore:
             query = "SELECT floor <= ? FROM users WHERE user_id = ?"
             return bool(connection.execute(query, (codes.seq, codes.user_id)).get)
 
-    def load_codes(self, user_id: str, model: str) -> bytes | None:
-        return self._codes.load(user_id, model)
+    def load_codes(self, user_ids: Sequence[str], model: str) -> list[bytes | None]:
+        return [self._codes.load(user_id, model) for user_id in user_ids]
+
+    def save_prompt_codes(self, codes: Sequence[PromptCodes], capacity_bytes: int) -> None:
+        self._prompt_codes.save(filter(self._follows_deletion, codes), capacity_bytes)
+
+    def _follows_deletion(self, codes: PromptCodes) -> bool:
+        if codes.user_id.startswith(RESERVED_PREFIX):
+            return False
+        erased_at = self.erased_until(codes.user_id)
+        return erased_at is None or (codes.since is not None and codes.since > erased_at)
+
+    def load_prompt_codes(self, user_id: str, model: str) -> bytes | None:
+        return self._prompt_codes.load(user_id, model)
 
     def update_items(self, updates: Sequence[ItemUpdate]) -> None:
         rows = [
@@ -190,6 +265,27 @@ class SqliteStore:
     def set_note(self, name: str, value: str) -> None:
         with self._database.writing() as connection:
             connection.execute("REPLACE INTO settings VALUES ('note:' || ?, ?)", (name, value))
+
+    def replace_note(self, name: str, old: str, new: str) -> bool:
+        with self._database.writing() as connection:
+            if replaced := self.note(name) in (old, new):
+                connection.execute("REPLACE INTO settings VALUES ('note:' || ?, ?)", (name, new))
+        return replaced
+
+    def put_bundle(self, version: str, data: bytes) -> None:
+        self._bundles.put(version, data)
+
+    def get_bundle(self, version: str) -> bytes | None:
+        return self._bundles.get(version)
+
+    def bundle_versions(self) -> list[str]:
+        return self._bundles.versions()
+
+    def drop_bundle(self, version: str) -> None:
+        self._bundles.drop(version)
+
+    def ping(self) -> None:
+        self.note("")
 
     def _now(self) -> int:
         """Never steps back, so that a clock correction cannot reorder this process's events."""

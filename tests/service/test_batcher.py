@@ -44,9 +44,9 @@ class Rig(Recommender):
         self._pass("batch")
         return super().process(jobs)
 
-    def detour(self, job):
-        super().detour(job)
-        self._pass(job.lane)
+    def detour(self, *jobs):
+        super().detour(*jobs)
+        self._pass(jobs[0].lane)
 
     def release(self):
         for gate in self.gates.values():
@@ -161,3 +161,25 @@ def test_a_rebuild_that_a_swap_overtakes_is_done_again(rig):
         newer.version,
         pytest.approx(fresh.scores, abs=1e-5),
     )
+
+
+def test_a_rebuild_that_another_process_s_deletion_overtakes_is_not_kept(rig):
+    rig.gates[Lane.REBUILD].clear()
+    job = rig.ask("u", 50)
+    eventually(lambda: rig.reached)
+    rig.store.delete_events("u", [job.outcomes[0].event_id])
+    rig.follow_deletions(rig.batcher.control)
+    rig.release()
+    assert rig.answered(job) and len(rig.model.engine.cache) == 0
+
+
+def test_a_deletion_elsewhere_during_a_swap_reaches_the_new_models_cache(rig):
+    assert rig.answered(rig.ask("u", 5), rig.ask("v", 5))
+    newer = prepare_model(small_bundle(1), OPTIONS, rig.store)
+    rig.batcher.control(rig.begin_swap)
+    for user in "uv":
+        newer.engine.install(user, newer.encode_user(user))
+    rig.store.delete_user("u")
+    rig.follow_deletions(rig.batcher.control)
+    rig.batcher.control(lambda: rig.end_swap(newer))
+    assert [user for user, _ in newer.engine.cache.residents()] == ["v"]

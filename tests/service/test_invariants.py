@@ -20,6 +20,7 @@ from ckv_server.recommender import Recommender
 from ckv_server.saved_codes import CodeSaver
 from ckv_server.snapshots import layout_name
 from ckv_store.base import open_store
+from ckv_store.embedded import erasure
 from ckv_store.events import Event, SavedCodes, Status
 from service_harness import model_scores, small_bundle
 
@@ -55,6 +56,12 @@ class Worker:
             if job.error:
                 raise job.error
 
+    def follow(self):
+        self.recommender.follow_deletions(lambda action: action())
+
+    def held(self):
+        return {*dict(self.recommender.model.engine.cache.residents()), *self.saver.pending_users()}
+
     def count(self, name):
         return self.metrics.registry.get_sample_value(f"ckv_cache_{name}_total")
 
@@ -66,6 +73,7 @@ class World:
         self.rng = random.Random(seed)
         self.arrivals = {user: [] for user in USERS}
         self.clock, self.sent = 10**9 * SECOND, 0
+        self.deleted = {user: [] for user in USERS}
         self.live = set()  # Users whose events carry no past time.
 
     def new_events(self, user):
@@ -79,11 +87,15 @@ class World:
                 given = rng.choice(past[-rng.choice([3, 12, 400]) :]).time - rng.choice([0, SECOND])
             item = "unknown" if rng.random() < 0.1 else f"item-{rng.randrange(ITEMS)}"
             event = Event(user, item, given, str(self.sent), rng.choice(["", "buy", "buy", "view"]))
+            past = past + self.deleted[user]
             events.append(rng.choice(past) if past and rng.random() < 0.1 else event)
         return events
 
     def acknowledge(self, job):
         for event, outcome in zip(job.events, job.outcomes or (), strict=True):
+            if event in self.deleted[event.user_id]:
+                assert outcome.status == Status.ERASED
+                continue
             repeated = event in self.arrivals[event.user_id]
             assert outcome.status == (Status.DUPLICATE if repeated else Status.ACCEPTED)
             if not repeated:
@@ -137,7 +149,18 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(tmp_p
                 sum(worker.store.expire(until, 0))
                 for user in set(USERS) - world.live:
                     world.arrivals[user] = [event for event in world.arrivals[user] if event.time > until]
-            elif chance < 0.4:
+            elif chance < 0.15 and (past := world.arrivals[user := rng.choice(USERS)]):
+                gone = rng.sample(past[-10:], min(len(past), rng.choice([1, 3])))
+                job = DeleteJob(user_id=user, event_ids=[event.event_id for event in gone])
+                worker.run([job])
+                assert job.deleted == len(gone)
+                world.arrivals[user] = [event for event in past if event not in gone]
+                world.deleted[user] += gone
+                if rng.random() < 0.5:  # Answers must be right whether or not this has happened yet.
+                    for each in (first, second):
+                        each.follow()
+                        assert user not in each.held()
+            elif chance < 0.45:
                 worker.recommender.save_unsaved(3)
                 worker.saver.flush()
             jobs = [
@@ -172,6 +195,27 @@ def test_a_request_that_breaks_the_engine_fails_no_other(tmp_path):
     assert [len(job.item_ids) for job in jobs] == [5, 0, 5]
 
 
+@pytest.mark.parametrize("kept", [1, 100])
+def test_a_deletion_reaches_the_memory_of_other_processes_and_spares_the_rest(tmp_path, monkeypatch, kept):
+    """With one deletion kept, the follower has missed some, and must check every resident."""
+    monkeypatch.setattr(erasure, "KEPT_DELETIONS", kept)
+    with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
+
+        def ask(user, count):
+            events = [Event(user, f"item-{n}", n, str(n)) for n in range(count)]
+            worker.run([RecommendJob(user_id=user, events=events, wanted=Wanted(5), time=0)])
+
+        for user, count in {"deleted": 40, "rebuilt": 3, "other": 3}.items():
+            ask(user, count)
+        assert worker.held() == {"deleted", "rebuilt", "other"} and worker.saver.pending_users()
+        with closing(open_store(tmp_path)) as elsewhere:
+            elsewhere.delete_user("deleted")
+            elsewhere.delete_events("rebuilt", ["1"])
+        ask("rebuilt", 0)
+        worker.follow()
+        assert worker.held() == {"rebuilt", "other"}
+
+
 def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
     with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
         events = [Event("u", f"item-{n}") for n in range(40)]
@@ -179,7 +223,7 @@ def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
         worker.run([before])
         worker.saver.flush()
         name = layout_name(worker.recommender.model.engine)
-        data = bytearray(worker.store.load_codes("u", name))
+        data = bytearray(worker.store.load_codes(["u"], name)[0])
         data[-20] ^= 1
         worker.store.save_codes([SavedCodes("u", 40, name, bytes(data))], 1 << 20)
         worker.recommender.model.engine.cache.drop("u")

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -13,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from ckv_loadtest.local_server import LocalServer
-from collectivekv import AsyncClient, Client, ClientError, Event, RecommendRequest, TagFilter
+from collectivekv import AsyncClient, Client, ClientError, DeleteResult, Event, RecommendRequest, TagFilter
 from service_harness import (
     ITEMS,
     NotStarted,
@@ -119,6 +120,48 @@ def test_a_history_comes_in_pages_oldest_first(server, client, user):
     second = client.get_history(user, page_size=3, page_token=first.next_page_token)
     assert first.events + second.events == events and not second.next_page_token
     refused("INVALID_ARGUMENT", client.get_history, user, page_token="rubbish")
+
+
+def test_deleted_events_leave_the_answer_of_a_history_that_never_had_them(client, bundle, user):
+    events = events_of([*UNSEEN[:2], *HISTORY, UNSEEN[2]], first_time=1000)
+    gone = [events[0], events[1], events[-1]]
+    client.recommend(user, events=events)
+    ids = [event.event_id for event in gone]
+    assert client.delete_events(user, [*ids, "never sent"]) == DeleteResult(3, erasure_delayed=False)
+    reply = client.recommend(user, 500, events=gone)
+    assert {outcome.status for outcome in reply.outcomes} == {"erased"}
+    assert_is_the_models_answer(reply, bundle, HISTORY, UNSEEN, 500)
+    assert client.delete_events(user, ids).deleted == 0
+    for bad, message in (([], "event_ids is empty"), ([""], "is empty"), (["e"] * 1001, "1001 event ids")):
+        refused("INVALID_ARGUMENT", client.delete_events, user, bad, match=message)
+
+
+def test_calls_for_one_user_name_them_in_a_header():
+    headers = []
+
+    class Listener(grpc.GenericRpcHandler):
+        def service(self, call):
+            headers.append(dict(call.invocation_metadata).get("x-ckv-user"))
+            return grpc.unary_unary_rpc_method_handler(lambda *_: b"")
+
+    server = grpc.server(ThreadPoolExecutor(1), [Listener()])
+    target, odd = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "é/a b\n"
+    server.start()
+
+    async def rank():
+        async with AsyncClient(target, timeout=120) as other:
+            await other.rank(odd, [])
+
+    with Client(target, timeout=120) as client:
+        client.recommend(odd)
+        client.ingest(events_of([1, 2], odd))
+        client.batch_recommend([RecommendRequest(odd)] * 2)
+        asyncio.run(rank())
+        client.recommend()
+        client.ingest(events_of([1], "a") + events_of([1], "b"))
+        client.get_items(["a"])
+    server.stop(None).wait()
+    assert headers == ["%C3%A9%2Fa%20b%0A"] * 4 + [None] * 3
 
 
 def test_a_bad_request_fails_no_other_in_its_batch_or_stream(client, user):

@@ -6,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from ckv_store.base import open_store
-from ckv_store.events import RESERVED_PREFIX, Event, Head, ItemUpdate, Listing, SavedCodes, Status
+from ckv_store.events import (
+    RESERVED_PREFIX,
+    Event,
+    Head,
+    ItemUpdate,
+    Known,
+    Listing,
+    PromptCodes,
+    SavedCodes,
+    Status,
+)
 
 
 def everything(item_id, event_type):
@@ -149,6 +159,78 @@ def test_load_test_users_leave_no_tombstone(store):
     assert statuses(store, event) == [Status.ACCEPTED]
 
 
+def test_deleted_events_never_come_back_and_the_rest_stay(store):
+    events = [Event("u", "a", 5, "dated"), Event("u", "b", None, "undated"), Event("u", "c", 7, "", "buy")]
+    kept = [Event("u", "a", 5, "twin"), Event("v", "a", 5, "dated")]
+    assigned = store.append(events + kept).outcomes[2].event_id
+    [before] = store.heads(["u"])
+    codes = [SavedCodes("u", before.seq, "m", b"codes")]
+    store.save_codes(codes, 1 << 20)
+    assert store.delete_events("u", ["dated", "undated", "dated", assigned, "on its way"]).events == 3
+    assert store.load_codes(["u"], "m") == [None]
+    store.save_codes(codes, 1 << 20)
+    assert store.load_codes(["u"], "m") == [None] and store.erased_until("u") is None
+    [after] = store.heads(["u"])
+    assert before.after(store.between("u", before.seq, after.seq)) != after
+    assert store.tail("u", 9, everything).item_ids == ["a"]
+    assert set(statuses(store, *events, Event("u", "d", 1, "on its way"))) == {Status.ERASED}
+    assert statuses(store, *kept, Event("u", "c", 1)) == [Status.DUPLICATE] * 2 + [Status.ACCEPTED]
+    assert items(store, "u") == ["c", "a"] and store.history("u", 1)[0].seq > before.seq
+
+
+def test_deleting_a_users_last_event_keeps_its_tombstone_and_sequence_number(store):
+    event = Event("u", "a", 5, "e")
+    store.append([event])
+    assert [store.delete_events(user, ["e"]).events for user in "uuv"] == [1, 0, 0]
+    assert store.heads(["u"]) == [Head()] and list(store.user_ids()) == []
+    assert statuses(store, event, event._replace(user_id="v")) == [Status.ERASED] * 2
+    assert store.append([Event("u", "b", 1)]).advances["u"].after.seq == 2
+    assert statuses(store, event) == [Status.ERASED]
+
+
+def test_an_id_deleted_before_its_event_arrives_changes_no_head(store):
+    head = store.append([Event("u", "a")]).advances["u"].after
+    store.delete_events("u", ["e"])
+    assert statuses(store, Event("u", "b", None, "e")) == [Status.ERASED] and store.heads(["u"]) == [head]
+
+
+def test_deletions_are_listed_for_other_processes(store, directory):
+    store.delete_user("before")
+    with closing(open_store(directory)) as other:
+        number, _ = other.deletions(None)
+        store.delete_user("u")
+        store.delete_events("v", ["e"])
+        number, marks = other.deletions(number)
+        assert marks == [other.mark("u"), other.mark("v")]
+        assert other.deletions(number) == (number, [])
+
+
+def test_an_exchange_writes_and_catches_up_at_once(store):
+    store.append([Event(user, str(n), 100 if n < 8 else 5) for user in "abcd" for n in range(10)])
+    known = {"a": Known(7, 5), "b": Known(7, 5), "c": Known(7, 2), "d": Known(10, 5), "e": Known(0, 5)}
+    result = store.exchange([Event("a", "new"), Event("f", "new")], known)
+    assert [outcome.status for outcome in result.outcomes] == [Status.ACCEPTED] * 2 and not result.failures
+    advances = [result.advances[user] for user in "abcdef"]
+    assert [advance.after for advance in advances] == store.heads("abcdef")
+    assert [[a.item_id for a in advance.earlier] for advance in advances] == [["7", "8", "9"]] * 2 + [[]] * 4
+
+
+def test_prompt_codes_need_no_events_and_obey_deletions(store):
+    def saved(since, user="u"):
+        store.save_prompt_codes([PromptCodes(user, since, "m", b"prompt")], 1 << 20)
+        return store.load_prompt_codes(user, "m") == b"prompt"
+
+    assert saved(None) and not saved(None, f"{RESERVED_PREFIX}1")
+    store.append([Event("u", "a")])
+    store.save_codes([SavedCodes("u", 1, "m", b"served")], 1 << 20)
+    assert saved(5) and store.load_codes(["u"], "m") == [b"served"]
+    store.delete_events("u", ["e"])
+    assert store.load_prompt_codes("u", "m") is None and saved(5)
+    store.delete_user("u")
+    erased_at = store.erased_until("u")
+    assert [saved(None), saved(erased_at), saved(erased_at + 1)] == [False, False, True]
+
+
 def test_expiry_removes_old_events_and_voids_what_was_derived_from_them(store):
     store.append([Event("long", "old", n) for n in range(2100)] + [Event("long", "new", 9000)])
     store.append([Event(f"gone-{n}", "old", 5) for n in range(100)] + [Event("recent", "new", 9000)])
@@ -159,7 +241,7 @@ def test_expiry_removes_old_events_and_voids_what_was_derived_from_them(store):
     store.save_codes(codes, 1 << 20)
     assert sorted(store.user_ids()) == ["long", "recent"] and items(store, "long") == ["new"]
     assert store.heads(["long"]) != before[:1] and store.heads(["recent"]) == before[1:]
-    assert store.load_codes("long", "m") is None
+    assert store.load_codes(["long"], "m") == [None]
     assert store.append([Event("gone-0", "back", 5)]).advances["gone-0"].after.seq == 2
 
 
@@ -176,9 +258,9 @@ def test_saved_codes_belong_to_one_model_and_the_oldest_make_room(store):
     users = [str(n) for n in range(100)]
     store.append([Event(user, "a") for user in users])
     store.save_codes([SavedCodes(user, 1, "m", user.encode() * 10_000) for user in users], 300_000)
-    kept = [user for user in users if store.load_codes(user, "m") == user.encode() * 10_000]
+    kept = [user for user in users if store.load_codes([user], "m") == [user.encode() * 10_000]]
     assert 5 <= len(kept) <= 15 and kept == users[-len(kept) :]
-    assert store.load_codes("99", "other") is None
+    assert store.load_codes(["99"], "other") == [None]
 
 
 def test_a_late_write_of_a_deleted_users_codes_is_dropped(store):
@@ -186,10 +268,10 @@ def test_a_late_write_of_a_deleted_users_codes_is_dropped(store):
     codes = [SavedCodes("u", 1, "m", b"codes")]
     store.save_codes(codes, 1 << 20)
     store.delete_user("u")
-    assert store.load_codes("u", "m") is None
+    assert store.load_codes(["u"], "m") == [None]
     for _ in range(2):  # Before the user has returned, and after.
         store.save_codes(codes, 1 << 20)
-        assert store.load_codes("u", "m") is None
+        assert store.load_codes(["u"], "m") == [None]
         store.append([Event("u", "b")])
 
 
@@ -209,3 +291,25 @@ def test_notes_are_shared(store, directory):
     store.set_note("n", "007")
     with closing(open_store(directory)) as other:
         assert other.note("n") == "007"
+
+
+def test_a_note_is_replaced_only_by_one_who_has_read_it(store):
+    assert [store.replace_note("n", *pair) for pair in (("", "a"), ("", "b"), ("", "a"), ("a", "c"))] == [
+        True,
+        False,
+        True,
+        True,
+    ]
+    assert store.note("n") == "c"
+
+
+def test_bundles_are_shared(store, directory):
+    data = random.Random(0).randbytes(2_500_000)
+    for version in ("aa", "aa", "bb"):
+        store.put_bundle(version, data)
+    with closing(open_store(directory)) as other:
+        other.ping()
+        assert other.bundle_versions() == ["aa", "bb"] and other.get_bundle("aa") == data
+        for _ in range(2):
+            other.drop_bundle("aa")
+    assert store.bundle_versions() == ["bb"] and store.get_bundle("aa") is None

@@ -161,6 +161,22 @@ def test_a_restore_does_not_bring_back_users_deleted_since(directory, tmp_path):
         assert store.note("model") == "newer"
 
 
+def test_no_byte_of_a_deleted_event_stays_and_no_restore_brings_it_back(directory, tmp_path):
+    events = [Event("u", f"<user-{n}>", n if n % 2 else None, f"e{n}") for n in range(6)]
+    with closing(open_store(directory)) as store:
+        store.append(events)
+        back_up(directory, tmp_path / "backup")
+        store.append([Event("u", "lost")] * 5)
+        assert store.delete_events("u", ["e0", "e1"]) == (2, True)
+        assert marked_users(directory) == (rest := {event.item_id for event in events[2:]})
+    counts = restore(tmp_path / "backup", directory, replace=True)
+    assert counts == {"users": 1, "events": 4, "users_deleted_since": 0, "events_deleted_since": 2}
+    assert marked_users(directory) == rest
+    with closing(open_store(directory)) as store:
+        assert [outcome.status for outcome in store.append(events[:2]).outcomes] == [Status.ERASED] * 2
+        assert store.heads(["u"])[0].seq > 11
+
+
 def test_a_bad_backup_changes_nothing(directory, tmp_path):
     for place in (directory, tmp_path / "other"):
         with closing(open_store(place)) as store:

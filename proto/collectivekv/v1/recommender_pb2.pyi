@@ -228,3 +228,19 @@ class DeleteUserResponse(_message.Message):
     ERASURE_DELAYED_FIELD_NUMBER: _ClassVar[int]
     erasure_delayed: bool
     def __init__(self, erasure_delayed: bool = ...) -> None: ...
+
+class DeleteEventsRequest(_message.Message):
+    __slots__ = ("user_id", "event_ids")
+    USER_ID_FIELD_NUMBER: _ClassVar[int]
+    EVENT_IDS_FIELD_NUMBER: _ClassVar[int]
+    user_id: str
+    event_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, user_id: _Optional[str] = ..., event_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DeleteEventsResponse(_message.Message):
+    __slots__ = ("deleted", "erasure_delayed")
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    ERASURE_DELAYED_FIELD_NUMBER: _ClassVar[int]
+    deleted: int
+    erasure_delayed: bool
+    def __init__(self, deleted: _Optional[int] = ..., erasure_delayed: bool = ...) -> None: ...

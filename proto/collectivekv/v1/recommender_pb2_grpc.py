@@ -30,6 +30,8 @@ class RecommenderServiceStub(object):
 
     A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
     DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
+
+    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
     """
 
     def __init__(self, channel):
@@ -78,6 +80,11 @@ class RecommenderServiceStub(object):
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteUserRequest.SerializeToString,
                 response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteUserResponse.FromString,
                 _registered_method=True)
+        self.DeleteEvents = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/DeleteEvents',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.FromString,
+                _registered_method=True)
 
 
 class RecommenderServiceServicer(object):
@@ -85,6 +92,8 @@ class RecommenderServiceServicer(object):
 
     A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
     DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
+
+    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
     """
 
     def Ingest(self, request, context):
@@ -142,6 +151,13 @@ class RecommenderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteEvents(self, request, context):
+        """Removes some of a user's events, all or none, as if they had never been sent. Access is as for DeleteUser.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RecommenderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -185,6 +201,11 @@ def add_RecommenderServiceServicer_to_server(servicer, server):
                     request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteUserRequest.FromString,
                     response_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteUserResponse.SerializeToString,
             ),
+            'DeleteEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteEvents,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'collectivekv.v1.RecommenderService', rpc_method_handlers)
@@ -198,6 +219,8 @@ class RecommenderService(object):
 
     A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
     DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
+
+    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
     """
 
     @staticmethod
@@ -406,6 +429,33 @@ class RecommenderService(object):
             '/collectivekv.v1.RecommenderService/DeleteUser',
             collectivekv_dot_v1_dot_recommender__pb2.DeleteUserRequest.SerializeToString,
             collectivekv_dot_v1_dot_recommender__pb2.DeleteUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/DeleteEvents',
+            collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

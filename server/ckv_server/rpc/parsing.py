@@ -41,6 +41,16 @@ class Parser:
     def delete(self, request: pb.DeleteUserRequest) -> DeleteJob:
         return DeleteJob(user_id=self.id("user_id", request.user_id, required=True))
 
+    def delete_events(self, request: pb.DeleteEventsRequest) -> DeleteJob:
+        if not request.event_ids:
+            raise InputError("event_ids is empty; to delete every event, call DeleteUser")
+        _check_count("the call", len(request.event_ids), "event ids", self._limits.max_events)
+        return DeleteJob(
+            user_id=self.id("user_id", request.user_id, required=True),
+            event_ids=self._ids("event_ids", request.event_ids, required=True),
+            weight=1 + len(request.event_ids) // _IDS_PER_WEIGHT,
+        )
+
     def recommend(self, request: pb.RecommendRequest) -> RecommendJob:
         job = self._job(request, self._wanted(request, self._k(request.k)))
         check_reply(self._reply_bytes(job.wanted.k, len(job.events)))

@@ -45,6 +45,7 @@ class RecommenderService:
         methods.unary("SimilarItems", self._similar_items, Access.APP)
         methods.unary("GetHistory", self._get_history, Access.HISTORY)
         methods.unary("DeleteUser", self._delete_user, Access.HISTORY)
+        methods.unary("DeleteEvents", self._delete_events, Access.HISTORY)
 
     async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
         return replies.ingest_reply(await self._dispatcher.run(self._parser.ingest(request)))
@@ -78,6 +79,10 @@ class RecommenderService:
     async def _delete_user(self, request: pb.DeleteUserRequest) -> pb.DeleteUserResponse:
         job = await self._dispatcher.run(self._parser.delete(request))
         return pb.DeleteUserResponse(erasure_delayed=not job.erased)
+
+    async def _delete_events(self, request: pb.DeleteEventsRequest) -> pb.DeleteEventsResponse:
+        job = await self._dispatcher.run(self._parser.delete_events(request))
+        return pb.DeleteEventsResponse(deleted=job.deleted, erasure_delayed=not job.erased)
 
     async def _batch_recommend(self, batch: pb.BatchRecommendRequest) -> pb.BatchRecommendResponse:
         self._parser.check_batch(batch)

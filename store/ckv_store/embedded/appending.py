@@ -9,8 +9,8 @@ import apsw
 
 from ckv_store.embedded.database import in_groups, select
 from ckv_store.embedded.erasure import Tombstones
-from ckv_store.embedded.schema import NEVER
 from ckv_store.events import Action, Advance, Event, Head, Outcome, Status, Written
+from ckv_store.marks import NEVER
 
 
 @dataclass(slots=True)
@@ -38,14 +38,14 @@ def append(connection: apsw.Connection, tombstones: Tombstones, events: Sequence
     users = find_users(connection, {event.user_id for event in events})
     stored = _stored_items(connection, users, events)
     outcomes, rows = [], []
-    for user_id, item_id, given, event_id, event_type in events:
+    for event in events:
+        user_id, item_id, given, event_id, event_type = event
         if (user := users.get(user_id)) is None:
-            erased_until, seq = tombstones.find(connection, user_id)
+            erased_until, seq = tombstones.of_user(connection, user_id)
             user = users[user_id] = User(None, seq, erased_until, Advance(Head(), Head(), []))
         event_id = event_id or secrets.token_hex(12)
         if user.erased_until != NEVER and (
-            (given is not None and given <= user.erased_until)
-            or tombstones.find(connection, user_id, event_id)[0] != NEVER
+            (given is not None and given <= user.erased_until) or tombstones.names(connection, event)
         ):
             status = Status.ERASED
         elif (earlier := stored.get((user.number, event_id))) is not None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import apsw
 
-from ckv_store.embedded.database import Database
-from ckv_store.embedded.schema import CODES
-from ckv_store.events import SavedCodes, StoreError
+from ckv_store.embedded.database import Database, Format
+from ckv_store.embedded.schema import CODES, PROMPT_CODES
+from ckv_store.events import PromptCodes, SavedCodes, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -16,18 +16,18 @@ _DAMAGE = (apsw.CorruptError, apsw.NotADBError)
 
 
 class CodeFile:
-    def __init__(self, directory: Path, user_hash: Callable[[str], bytes]) -> None:
+    def __init__(self, directory: Path, format: Format, user_hash: Callable[[str], bytes]) -> None:
         self._hash = user_hash
         try:
-            self._database = Database(directory, CODES)
+            self._database = Database(directory, format)
         except StoreError as error:
             if not isinstance(error.__cause__ and error.__cause__.__cause__, _DAMAGE):
                 raise
             log.warning("discarding the saved codes: %s", error)
-            discard_codes(directory)
-            self._database = Database(directory, CODES)
+            _discard(directory, format)
+            self._database = Database(directory, format)
 
-    def save(self, codes: Iterable[SavedCodes], capacity_bytes: int) -> None:
+    def save(self, codes: Iterable[SavedCodes | PromptCodes], capacity_bytes: int) -> None:
         """`codes` is read under this file's write lock, which `drop` needs too."""
         with self._database.writing() as connection:
             for user_id, _, model, data in codes:
@@ -66,5 +66,10 @@ def _make_room(connection: apsw.Connection, most_bytes: int) -> bool:
 
 
 def discard_codes(directory: Path) -> None:
-    for file in directory.glob(f"{CODES.file_name}*"):
+    for format in (CODES, PROMPT_CODES):
+        _discard(directory, format)
+
+
+def _discard(directory: Path, format: Format) -> None:
+    for file in directory.glob(f"{format.file_name}*"):
         file.unlink()

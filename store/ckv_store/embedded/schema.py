@@ -1,9 +1,8 @@
 """The stored formats. A change to `EVENTS` needs a new version and a migration; codes are disposable."""
 
-from ckv_store.embedded.database import Format
+from dataclasses import replace
 
-NEVER = -(2**62)
-"""A time before any event's."""
+from ckv_store.embedded.database import Format
 
 EVENTS = Format(
     "events.sqlite",
@@ -34,6 +33,9 @@ CREATE TABLE tombstones (
     hash BLOB PRIMARY KEY, time INTEGER NOT NULL, seq INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
 
+-- The latest deletions, by the user's keyed hash in hex, for other processes to follow.
+CREATE TABLE deletions (number INTEGER PRIMARY KEY AUTOINCREMENT, mark TEXT NOT NULL) STRICT;
+
 CREATE TABLE items (
     version INTEGER PRIMARY KEY AUTOINCREMENT,  -- Renewed by each change.
     item_id TEXT NOT NULL UNIQUE, tags TEXT NOT NULL, hidden INTEGER NOT NULL
@@ -52,3 +54,5 @@ CREATE TABLE codes (
 ) STRICT;
 """,
 )
+
+PROMPT_CODES = replace(CODES, file_name="prompt-codes.sqlite")
