@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 
 from ckv_server.deletions import MarkIndex
+from ckv_server.drift import DriftMonitor
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
 from ckv_server.engine.state import Step, UserState
@@ -179,7 +180,7 @@ class Recommender:
         self._saver.flush()
 
     def _adopt(self, model: ServedModel) -> None:
-        self.model = model
+        self.model, self.drift = model, DriftMonitor(model.bundle)
         model.engine.cache.on_evict = self._evicting
         self._unsaved = OrderedDict.fromkeys(user_id for user_id, _ in model.engine.cache.residents())
         self._residents = MarkIndex(self._store.mark, self._unsaved)
@@ -197,6 +198,7 @@ class Recommender:
     def _forget(self, user_id: str) -> None:
         self.model.engine.cache.drop(user_id)
         self._saver.forget(user_id)
+        self.drift.forget(user_id)
         self._unsaved.pop(user_id, None)
         self._residents.discard(user_id)
 
@@ -348,6 +350,7 @@ class Recommender:
             metrics.stages["search"].observe(perf_counter() - encoded)
             metrics.batch_size.observe(len(searched))
             metrics.sources["model"].inc(len(searched))
+            self.drift.observe((job.user_id for job in searched), vectors)
         metrics.hits.inc(hits)
         return missed
 
