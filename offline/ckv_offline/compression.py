@@ -1,16 +1,21 @@
 """Turning a model with a full cache into one with a collective cache."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
 from ckv_models.bundle import Bundle
+from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
+from ckv_models.sequence import SequenceModel
 from ckv_offline.activations import sample_activations
-from ckv_offline.checkpoint import Checkpoints
+from ckv_offline.checkpoint import Checkpoint, Checkpoints
 from ckv_offline.fitting import Fitting
-from ckv_offline.histories import Histories
+from ckv_offline.histories import Histories, Split
+from ckv_offline.methods.objective import ExtendedDistillation
+from ckv_offline.methods.tail_clip import clip_private
+from ckv_offline.methods.user_choice import chosen_users
 from ckv_offline.objectives import Distillation, SoftmaxLoss
 from ckv_offline.pool_start import start_collective
 from ckv_offline.ranking import metrics, model_ranks
@@ -39,22 +44,10 @@ def compress(
     full_validation = metrics(model_ranks(teacher, split.validation, full.rules.include_seen))
 
     log.info("compress: starting the pools with k-means")
-    samples = sample_activations(teacher, split.train, _SAMPLED_EVENTS, settings.seed)
-    loss = SoftmaxLoss(full.popularity.to(device), settings.negatives)
-    fitting = Fitting(
-        "distil",
-        start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout),
-        Distillation(loss, teacher, settings.teacher_weight, settings.commitment),
-        split,
-        settings,
-        learning_rate=settings.distill_learning_rate,
-        include_seen=full.rules.include_seen,
-    )
+    student = start_student(teacher, codes, split.train, settings)
     job = {"teacher": full.version, **job_identity(histories, settings)}
-    # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
-    fitting.run(
-        settings.distill_epochs, checkpoints.phase("distil", job) if checkpoints else None, anneal=True
-    )
+    checkpoint = checkpoints.phase("distil", job) if checkpoints else None
+    fitting = distil(full, student, split, settings, checkpoint, keep_last=settings.methods.trades_accuracy)
     log.info(
         "compress: validation NDCG@10 is %.4f, and %.4f with the full cache",
         *(fitting.progress.validation["ndcg@10"], full_validation["ndcg@10"]),
@@ -67,3 +60,42 @@ def compress(
         full.rules,
         {**full.training, "collective": record},
     )
+
+
+def start_student(
+    teacher: SequenceModel, codes: tuple[LayerCode, ...], train: Histories, settings: Settings
+) -> SequenceModel:
+    samples = sample_activations(teacher, train, _SAMPLED_EVENTS, settings.seed)
+    student = start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout)
+    if settings.methods.private_clip:
+        clip_private(student, samples, settings.methods.private_clip)
+    return student
+
+
+def distil(
+    full: Bundle,
+    student: SequenceModel,
+    split: Split,
+    settings: Settings,
+    checkpoint: Checkpoint | None = None,
+    *,
+    keep_last: bool,
+) -> Fitting:
+    """`full`'s model must be on the student's device."""
+    counts = full.popularity.to(student.item_vectors.device)
+    loss = SoftmaxLoss(counts, settings.negatives)
+    plain = Distillation(loss, full.model, settings.teacher_weight, settings.commitment)
+    train = chosen_users(student, plain, split.train, settings.methods, settings.seed)
+    fitting = Fitting(
+        "distil",
+        student,
+        ExtendedDistillation(plain, student, settings.methods, counts),
+        replace(split, train=train),
+        settings,
+        learning_rate=settings.distill_learning_rate,
+        include_seen=full.rules.include_seen,
+        keep_last=keep_last,
+    )
+    # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
+    fitting.run(settings.distill_epochs, checkpoint, anneal=True)
+    return fitting

@@ -103,10 +103,11 @@ class Distillation:
     def __init__(
         self, loss: SoftmaxLoss, teacher: SequenceModel, teacher_weight: float, commitment: float
     ) -> None:
-        self._loss, self._teacher = loss, teacher
+        self._loss, self.teacher = loss, teacher
         self._teacher_weight, self._commitment = teacher_weight, commitment
 
-    def __call__(self, model: SequenceModel, batch: TrainingBatch) -> Tensor:
+    def __call__(self, model: SequenceModel, batch: TrainingBatch, stored: Cache | None = None) -> Tensor:
+        """`stored` replaces the round trip through the model's own pools."""
         errors = []
 
         def straight_through(exact: Tensor, cached: Tensor) -> Tensor:
@@ -115,8 +116,8 @@ class Distillation:
             return cached + (exact - fixed)
 
         def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            cached_key, cached_value = model.as_cached(layer, key, value)
+            cached_key, cached_value = (stored or model.as_cached)(layer, key, value)
             return straight_through(key, cached_key), straight_through(value, cached_value)
 
-        loss = self._loss(model, batch, cache, self._teacher, self._teacher_weight)
+        loss = self._loss(model, batch, cache, self.teacher, self._teacher_weight)
         return loss + self._commitment * torch.stack(errors).mean()

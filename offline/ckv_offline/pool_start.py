@@ -72,7 +72,12 @@ def fit_private(residual: Tensor, vectors: Tensor, count: int) -> tuple[Tensor, 
     """The residual's leading directions, and an int8 step for each."""
     directions = torch.linalg.eigh(residual.T @ residual).eigenvectors.flip(1)[:, :count].T
     reach = (residual @ directions.T).abs().amax(0).clamp(min=0.05 * vectors.square().mean().sqrt() + 1e-6)
-    return directions, 2 ** (reach * _PRIVATE_HEADROOM / PRIVATE_LIMIT).log2().ceil()
+    return directions, private_steps(reach)
+
+
+def private_steps(reach: Tensor) -> Tensor:
+    """The powers of two at which int8 holds values of that size."""
+    return 2 ** (reach * _PRIVATE_HEADROOM / PRIVATE_LIMIT).log2().ceil()
 
 
 @torch.no_grad()

@@ -1,0 +1,98 @@
+"""Choosing the users to distil on: those whose gradients are informative and do not conflict. After SPICE."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ckv_models.pool import Pool
+from ckv_models.sequence import SequenceModel
+from ckv_offline.batches import TrainingBatch, group_by_length, pieces_at
+from ckv_offline.histories import Histories
+from ckv_offline.methods.options import Methods
+from ckv_offline.objectives import Distillation
+
+_SKETCH = 128
+_CONFLICT = 0.1
+_BLOCK_USERS = 2000  # Greedy choice is quadratic, so it works on this many at a time.
+_BATCH_EVENTS = 2048
+
+
+def chosen_users(
+    model: SequenceModel, objective: Distillation, train: Histories, methods: Methods, seed: int
+) -> Histories:
+    """`train`, with the histories of all but `user_share` of the users emptied."""
+    if methods.user_share == 1:
+        return train
+    users = np.random.default_rng(seed).permutation(np.flatnonzero(train.lengths >= 2))
+    ends = train.starts.copy()
+    for block in np.array_split(users, math.ceil(len(users) / _BLOCK_USERS)):
+        count = max(1, round(methods.user_share * len(block)))
+        if methods.user_choice == "spice":
+            gradients = pool_gradients(model, objective, train, block, seed).double()
+            block = block[select(gradients / (gradients.square().sum(1).mean().sqrt() + 1e-30), count)]
+        ends[block[:count]] = train.ends[block[:count]]
+    return replace(train, ends=ends)
+
+
+def select(gradients: Tensor, count: int, conflict: float = _CONFLICT) -> list[int]:
+    """Greedily raises ln det(I + Σ ggᵀ), less a penalty for pointing against the mean of those chosen."""
+    solved, total = gradients.clone(), torch.zeros_like(gradients[0])  # Each row times the inverse matrix.
+    directions = F.normalize(gradients, dim=1)
+    chosen: list[int] = []
+    for _ in range(count):
+        leverage = (solved * gradients).sum(1)
+        scores = leverage.log1p() - conflict * (-directions @ F.normalize(total, dim=0)).clamp(min=0)
+        scores[chosen] = -torch.inf
+        chosen.append(best := int(scores.argmax()))
+        solved -= torch.outer(solved @ gradients[best], solved[best] / (1 + leverage[best]))
+        total += gradients[best]
+    return chosen
+
+
+def pool_gradients(
+    model: SequenceModel, objective: Distillation, train: Histories, users: NDArray[np.int64], seed: int
+) -> Tensor:
+    """[users, 128]: a random projection of the pool rows' gradient, for each user's newest window.
+
+    A row's gradient is the sum over the events that use it. So one backward pass to the cached vectors
+    serves a whole batch of users, and no user's full gradient is ever held.
+    """
+    device, width = model.item_vectors.device, model.config.width
+    torch.manual_seed(seed)
+    pools = [module for module in model.modules() if isinstance(module, Pool)]
+    signs = {pool: torch.randn_like(pool.rows).sign() for pool in pools}
+    projection = torch.randn(width, _SKETCH, device=device) / _SKETCH**0.5
+    lengths = np.minimum(train.lengths[users] - 1, model.config.window)
+    sketches = torch.zeros(len(users), _SKETCH)
+    for group in group_by_length(lengths, _BATCH_EVENTS):
+        batch = pieces_at(train, train.ends[users[group]] - 1 - lengths[group], lengths[group], device)
+        sketches[group] = (_signed_gradients(model, objective, batch, signs) @ projection).cpu()
+    return sketches
+
+
+def _signed_gradients(
+    model: SequenceModel, objective: Distillation, batch: TrainingBatch, signs: dict[Pool, Tensor]
+) -> Tensor:
+    leaves, patterns = [], []
+
+    def through(pool: object, exact: Tensor) -> Tensor:
+        assert isinstance(pool, Pool)
+        with torch.no_grad():
+            indices, pooled, private = pool.parts(exact)
+            cached = (pooled + (private * pool.step) @ pool.basis).view(exact.shape)
+        stages = torch.arange(pool.spec.stages, device=indices.device)
+        patterns.append(signs[pool][stages, indices].sum(1).view(exact.shape) * batch.real[..., None])
+        leaves.append(cached.requires_grad_())
+        return cached
+
+    def stored(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return through(model.blocks[layer].keys, key), through(model.blocks[layer].values, value)
+
+    gradients = torch.autograd.grad(objective(model, batch, stored), leaves)
+    total = torch.stack([(g * p).sum(1) for g, p in zip(gradients, patterns, strict=True)]).sum(0)
+    return total * len(batch.targets) / batch.real.sum(1, keepdim=True)
