@@ -1,0 +1,68 @@
+"""The command that compares the optional training methods with their controls."""
+
+from pathlib import Path
+
+import click
+
+from ckv import options
+from ckv.bundles import read_log
+from ckv.options import PATH, report
+from ckv_offline.files.options import ReadOptions
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The work folder, which also gets the results.")
+@click.option("--only", metavar="NAME,…", default="", help="Hold only these contests.")
+@click.option(
+    "--users",
+    type=click.IntRange(30),
+    default=1000,
+    show_default=True,
+    help="The most held-out users to score.",
+)
+@click.option("--test", is_flag=True, help="Show test figures too. Verdicts never use them.")
+@click.option("--config", type=PATH, help="A TOML file of distillation settings, for both sides.")
+@click.option("--docs", type=PATH, help="Also fill in methods.md in this folder of the source tree.")
+@options.threads
+@options.reading
+@options.as_json
+def methods(
+    bundle: Path,
+    events: Path,
+    out: Path,
+    only: str,
+    users: int,
+    test: bool,
+    config: Path | None,
+    docs: Path | None,
+    threads: int | None,
+    reading: ReadOptions,
+    as_json: bool,
+) -> None:
+    """Compare each optional method with its control, on a --kv full bundle. Run it again to resume."""
+    from ckv_models.bundle import Bundle
+    from ckv_models.devices import keep_freed_memory, use_threads
+    from ckv_models.errors import InputError
+    from ckv_offline.methods.contest import run
+    from ckv_offline.methods.contest.arena import Arena
+    from ckv_offline.settings import Settings
+
+    use_threads(threads)
+    keep_freed_memory()
+    settings, full = Settings.load(config), Bundle.load(bundle)
+    chosen = [name.strip().lower().replace("_", "-") for name in only.split(",") if name.strip()]
+    data = events.resolve().parent.name
+    try:
+        run.check_inputs(full, chosen, out, docs)
+        results = run.contest(Arena(full, read_log(events, reading), settings, users, out), chosen, test)
+        table = run.write_results(results, data, out)
+        if docs:
+            run.redraw(results, data, docs)
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
+    report(results, table, as_json)
+
+
+COMMANDS = (methods,)

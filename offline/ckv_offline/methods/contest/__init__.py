@@ -1,0 +1,1 @@
+"""`ckv methods`: each method against its control."""

@@ -1,0 +1,142 @@
+"""Where the contestants run. Each runs once, from a shared start, and its outcome is saved."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ckv_models.bundle import Bundle
+from ckv_models.config import choose_codes
+from ckv_models.pool import Pool
+from ckv_models.sequence import SequenceModel
+from ckv_offline.checkpoint import Checkpoint
+from ckv_offline.compression import distil, start_student
+from ckv_offline.histories import Cases, Histories, sample_users
+from ckv_offline.methods.options import Methods
+from ckv_offline.ranking import user_vectors
+from ckv_offline.settings import Settings
+from ckv_offline.splits import split_of
+from ckv_offline.studies.lab.lab import Lab
+from ckv_offline.studies.options import StudyOptions
+
+log = logging.getLogger(__name__)
+
+_DISTILLING = (
+    *("seed", "weight_decay", "batch_events", "negatives", "teacher_weight", "commitment"),
+    *("distill_epochs", "distill_learning_rate", "distill_dropout"),
+)
+_WATCHED_USERS = 50  # The last epoch is kept, so validation during a run only feeds the log.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: SequenceModel
+    vectors: dict[str, Tensor]  # Its output for each case of "validation" and "test", and its "items".
+    facts: dict[str, Any]  # With `cpu_seconds`.
+
+
+class Arena:
+    def __init__(self, full: Bundle, histories: Histories, settings: Settings, users: int, out: Path) -> None:
+        self.full, self.settings, self._out = full, settings, out
+        self.split = split_of(full, histories)
+        self.cases = {name: _thinned(getattr(self.split, name), users) for name in ("validation", "test")}
+        self._identity = {"teacher": full.version, "events": histories.fingerprint(), "users": users}
+        self._outcomes: dict[str, Outcome] = {}
+
+    @cached_property
+    def teacher(self) -> Outcome:
+        return self.outcome("teacher", {}, lambda: (self.full.model, {}))
+
+    @cached_property
+    def lab(self) -> Lab:
+        return Lab(self.full, self.split.train, StudyOptions(seed=self.settings.seed))
+
+    def start(self, code: str, **methods: Any) -> Outcome:
+        """The k-means start."""
+        codes, settings = choose_codes(self.full.config, code), self._with(methods)
+        return self.outcome(
+            _name("start", code, methods),
+            {"seed": settings.seed},
+            lambda: (start_student(self.full.model, codes, self.split.train, settings), {}),
+            self._blank(code),
+        )
+
+    def distilled(self, code: str, draw: int = 0, **methods: Any) -> Outcome:
+        """`draw` changes the seed of distillation, and not that of the start."""
+        settings = replace(self._with(methods), seed=self.settings.seed + draw)
+        start, split = self.start(code), replace(self.split, validation=self._watched)
+
+        def run() -> tuple[SequenceModel, dict[str, Any]]:
+            student = self._blank(code)
+            student.load_state_dict(start.model.state_dict())
+            return distil(self.full, student, split, settings, keep_last=True).best, {}
+
+        job = {name: getattr(settings, name) for name in _DISTILLING}
+        return self.outcome(_name(f"distilled{draw}", code, methods), job, run, self._blank(code))
+
+    def without_private(self, code: str, **methods: Any) -> Outcome:
+        model = copy.deepcopy(self.distilled(code, **methods).model)
+        for pool in model.modules():
+            if isinstance(pool, Pool):
+                pool.basis.zero_()
+        job = {"of": replace(self.full, model=model).version}
+        return self.outcome(_name("without-private", code, methods), job, lambda: (model, {}))
+
+    def outcome(
+        self,
+        name: str,
+        job: dict[str, Any],
+        run: Callable[[], tuple[SequenceModel, dict[str, Any]]],
+        blank: SequenceModel | None = None,
+    ) -> Outcome:
+        """The weights are saved too, given a `blank` to load them into. If not, the teacher stands in."""
+        if name in self._outcomes:
+            return self._outcomes[name]
+        checkpoint = Checkpoint(self._out / "runs" / f"{name}.safetensors", self._identity | job)
+        if not (saved := checkpoint.load()):
+            log.info("methods: running %s", name)
+            began = time.process_time()
+            model, facts = run()
+            facts["cpu_seconds"] = time.process_time() - began
+            weights = model.state_dict() if blank else {}
+            checkpoint.save(*(saved := (weights | self._outputs(model.eval()), facts)))
+        tensors, facts = saved
+        vectors = {part: tensors.pop(part) for part in (*self.cases, "items")}
+        if blank:
+            blank.load_state_dict(tensors)
+        self._outcomes[name] = Outcome(blank or self.full.model, vectors, facts)
+        return self._outcomes[name]
+
+    def _outputs(self, model: SequenceModel) -> dict[str, Tensor]:
+        vectors = {"items": model.item_vectors.detach().clone()}
+        for part, cases in self.cases.items():
+            asked = cases.histories.times[cases.targets]
+            vectors[part] = user_vectors(model, cases.histories, cases.starts, cases.targets, asked)
+        return vectors
+
+    def _with(self, methods: dict[str, Any]) -> Settings:
+        return replace(self.settings, methods=Methods(**methods))
+
+    def _blank(self, code: str) -> SequenceModel:
+        config = replace(self.full.config, codes=choose_codes(self.full.config, code))
+        return SequenceModel(config, self.settings.distill_dropout).eval().requires_grad_(False)
+
+    @cached_property
+    def _watched(self) -> Cases:
+        return _thinned(self.split.validation, _WATCHED_USERS)
+
+
+def _thinned(cases: Cases, users: int) -> Cases:
+    kept = np.isin(cases.users, sample_users(cases.histories, np.unique(cases.users), users))
+    return Cases(cases.histories, cases.users[kept], cases.targets[kept])
+
+
+def _name(kind: str, code: str, methods: dict[str, Any]) -> str:
+    return "-".join([kind, code, *(f"{name}={value}" for name, value in sorted(methods.items()))])

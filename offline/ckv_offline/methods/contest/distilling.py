@@ -1,0 +1,120 @@
+"""The contests between ways to distil."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ckv_offline.methods.contest.arena import Arena, Outcome
+from ckv_offline.methods.contest.row import Row, contrasts, ranking_row
+from ckv_offline.methods.contest.scoring import discount_for, score
+from ckv_offline.methods.contest.verdict import Contrast, verdict
+from ckv_offline.studies import readout
+from ckv_offline.studies.lab.lab import Lab
+from ckv_offline.studies.options import StudyOptions
+
+_TENTH = 0.1
+_RANDOM_TENTHS = 3
+_AUDIT_SAMPLE = 32_768
+
+
+def noise(arena: Arena) -> Iterator[Row]:
+    """Not a method: how far two plain runs differ."""
+    names = "Another seed", "plain distillation", "default"
+    yield ranking_row(arena, names, arena.distilled("default", draw=1), arena.distilled("default"))
+
+
+def structure(arena: Arena) -> Iterator[Row]:
+    for methods in ({"structure": 0.5}, {"structure": 0.5, "high_band": 0.1}):
+        names = _shown(methods), "plain distillation", "default"
+        yield ranking_row(arena, names, arena.distilled("default", 0, **methods), arena.distilled("default"))
+
+
+def bottleneck(arena: Arena) -> Iterator[Row]:
+    plain = arena.distilled("paper")
+    before = _audit(arena, plain)
+    for methods in (
+        {"bottleneck": 0.01},
+        {"bottleneck": 0.01, "bottleneck_prior": "index"},
+        {"bottleneck": 0.1},
+    ):
+        ours = arena.distilled("paper", 0, **methods)
+        after = _audit(arena, ours)
+        change, reach = after["mean"] - before["mean"], math.hypot(after["reach"], before["reach"])
+        read = Contrast(after["mean"], before["mean"], change - reach, change + reach, lower_is_better=True)
+        names = _shown(methods), "no penalty", "paper"
+        yield ranking_row(arena, names, ours, plain, aim=("items read back", read), readout=[after, before])
+
+
+def popularity(arena: Arena) -> Iterator[Row]:
+    """The control is discounted until it covers as many items. Both leave the teacher on purpose."""
+    plain = arena.distilled("default")
+    for methods in ({"popularity": 0.1}, {"popularity": 1.0}):
+        ours = arena.distilled("default", 0, **methods)
+        coverage = score(arena, ours, "validation").coverage
+        discount = discount_for(arena, plain, coverage)
+        quality = contrasts(arena, ours, [plain], discount=discount)[0]
+        test = contrasts(arena, ours, [plain], "test", discount)[0] if len(arena.cases["test"]) else None
+        facts = {
+            "coverage": coverage,
+            "control_coverage": score(arena, plain, "validation", discount).coverage,
+            "plain_coverage": score(arena, plain, "validation").coverage,
+            "discount": discount,
+        }
+        names = _shown(methods), f"scores − {discount:.2f} × log popularity", "default"
+        aim = f"NDCG@10 at {coverage:.0%} coverage"
+        yield Row(
+            *names, aim, quality, "NDCG@10", quality, None, verdict(quality, quality, None), test, facts
+        )
+
+
+def users(arena: Arena) -> Iterator[Row]:
+    methods = {"user_share": _TENTH, "user_choice": "spice"}
+    ours = arena.distilled("default", 0, **methods)
+    tenths = [arena.distilled("default", draw, user_share=_TENTH) for draw in range(_RANDOM_TENTHS)]
+    share = min(1.0, max(_TENTH, round(_seconds(ours) / _seconds(arena.distilled("default")), 2)))
+    as_long = arena.distilled("default", user_share=share)
+    method = f"{_shown(methods)} ({_seconds(ours):.0f} s)"
+    for name, controls in ((f"{_RANDOM_TENTHS} random tenths", tenths), (f"a random {share:.0%}", [as_long])):
+        control = f"{name} ({sum(map(_seconds, controls)) / len(controls):.0f} s)"
+        yield ranking_row(arena, (method, control, "default"), ours, *controls)
+
+
+def private_dropout(arena: Arena) -> Iterator[Row]:
+    methods = {"private_dropout": 0.25}
+    missing = contrasts(arena, arena.without_private("paper", **methods), [arena.without_private("paper")])
+    yield ranking_row(
+        arena,
+        (_shown(methods), "no dropout", "paper"),
+        *(arena.distilled("paper", 0, **methods), arena.distilled("paper")),
+        aim=("KL with no private values", missing[1]),
+        ndcg_with_no_private_values=missing[0],
+    )
+
+
+def private_clip(arena: Arena) -> Iterator[Row]:
+    """Neither side is distilled, so that nothing but the int8 step differs."""
+    methods = {"private_clip": 0.01}
+    names = _shown(methods), "min-max scaling", "paper"
+    yield ranking_row(arena, names, arena.start("paper", **methods), arena.start("paper"))
+
+
+def _audit(arena: Arena, outcome: Outcome) -> dict[str, Any]:
+    """The share of items that the readout study gets from a layer's whole code, averaged over layers."""
+    options = StudyOptions(sample=_AUDIT_SAMPLE, seed=arena.settings.seed)
+    found = readout.run(Lab(arena.full, arena.split.train, options, replace(arena.full, model=outcome.model)))
+    layers = [found.control[name]["whole code"] for name in found.figures["accuracy"]]
+    return {
+        "mean": sum(layer.value for layer in layers) / len(layers),
+        "reach": sum(layer.high - layer.low for layer in layers) / (2 * len(layers)),
+        **found.figures["accuracy"],
+    }
+
+
+def _seconds(outcome: Outcome) -> float:
+    return float(outcome.facts["cpu_seconds"])
+
+
+def _shown(methods: dict[str, Any]) -> str:
+    """As in a config file."""
+    return ", ".join(f"`{name} = {value!r}`".replace("'", '"') for name, value in methods.items())
