@@ -51,6 +51,7 @@ def compress(
     from ckv_models.devices import prepare
     from ckv_offline.gate import check_quality
     from ckv_offline.pipeline import compress_bundle
+    from ckv_offline.processes import join, leads
     from ckv_offline.settings import Settings
     from ckv_offline.studies.plan import read_plan
 
@@ -59,7 +60,9 @@ def compress(
         settings = replace(settings, codes=read_plan(plan, full))
     check_destination(out)
     histories = read_log(events, reading)
-    compressed = compress_bundle(full, histories, settings, chosen, out)
+    compressed = compress_bundle(full, histories, settings, join(chosen), out)
+    if not leads():
+        return
     describe_bundle(compressed, out, as_json)
     gate = check_quality(full, compressed, histories, chosen, min_quality)
     if gate.status == "failed":
@@ -124,7 +127,8 @@ def study(
 
     use_threads(threads)
     keep_freed_memory()
-    studied, given = Bundle.load(bundle), Bundle.load(compressed) if compressed else None
+    studied = Bundle.load(bundle).for_next_item("ckv study")
+    given = Bundle.load(compressed).for_next_item("ckv study") if compressed else None
     run.check_inputs(studied, given, out)
     results = run.study(studied, read_log(events, reading), chosen, out, given)
     report(results, run.summarise(results, out), as_json)

@@ -51,7 +51,7 @@ def methods(
 
     use_threads(threads)
     keep_freed_memory()
-    settings, full = Settings.load(config), Bundle.load(bundle)
+    settings, full = Settings.load(config), Bundle.load(bundle).for_next_item("ckv methods")
     chosen = [name.strip().lower().replace("_", "-") for name in only.split(",") if name.strip()]
     data = events.resolve().parent.name
     try:

@@ -38,6 +38,8 @@ def compress(
     """Starts the pools with k-means, then distils the whole model from `full`."""
     if full.config.codes is not None:
         raise InputError("this bundle is already compressed; compress one trained with --kv full")
+    if settings.recipe == "paper":
+        raise InputError("the paper's recipe trains from scratch; use it with ckv train")
     codes = settings.layer_codes(full.config)
     split = split_of(full, histories)
     teacher = full.model.to(device).eval()

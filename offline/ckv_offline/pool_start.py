@@ -11,6 +11,7 @@ from ckv_models.faiss_search import load_faiss
 from ckv_models.pool import PRIVATE_LIMIT, Pool, nearest
 from ckv_models.sequence import SequenceModel
 from ckv_offline.activations import LayerSample
+from ckv_offline.shared_start import fit_shared_keys
 
 _SMALL_POOL = 256
 _SCORES = 1 << 19
@@ -30,9 +31,13 @@ def start_collective(
     model.load_state_dict(full.state_dict(), strict=False)
     catalogue = catalogue_vectors(full)
     for layer, (block, sample) in enumerate(zip(model.blocks, samples, strict=True)):
-        for side, (pool, vectors) in enumerate(((block.keys, sample.key), (block.values, sample.value))):
-            assert isinstance(pool, Pool)
-            fit_pool(pool, vectors, seed, catalogue[side] if catalogue and layer == 0 else None)
+        assert isinstance(block.keys, Pool) and isinstance(block.values, Pool)
+        item_keys, item_values = catalogue if catalogue and layer == 0 else (None, None)
+        fit_pool(block.values, sample.value, seed, item_values)
+        if block.shares_code:
+            fit_shared_keys(block.keys, block.values, sample, catalogue if layer == 0 else None)
+        else:
+            fit_pool(block.keys, sample.key, seed, item_keys)
     return model.to(full.item_vectors.device)
 
 
@@ -47,7 +52,7 @@ def catalogue_vectors(full: SequenceModel) -> tuple[Tensor, Tensor] | None:
 @torch.no_grad()
 def first_layer(model: SequenceModel, items: Tensor) -> tuple[Tensor, Tensor]:
     """The first layer's exact keys and values, on the host. They depend on the item alone."""
-    _, key, value, _ = model.blocks[0].project(model.embed(items.to(model.item_vectors.device)))
+    key, value = model.first_layer(items)
     return key.cpu(), value.cpu()
 
 

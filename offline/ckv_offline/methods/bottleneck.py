@@ -10,7 +10,6 @@ from ckv_kernels.layout import CodeSpec
 _UNIT = 16  # In int8 steps: about one standard deviation of a private value when its pool is started.
 _FIRST_NOISE = 0.25
 _SPEED = 20  # These few parameters must move far in a short distillation.
-_WARMUP_STEPS = 50
 
 
 def divergence(offset: Tensor, log_noise: Tensor) -> Tensor:
@@ -25,21 +24,17 @@ class Bottleneck(nn.Module):
     beyond the index is charged for.
     """
 
-    steps: Tensor
-
     def __init__(self, spec: CodeSpec, by_index: bool) -> None:
         super().__init__()
         self.log_noise = nn.Parameter(torch.full((spec.private,), math.log(_FIRST_NOISE) / _SPEED))
         self.means = (
             nn.Parameter(torch.zeros(spec.pool_size, spec.private)) if by_index and spec.stages else None
         )
-        self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, private: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """The noisy values, and each event's charge: its rate in nats, phased in to avoid collapse."""
-        self.steps += 1
+        """The noisy values, and each event's rate in nats."""
         log_noise = _SPEED * self.log_noise
         prior = 0.0 if self.means is None else _SPEED * nn.functional.embedding(indices[:, 0], self.means)
         rates = divergence(private / _UNIT - prior, log_noise).sum(1)
         noisy = private + _UNIT * log_noise.exp() * torch.randn_like(private)
-        return noisy, rates * (self.steps / _WARMUP_STEPS).clamp(max=1)
+        return noisy, rates

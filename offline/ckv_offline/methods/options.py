@@ -39,10 +39,11 @@ class Methods:
         return bool(self.bottleneck or self.popularity or self.private_dropout)
 
     def check_codes(self, codes: tuple[LayerCode, ...]) -> None:
-        if not any(code.keys.private or code.values.private for code in codes):
-            for name in _NEED_PRIVATE:
-                if getattr(self, name):
-                    raise InputError(f"methods.{name} acts on private values, and these codes have none")
+        chosen = [name for name in _NEED_PRIVATE if getattr(self, name)]
+        if chosen and not any(code.keys.private or code.values.private for code in codes):
+            raise InputError(f"methods.{chosen[0]} acts on private values, and these codes have none")
+        if chosen and any(code.shared for code in codes):
+            raise InputError(f"methods.{chosen[0]} needs separate codes for K and V, and these are shared")
 
     @classmethod
     def from_table(cls, table: Any) -> "Methods":

@@ -15,6 +15,7 @@ from ckv_offline.batches import TrainingBatch, group_by_length, pieces_at
 from ckv_offline.histories import Histories
 from ckv_offline.methods.options import Methods
 from ckv_offline.objectives import Distillation
+from ckv_offline.processes import from_leader
 
 _SKETCH = 128
 _CONFLICT = 0.1
@@ -36,7 +37,7 @@ def chosen_users(
             gradients = pool_gradients(model, objective, train, block, seed).double()
             block = block[select(gradients / (gradients.square().sum(1).mean().sqrt() + 1e-30), count)]
         ends[block[:count]] = train.ends[block[:count]]
-    return replace(train, ends=ends)
+    return replace(train, ends=from_leader(ends))
 
 
 def select(gradients: Tensor, count: int, conflict: float = _CONFLICT) -> list[int]:
@@ -78,20 +79,22 @@ def pool_gradients(
 def _signed_gradients(
     model: SequenceModel, objective: Distillation, batch: TrainingBatch, signs: dict[Pool, Tensor]
 ) -> Tensor:
-    leaves, patterns = [], []
+    leaves: list[Tensor] = []
+    patterns: list[Tensor] = []
 
-    def through(pool: object, exact: Tensor) -> Tensor:
-        assert isinstance(pool, Pool)
-        with torch.no_grad():
-            indices, pooled, private = pool.parts(exact)
-            cached = (pooled + (private * pool.step) @ pool.basis).view(exact.shape)
-        stages = torch.arange(pool.spec.stages, device=indices.device)
-        patterns.append(signs[pool][stages, indices].sum(1).view(exact.shape) * batch.real[..., None])
-        leaves.append(cached.requires_grad_())
-        return cached
-
+    @torch.no_grad()
     def stored(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return through(model.blocks[layer].keys, key), through(model.blocks[layer].values, value)
+        block = model.blocks[layer]
+        routed = (block.values, value) if block.shares_code else (block.keys, key), (block.values, value)
+        for pool, (router, exact) in zip((block.keys, block.values), routed, strict=True):
+            assert isinstance(pool, Pool) and isinstance(router, Pool)
+            indices, pooled, private = router.parts(exact)
+            stages = torch.arange(pool.spec.stages, device=indices.device)
+            patterns.append(signs[pool][stages, indices].sum(1).view(exact.shape) * batch.real[..., None])
+            if pool is not router:
+                pooled = pool.rows[stages, indices].sum(1)
+            leaves.append((pooled + (private * pool.step) @ pool.basis).view(exact.shape).requires_grad_())
+        return leaves[-2], leaves[-1]
 
     gradients = torch.autograd.grad(objective(model, batch, stored), leaves)
     total = torch.stack([(g * p).sum(1) for g, p in zip(gradients, patterns, strict=True)]).sum(0)

@@ -4,7 +4,7 @@ import copy
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ class Arena:
         codes, settings = choose_codes(self.full.config, code), self._with(methods)
         return self.outcome(
             _name("start", code, methods),
-            {"seed": settings.seed},
+            {"seed": settings.seed, "codes": [asdict(code) for code in codes]},
             lambda: (start_student(self.full.model, codes, self.split.train, settings), {}),
             self._blank(code),
         )
@@ -79,6 +79,7 @@ class Arena:
             return distil(self.full, student, split, settings, keep_last=True).best, {}
 
         job = {name: getattr(settings, name) for name in _DISTILLING}
+        job["start"] = replace(self.full, model=start.model).version
         return self.outcome(_name(f"distilled{draw}", code, methods), job, run, self._blank(code))
 
     def without_private(self, code: str, **methods: Any) -> Outcome:
