@@ -40,6 +40,7 @@ class Outcome:
     model: SequenceModel
     vectors: dict[str, Tensor]  # Its output for each case of "validation" and "test", and its "items".
     facts: dict[str, Any]  # With `cpu_seconds`.
+    job: dict[str, Any]  # What it depends on, besides its name, the teacher and the log.
 
 
 class Arena:
@@ -78,17 +79,16 @@ class Arena:
             student.load_state_dict(start.model.state_dict())
             return distil(self.full, student, split, settings, keep_last=True).best, {}
 
-        job = {name: getattr(settings, name) for name in _DISTILLING}
-        job["start"] = replace(self.full, model=start.model).version
+        job = start.job | {name: getattr(settings, name) for name in _DISTILLING}
         return self.outcome(_name(f"distilled{draw}", code, methods), job, run, self._blank(code))
 
     def without_private(self, code: str, **methods: Any) -> Outcome:
-        model = copy.deepcopy(self.distilled(code, **methods).model)
+        whole = self.distilled(code, **methods)
+        model = copy.deepcopy(whole.model)
         for pool in model.modules():
             if isinstance(pool, Pool):
                 pool.basis.zero_()
-        job = {"of": replace(self.full, model=model).version}
-        return self.outcome(_name("without-private", code, methods), job, lambda: (model, {}))
+        return self.outcome(_name("without-private", code, methods), whole.job, lambda: (model, {}))
 
     def outcome(
         self,
@@ -112,7 +112,7 @@ class Arena:
         vectors = {part: tensors.pop(part) for part in (*self.cases, "items")}
         if blank:
             blank.load_state_dict(tensors)
-        self._outcomes[name] = Outcome(blank or self.full.model, vectors, facts)
+        self._outcomes[name] = Outcome(blank or self.full.model, vectors, facts, job)
         return self._outcomes[name]
 
     def _outputs(self, model: SequenceModel) -> dict[str, Tensor]:

@@ -49,7 +49,7 @@ def bottleneck(arena: Arena) -> Iterator[Row]:
 def popularity(arena: Arena) -> Iterator[Row]:
     """The control is discounted until it covers as many items. Both leave the teacher on purpose."""
     plain = arena.distilled("default")
-    for methods in ({"popularity": 0.1}, {"popularity": 1.0}):
+    for methods in ({"popularity": 1.0}, {"popularity": 5.0}):
         ours = arena.distilled("default", 0, **methods)
         coverage = score(arena, ours, "validation").coverage
         discount = discount_for(arena, plain, coverage)
