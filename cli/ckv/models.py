@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 @click.option("--model", type=click.Choice(["sasrec", "hstu"]), help="[default: sasrec]")
 @click.option("--task", type=click.Choice(["next-item"]), expose_value=False, help="[default: next-item]")
 @click.option("--kv", type=click.Choice(["collective", "full"]), help="The cache.  [default: collective]")
+@click.option(
+    "--recipe",
+    type=click.Choice(["distill", "paper"]),
+    help="Distil a full model, or train the pools from scratch as the paper does.  [default: distill]",
+)
 @click.option("--width", type=int, help="[default: 128]")
 @click.option("--layers", type=int, help="[default: 2]")
 @click.option("--heads", type=int, help="[default: 2]")
@@ -52,10 +57,11 @@ def train(
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
     from ckv_offline.pipeline import check_plan, train_bundle
+    from ckv_offline.processes import join
     from ckv_offline.settings import Settings
 
     parent = Bundle.load(warm_start) if warm_start else None
-    settings, chosen = Settings.load(config, parent, **flags), prepare(device, threads)
+    settings, chosen = Settings.load(config, parent, **flags), join(prepare(device, threads))
     check_plan(settings, out, keep_full)
     bundle = train_bundle(read_log(events, reading), settings, chosen, out, keep_full, parent)
     describe_bundle(bundle, out, as_json)

@@ -12,9 +12,10 @@ from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.compression import compress
 from ckv_offline.histories import Histories
 from ckv_offline.insights.drift_reference import with_drift_reference
+from ckv_offline.processes import leads
 from ckv_offline.search_plan import with_search_plan
 from ckv_offline.settings import Settings
-from ckv_offline.training import train_full
+from ckv_offline.training import train_full, train_with_pools
 
 
 def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
@@ -23,6 +24,8 @@ def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
     if settings.kv == "collective":
         replace(config, codes=settings.layer_codes(config))
     destination = check_destination(out)
+    if keep_full and settings.recipe == "paper":
+        raise InputError("the paper's recipe makes no full model for --keep-full to save")
     if keep_full:
         other = check_destination(keep_full)
         if other.is_relative_to(destination) or destination.is_relative_to(other):
@@ -39,24 +42,26 @@ def train_bundle(
 ) -> Bundle:
     keep_freed_memory()
     checkpoints = Checkpoints(out)
+    if settings.recipe == "paper":
+        return _finish(train_with_pools(histories, settings, device, checkpoints), histories, out)
     bundle = train_full(histories, settings, device, checkpoints, parent)
-    if keep_full:
+    if keep_full and leads():
         with_drift_reference(bundle, histories).save(keep_full)
     if settings.kv == "collective":
         bundle = compress(bundle, histories, settings, device, checkpoints)
-    bundle = with_drift_reference(with_search_plan(bundle, histories), histories)
-    bundle.save(out)
-    checkpoints.remove()
-    return bundle
+    return _finish(bundle, histories, out)
 
 
 def compress_bundle(
     full: Bundle, histories: Histories, settings: Settings, device: torch.device, out: Path
 ) -> Bundle:
     keep_freed_memory()
-    checkpoints = Checkpoints(out)
-    bundle = with_search_plan(compress(full, histories, settings, device, checkpoints), histories)
-    bundle = with_drift_reference(bundle, histories)
-    bundle.save(out)
-    checkpoints.remove()
+    return _finish(compress(full, histories, settings, device, Checkpoints(out)), histories, out)
+
+
+def _finish(bundle: Bundle, histories: Histories, out: Path) -> Bundle:
+    if leads():
+        bundle = with_drift_reference(with_search_plan(bundle, histories), histories)
+        bundle.save(out)
+        Checkpoints(out).remove()
     return bundle
