@@ -45,6 +45,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     ratio = config.kv_bytes_per_event / config.full_kv_bytes_per_event
     result = {
         "model_version": bundle.version,
+        "task": config.task,
         "kv": "collective" if config.codes else "full",
         "kv_bytes_per_event": config.kv_bytes_per_event,
         "full_kv_bytes_per_event": config.full_kv_bytes_per_event,
@@ -54,9 +55,13 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         "rules": asdict(bundle.rules),
         "training": bundle.training,
     }
+    kind = (
+        config.kind + " with a hard search" * bool(config.category_bytes) + " for clicks" * bool(config.click)
+    )
+    layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
     text = f"""\
 {path}: model {bundle.version}
-  {config.kind}, width {config.width}, {config.layers} layers, {config.heads} heads, window {config.window}, \
+  {kind}, width {config.width}, {layers}, {config.heads} heads, window {config.window}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
   counts {bundle.rules.describe()}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \

@@ -9,6 +9,7 @@ import click
 from ckv import options
 from ckv.bundles import read_log
 from ckv.options import PATH, report, table
+from ckv_models.errors import InputError
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.moments import parse_moment
 
@@ -28,7 +29,7 @@ _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
     type=options.Positive(1),
     default=0.05,
     show_default=True,
-    help="The share of the incumbent's NDCG that the bundle may lose and pass.",
+    help="The share of the incumbent's NDCG, or AUC above chance, that the bundle may lose and pass.",
 )
 @click.option("--gate", is_flag=True, help=f"Exit with status {_GATE_FAILED} unless the bundle passes.")
 @options.device
@@ -48,7 +49,7 @@ def evaluate(
     reading: ReadOptions,
     as_json: bool,
 ) -> None:
-    """Rank all items for events that training left out, beside baselines."""
+    """Measure quality on events that training left out, beside baselines."""
     if gate and not incumbent:
         raise click.UsageError("--gate needs an --incumbent to compare with")
     cut = None if after is None else parse_moment(after, "--after")
@@ -59,15 +60,26 @@ def evaluate(
 
     chosen, new = prepare(device, threads), Bundle.load(bundle)
     old = Bundle.load(incumbent) if incumbent else None
-    result = evaluation.evaluate(
-        new, read_log(events, reading), chosen, k, after=cut, incumbent=old, max_drop=max_drop
-    )
-    report(result, _describe(result, k), as_json)
+    if old and old.config.task != new.config.task:
+        raise InputError(f"a {new.config.task} model cannot be compared with a {old.config.task} model")
+    if new.config.click:
+        from ckv import clicks
+        from ckv_offline.clicks.evaluation import evaluate as evaluate_clicks
+
+        impressions = clicks.read_impressions(events, reading)
+        result = evaluate_clicks(new, impressions, chosen, after=cut, incumbent=old, max_drop=max_drop)
+        lines = clicks.describe_quality(result) + _remarks(result, "they get the mean click rate")
+    else:
+        result = evaluation.evaluate(
+            new, read_log(events, reading), chosen, k, after=cut, incumbent=old, max_drop=max_drop
+        )
+        lines = _describe(result, k) + _remarks(result, "misses")
+    report(result, "\n".join(lines), as_json)
     if gate and not result["passed"]:
         raise SystemExit(_GATE_FAILED)
 
 
-def _describe(result: dict[str, Any], k: int) -> str:
+def _describe(result: dict[str, Any], k: int) -> list[str]:
     rows = [["", f"HR@{k}", f"NDCG@{k}"]]
     for name in ("model", "incumbent", "last_item_only", "popularity"):
         if name in result:
@@ -76,21 +88,28 @@ def _describe(result: dict[str, Any], k: int) -> str:
     if result["after"]:
         cases = f"{result['cases']:,} events of {result['users']:,} users after {result['after']}"
     lines = [f"{cases}, all items ranked, seen items {'kept' if result['include_seen'] else 'removed'}"]
-    lines.append(table(rows))
+    return [*lines, table(rows)]
+
+
+def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
     comparison = result.get("comparison", {})
     unknown = {"model": result["unknown_targets"], "incumbent": comparison.get("incumbent_unknown_targets")}
-    lines += [f"{n:,} items to predict are unknown to the {name}: misses" for name, n in unknown.items() if n]
+    lines = [
+        f"{n:,} items to predict are unknown to the {name}: {if_unknown}" for name, n in unknown.items() if n
+    ]
     if comparison:
         interval = comparison["interval_95"]
         spread = f" (95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
-        lines.append(f"NDCG@{k} against the incumbent: {comparison['difference']:+.4f}{spread}")
+        lines.append(
+            f"{comparison['metric'].upper()} against the incumbent: {comparison['difference']:+.4f}{spread}"
+        )
         outcome = "passed" if result["passed"] else "not passed"
         if result["trained_on_test"]:
             outcome += ", as the bundle may have trained on these events"
         elif not result["passed"] and comparison["verdict"] == "no clear difference":
             outcome += f", as it is more than {comparison['max_drop']:.1%} lower"
         lines.append(f"{comparison['verdict']}; {outcome}")
-    return "\n".join(lines)
+    return lines
 
 
 @click.command("top-k")
@@ -124,7 +143,7 @@ def top_k(
     from ckv_offline.top_k import check_output, write_top_k
 
     when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
-    chosen, model = prepare(device, threads), Bundle.load(bundle)
+    chosen, model = prepare(device, threads), Bundle.load(bundle).for_next_item("ckv top-k")
     check_output(out, events)
     histories = read_log(events, reading)
     histories = histories if at is None else histories.until(when)

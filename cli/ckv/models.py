@@ -18,8 +18,14 @@ log = logging.getLogger(__name__)
 
 @click.command()
 @click.argument("events", type=PATH)
-@click.option("--model", type=click.Choice(["sasrec", "hstu"]), help="[default: sasrec]")
-@click.option("--task", type=click.Choice(["next-item"]), expose_value=False, help="[default: next-item]")
+@click.option(
+    "--model",
+    type=click.Choice(["sasrec", "hstu", "sim", "eta", "sdim", "twin"]),
+    help="[default: sasrec, or twin for clicks]",
+)
+@click.option(
+    "--task", type=click.Choice(["next-item", "click"]), help="[default: click for sim, eta, sdim and twin]"
+)
 @click.option("--kv", type=click.Choice(["collective", "full"]), help="The cache.  [default: collective]")
 @click.option(
     "--recipe",
@@ -40,10 +46,16 @@ log = logging.getLogger(__name__)
     type=click.Choice(["leave-one-out", "time"]),
     help="What to hold out.  [default: time with --warm-start or --until, else leave-one-out]",
 )
+@click.option("--search", type=click.Choice(["soft", "hard"]), help="How sim picks events.  [default: soft]")
+@click.option("--items", type=PATH, help="For clicks: a file of items and their categories.")
+@click.option("--category-col", help="For clicks: the category column of --items, or else of EVENTS.")
 @fitting_options
 def train(
     events: Path,
     out: Path,
+    task: str | None,
+    items: Path | None,
+    category_col: str | None,
     keep_full: Path | None,
     warm_start: Path | None,
     config: Path | None,
@@ -56,14 +68,25 @@ def train(
     """Train a model on an event log. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
+    from ckv_offline.clicks.settings import ClickSettings, asks_for_clicks
     from ckv_offline.pipeline import check_plan, train_bundle
     from ckv_offline.processes import join
     from ckv_offline.settings import Settings
 
-    parent = Bundle.load(warm_start) if warm_start else None
-    settings, chosen = Settings.load(config, parent, **flags), join(prepare(device, threads))
-    check_plan(settings, out, keep_full)
-    bundle = train_bundle(read_log(events, reading), settings, chosen, out, keep_full, parent)
+    parent = Bundle.load(warm_start).for_next_item("--warm-start") if warm_start else None
+    if asks_for_clicks(config, task, flags["model"]):
+        from ckv import clicks
+
+        if parent:
+            raise click.UsageError("--warm-start is for next-item models")
+        for_clicks, chosen = ClickSettings.load(config, **flags), join(prepare(device, threads))
+        bundle = clicks.train(events, reading, for_clicks, chosen, out, keep_full, items, category_col)
+    else:
+        if flags["search"] or items or category_col:
+            raise click.UsageError("--search, --items and --category-col need --task click")
+        settings, chosen = Settings.load(config, parent, **flags), join(prepare(device, threads))
+        check_plan(settings, out, keep_full)
+        bundle = train_bundle(read_log(events, reading), settings, chosen, out, keep_full, parent)
     describe_bundle(bundle, out, as_json)
     if bundle.rules.label:
         log.info(

@@ -36,7 +36,7 @@ _OPTIONS = (
     click.option(
         "--event-types", multiple=True, callback=_types, metavar="A,B", help="Count only these types."
     ),
-    click.option("--label-col", help="Count only rows in which this column is above 0."),
+    click.option("--label-col", help="Count only rows in which this column is above 0: the clicks."),
     click.option("--min-label", type=float, callback=_finite, help="Count only labels of at least this."),
     click.option("--event-id-col", help="The event id column. Without one, ids derive from the others."),
     click.option("--separator", help="One character, tab, space or ::.  [default: found]"),
@@ -53,7 +53,7 @@ def reading(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def call(**values: Any) -> Any:
-        given = {field.name: values.pop(field.name) for field in fields(ReadOptions) if field.name != "rules"}
+        given = {field.name: values.pop(field.name) for field in fields(ReadOptions) if field.name in values}
         bundle = values.get("bundle") or values.get("warm_start")
         rules = Rules.peek(bundle) if isinstance(bundle, Path) else None
         return command(**values, reading=ReadOptions(**given, rules=rules))

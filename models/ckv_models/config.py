@@ -45,11 +45,16 @@ class LayerCode:
 _CODES = {
     "default": (
         LayerCode(CodeSpec(stages=1, private=1), CodeSpec(stages=2)),
-        LayerCode(CodeSpec(stages=1), CodeSpec(stages=2)),
-        LayerCode(CodeSpec(stages=1), CodeSpec(stages=1)),
+        LayerCode(CodeSpec(stages=2, private=1), CodeSpec(stages=2, private=1), shared=True),
+        LayerCode(CodeSpec(stages=2), CodeSpec(stages=2), shared=True),
     ),
     "paper": (LayerCode(CodeSpec(stages=1, private=1), CodeSpec(stages=1, private=1)),),
 }
+_CLICK_CODES = (
+    _CODES["default"][0],
+    LayerCode(CodeSpec(stages=1), CodeSpec(stages=2)),
+    LayerCode(CodeSpec(stages=1), CodeSpec(stages=1)),
+)
 
 
 @dataclass(frozen=True)
@@ -152,14 +157,15 @@ def choose_codes(config: ModelConfig, name: str, budget: float | None = None) ->
     """The named code for each layer, shrunk if needed to `budget`, a share of the fp16 cache."""
     if name not in _CODES:
         raise InputError(f"code must be one of {', '.join(_CODES)}, not {name!r}")
-    for code in _CODES[name]:
+    codes = _CLICK_CODES if config.click and name == "default" else _CODES[name]
+    for code in codes:
         share = (code.nbytes * config.layers + config.category_bytes) / config.full_kv_bytes_per_event
         # Categories and a narrower cache come out of the code, so that every model's usual share is the same.
-        if config.click and share > 1 / config.width and code is not _CODES[name][-1]:
+        if config.click and share > 1 / config.width and code is not codes[-1]:
             continue
         if budget is None or share <= budget:
-            wide = code is _CODES["default"][0] and _suits_wide_first_layer(config)
-            return (_wide_first_layer(config) if wide else code, *(code,) * (config.layers - 1))
+            wide = name == "default" and _suits_wide_first_layer(config)
+            return (_wide_first_layer(config, code.shared) if wide else code, *(code,) * (config.layers - 1))
     raise InputError(
         f"a budget of {budget:g} is too small: at width {config.width} the smallest {name} code "
         f"takes {share:.5g} of the full cache"
@@ -171,10 +177,10 @@ def _suits_wide_first_layer(config: ModelConfig) -> bool:
     return not config.click and config.layers > 1 and config.items > 256 and config.window <= 512
 
 
-def _wide_first_layer(config: ModelConfig) -> LayerCode:
+def _wide_first_layer(config: ModelConfig, shared: bool) -> LayerCode:
     """Most of the loss from compression is in the first layer, whose K and V depend on the item alone.
 
     There, the same four bytes buy most as one index each, into pools with a row for every item that fits.
     """
     spec = CodeSpec(stages=1, pool_size=min(config.items, MAX_POOL_SIZE))
-    return LayerCode(spec, spec)
+    return LayerCode(spec, spec, shared)

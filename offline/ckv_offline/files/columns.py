@@ -35,7 +35,7 @@ def choose_columns(connection: Connection, table: Table, options: ReadOptions) -
     filled = [row for row in rows.fetchall() if sum(map(bool, row)) > 1]
     sample = {name: [row[i] for row in filled] for i, name in enumerate(names)}
     named = options.named_columns()
-    given = {role: _find(names, name, role) for role, name in named.items() if name.lower() != "none"}
+    given = {role: find_column(names, name, role) for role, name in named.items() if name.lower() != "none"}
     free = [name for name in names if name not in given.values()]
     chosen = Columns(dict(given))
     if table.has_header:
@@ -147,7 +147,7 @@ def _choose_label(chosen: Columns, table: Table, options: ReadOptions) -> None:
         found = free if len(free) == 1 else []
     if options.label_col and "label" not in roles:
         return
-    if found and "label" not in roles and (inherited or options.min_label is not None):
+    if found and "label" not in roles and (inherited or options.seeks_label):
         roles["label"] = found[0]
     if "label" in roles:
         unnamed = "rating" if len(table.columns) == 4 else "label"
@@ -163,7 +163,7 @@ def _mostly(pattern: str, values: list[str]) -> bool:
     )
 
 
-def _find(columns: list[str], given: str, role: str) -> str:
+def find_column(columns: list[str], given: str, role: str) -> str:
     by_position = [name for position, name in enumerate(columns, 1) if given == str(position)]
     if found := [name for name in columns if name == given] or by_position or usual(columns, (plain(given),)):
         return found[0]

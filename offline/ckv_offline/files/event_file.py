@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ckv_models.errors import InputError
+from ckv_offline.clicks.impressions import Impressions
+from ckv_offline.files.categories import categories_in
 from ckv_offline.files.columns import choose_columns
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, scratch_database
@@ -21,7 +23,7 @@ from ckv_store.events import Event
 class EventFile:
     def __init__(self, connection: Connection, path: Path, options: ReadOptions) -> None:
         self._connection, self._path = connection, path
-        table = open_source(connection, path, options)
+        self._table = table = open_source(connection, path, options)
         self._columns = choose_columns(connection, table, options)
         self._staged = stage(connection, table, self._columns, options)
         self.rules = self._staged.rules
@@ -61,6 +63,42 @@ class EventFile:
             ends,
             self.rules,
         )
+
+    def impressions(self, category_col: str | None = None) -> Impressions:
+        """Every labelled row of a type that counts. A row that carries no label is history and no more."""
+        sql, timed = self._connection.sql, self._staged.time_kind is not None
+        if not timed and "order" in self._columns.roles:
+            raise InputError(
+                "without times, impressions are split by their rows' order; pass --order-col none"
+            )
+        with explained(self._path):
+            self._connection.execute(
+                "CREATE OR REPLACE VIEW shown AS SELECT rowid AS row, * FROM rows"
+                f" WHERE skip = 0 OR (skip = {len(REASONS)} AND labelled)"
+            )
+            ids = {}
+            for role in ("user", "item"):
+                self._connection.execute(
+                    f"CREATE OR REPLACE TABLE shown_{role}s AS SELECT {role}_id,"
+                    f" (row_number() OVER (ORDER BY {role}_id) - 1)::INTEGER AS {role} FROM shown GROUP BY 1"
+                )
+                ids[role] = sql(f"FROM shown_{role}s ORDER BY 2").fetchnumpy()[f"{role}_id"].tolist()
+            rows = sql(
+                f"SELECT shown_users.user, item, {'time' if timed else 'row'} AS time, skip = 0 AS counts,"
+                " labelled FROM shown JOIN shown_users USING (user_id) JOIN shown_items USING (item_id)"
+                f" ORDER BY 1, {self._order}"
+            ).fetchnumpy()
+            categories = categories_in(
+                self._connection, self._table, self._columns.roles["item"], category_col
+            )
+        columns = {name: np.asarray(column) for name, column in rows.items()}
+        found = Impressions.from_rows(ids["user"], ids["item"], columns, self.rules, categories, timed)
+        if found.clicked.all():
+            raise InputError(
+                f"every labelled row of {self._path} is a click, as the rule counts {self.rules.describe()}; "
+                "a click model needs the other impressions too, or a higher --min-label"
+            )
+        return found
 
     def events(self, batch_size: int, keep_all: bool = False) -> Iterator[list[Event]]:
         """User by user, in order. `keep_all` includes the events that the rule leaves out.

@@ -23,6 +23,11 @@ class ReadOptions:
     event_types: tuple[str, ...] | None = None
     min_label: float | None = None
     rules: Rules | None = None  # A bundle's, which hold where the options above say nothing.
+    needs_label: bool = False  # The rows are impressions, so a label is looked for without being asked for.
+
+    @property
+    def seeks_label(self) -> bool:
+        return self.needs_label or self.min_label is not None
 
     def named_columns(self) -> dict[str, str]:
         roles = ("user", "item", "time", "type", "event_id", "label", "order")

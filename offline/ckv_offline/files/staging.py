@@ -79,6 +79,7 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
             if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
                 if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
             (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
+            coalesce(label_name = {literal(rules.label or "")} AND isfinite(value), false) AS labelled,
             label <> '' AND NOT coalesce(isfinite(value), false) AS bad_label
         FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment, {number} AS value FROM cells)"""
     )
@@ -147,13 +148,11 @@ def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes
 
     carried = connection.sql("SELECT DISTINCT label_name FROM cells WHERE label_name IS NOT NULL LIMIT 2")
     names = [name for (name,) in carried.fetchall()]
-    label = (
-        columns.label
-        or rules.label
-        or (names[0] if len(names) == 1 and options.min_label is not None else None)
-    )
+    label = columns.label or rules.label or (names[0] if len(names) == 1 and options.seeks_label else None)
     if options.min_label is not None and not (label and names):
         raise InputError("--min-label was given, but no label column was found; name it with --label-col")
+    if options.needs_label and label not in names:
+        raise InputError("a click model needs labelled impressions; name the label's column with --label-col")
     if rules.label and not names:
         notes.append(f"the bundle counts events by {label}, and with no --label-col every row here counts")
     return replace(

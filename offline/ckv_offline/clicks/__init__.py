@@ -1,0 +1,1 @@
+"""Training, compressing and evaluating click models on labelled impressions."""
