@@ -10,8 +10,19 @@ import click
 from ckv import options
 from ckv.options import PATH, report, table
 
-_NAMES = ("attention", "step", "rank", "serve", "capacity", "memory", "search", "scaling")
-_SECONDS = {"serve": 10.0, "capacity": 15.0}
+_NAMES = (
+    "attention",
+    "step",
+    "rank",
+    "serve",
+    "capacity",
+    "memory",
+    "search",
+    "scaling",
+    "workers",
+    "resume",
+)
+_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0}
 
 
 @click.command()
@@ -26,6 +37,7 @@ _SECONDS = {"serve": 10.0, "capacity": 15.0}
 @click.option("--users", type=click.IntRange(1), help="How many users there are.")
 @click.option("--seconds", type=options.Positive(600), help="How long to time each contender.")
 @click.option("--rectools-python", type=PATH, help="For step: a Python with rectools[torch], as a baseline.")
+@click.option("--vllm-python", type=PATH, help="For step: a Python with collectivekv[vllm], as a baseline.")
 @click.option("--threads", type=click.IntRange(1), default=1, show_default=True)
 @options.device
 @options.as_json
@@ -39,6 +51,7 @@ def bench(
     users: int | None,
     seconds: float | None,
     rectools_python: Path | None,
+    vllm_python: Path | None,
     threads: int,
     device: str,
     as_json: bool,
@@ -58,7 +71,8 @@ def bench(
         window=config.window if window is None else window,
         items=items or (1_000_000 if name == "search" else config.items),
     )
-    settings = Options(config, chosen, batch, users, seconds or _SECONDS.get(name, 3.0), rectools_python)
+    seconds = seconds or _SECONDS.get(name, 3.0)
+    settings = Options(config, chosen, batch, users, seconds, rectools_python, vllm_python)
     result = import_module(f"ckv_loadtest.bench.{name}").run(settings)
     context = {"benchmark": name, "data": "synthetic", "shape": asdict(config), "machine": machine(chosen)}
     report(context | result, _describe(result), as_json)

@@ -32,6 +32,7 @@ class Options:
     users: int | None = None
     seconds: float = 3.0
     rectools_python: Path | None = None
+    vllm_python: Path | None = None
 
 
 def collective(config: ModelConfig) -> ModelConfig:

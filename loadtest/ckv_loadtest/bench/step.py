@@ -1,21 +1,14 @@
 """A whole request in the engine: append an event, run every layer, and find the top 100 unseen items."""
 
-import json
-import os
-import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from ckv_loadtest.bench import peers
 from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
-from ckv_loadtest.bench.harness import K, Options, collective, speedup, time_side_by_side
+from ckv_loadtest.bench.harness import Options, collective, speedup, time_side_by_side
 from ckv_loadtest.bench.residents import Residents
-from ckv_models.errors import InputError
 
 _USERS = 64
 _CPU_RECOMPUTE_EVENTS = 2048  # In one call. More are no faster for each, and would take minutes.
@@ -35,12 +28,13 @@ def run(options: Options) -> dict[str, Any]:
     few = min(batch, max(1, _CPU_RECOMPUTE_EVENTS // config.window) if device.type == "cpu" else 32)
     contenders["eager_torch"], per["eager_torch"] = EagerFullCache(config, users, batch, device), batch
     contenders["recompute"], per["recompute"] = Recompute(config, users, few, device), few
+    others = ["eager_torch", "recompute"]
     with ExitStack() as stack:
-        if options.rectools_python:
-            contenders["rectools"], per["rectools"] = stack.enter_context(_rectools(options, batch)), batch
+        for name, request in peers.start(stack, options, batch, users).items():
+            contenders[name], per[name] = request, batch
+            others.append(name)
         timings = time_side_by_side(contenders, per, options.seconds, device)
     ours, full = (timings[f"{name}_without_search"]["median_us"] for name in engines)
-    others = [name for name in ("eager_torch", "recompute", "rectools") if name in timings]
     return {
         "batch": batch,
         "users": users,
@@ -50,32 +44,3 @@ def run(options: Options) -> dict[str, Any]:
         **{f"speedup_over_{name}": speedup(timings, name) for name in others},
         "timings": timings,
     }
-
-
-@contextmanager
-def _rectools(options: Options, batch: int) -> Iterator[Callable[[], None]]:
-    threads = torch.get_num_threads()
-    shape = {**asdict(options.config), "batch": batch, "k": K, "threads": threads}
-    # -P keeps this directory off the peer's path, where our modules would shadow its own.
-    command = [
-        str(options.rectools_python),
-        "-P",
-        str(Path(__file__).with_name("rectools_peer.py")),
-        json.dumps(shape),
-    ]
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)}
-    try:
-        peer = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment
-        )
-    except OSError as error:
-        raise InputError(f"cannot run {options.rectools_python}: {error.strerror}") from error
-
-    def request() -> None:
-        assert peer.stdin and peer.stdout
-        peer.stdin.write(b"\n")
-        if peer.stdout.readline().strip() != str(K * batch).encode():
-            raise InputError(f"RecTools did not answer; does {options.rectools_python} have rectools[torch]?")
-
-    with peer:
-        yield request
