@@ -46,9 +46,11 @@ def check_backend(name, backend, device="cpu"):
     expected = ops.attend_vectors(*arguments, "torch")
     torch.testing.assert_close(ops.attend_vectors(*arguments, backend), expected, **close)
 
-    if name in ("default", "paper, silu"):
-        one, every = slice(5, 6), torch.full((len(LENGTHS),), 5, device=device)
-        caches = case.query, case.key_codes, case.value_codes, case.keys, case.values
+    # Triton treats candidates as ordinary queries, and Numba compiles for each number of terms.
+    crowds = [(0, 1), (3, 1), (5, 6)] if backend == "numba" else [(5, 1)]
+    for row, copies in crowds if name in ("default", "paper, silu", "wide indices") else ():
+        one, every = slice(row, row + 1), torch.full((copies * len(LENGTHS),), row, device=device)
+        caches = case.query.repeat(copies, 1, 1), case.key_codes, case.value_codes, case.keys, case.values
         expected = ops.attend_codes(*caches, case.spans.take(every), case.scoring.take(every), "torch")
         found = ops.attend_candidates(*caches, case.spans.take(one), case.scoring.take(one), backend)
         torch.testing.assert_close(found, expected, **close)

@@ -99,7 +99,7 @@ def replay(
     from ckv_offline.files.event_file import read_histories
     from ckv_offline.ranking import metrics, model_ranks
 
-    loaded = Bundle.load(bundle)
+    loaded = Bundle.load(bundle).for_next_item("ckv replay")
     cases = held_out_cases(loaded, read_histories(events, reading))
     found = {
         "served": replay.replay(endpoint, cases, loaded.version, k),

@@ -65,7 +65,7 @@ class CodeSpec:
         return indices, codes[..., split:].view(torch.int8)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Codebook:
     """What a code refers to. A vector is the sum of its pool rows, plus private values times basis rows."""
 

@@ -1,13 +1,11 @@
 """The kernels' entry points. They check shapes, then hand over to the chosen backend."""
 
 import importlib
-from dataclasses import replace
 from functools import cache
 from types import ModuleType
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ckv_kernels import reference
@@ -16,7 +14,6 @@ from ckv_kernels.layout import Codebook, Scoring, Spans
 Backend = Literal["torch", "numba", "triton"]
 
 _MODULES = {"torch": "reference", "numba": "cpu.launch", "triton": "gpu.launch"}
-_CANDIDATE_LANES = 16
 _EXPANDED_VALUES = 1 << 22  # Bounds the scratch memory of `attend_expanded`.
 
 
@@ -55,6 +52,8 @@ def attend_codes(
     _check_cache(key_codes, keys.spec.nbytes, torch.uint8)
     _check_cache(value_codes, values.spec.nbytes, torch.uint8)
     _check_queries(query, spans, scoring)
+    if backend == "numba":  # It has products of its own, on weights packed once.
+        return _module(backend).attend_codes(query, key_codes, value_codes, keys, values, spans, scoring)
     table = torch.bmm(query.transpose(0, 1), keys.by_head_transposed)
     mass = _module(backend).weigh_entries(
         table, key_codes, value_codes, keys.spec, values.spec, spans, scoring
@@ -72,25 +71,15 @@ def attend_candidates(
     scoring: Scoring,
     backend: Backend,
 ) -> Tensor:
-    """`attend_codes` for many queries that share one span, as a user's candidate items do.
-
-    The queries then share every index, just as one query's heads do. So a CPU treats a few candidates
-    as more heads, and fills its vector registers with them.
-    """
+    """`attend_codes` for many queries that share one span, as a user's candidate items do."""
     _check_cache(key_codes, keys.spec.nbytes, torch.uint8)
     _check_cache(value_codes, values.spec.nbytes, torch.uint8)
     _check_queries(query[:1], span, scoring)
-    candidates, heads, _ = query.shape
-    together = max(1, _CANDIDATE_LANES // heads) if backend == "numba" else 1
-    groups = -(-candidates // together)
-    query = F.pad(query, (0, 0, 0, 0, 0, groups * together - candidates))
-    table = torch.bmm(query.transpose(0, 1), keys.by_head_transposed).view(heads * together, groups, -1)
-    same = torch.zeros(groups, dtype=torch.long, device=query.device)
-    scoring = replace(scoring.take(same), lag_bias=scoring.lag_bias.repeat_interleave(together, dim=1))
-    mass = _module(backend).weigh_entries(
-        table, key_codes, value_codes, keys.spec, values.spec, span.take(same), scoring
-    )
-    return torch.bmm(mass.view(heads, groups * together, -1), values.by_head).transpose(0, 1)[:candidates]
+    caches = key_codes, value_codes, keys, values
+    if backend == "numba":
+        return _module(backend).attend_candidates(query, *caches, span, scoring)
+    same = torch.zeros(len(query), dtype=torch.long, device=query.device)
+    return attend_codes(query, *caches, span.take(same), scoring.take(same), backend)
 
 
 def attend_expanded(

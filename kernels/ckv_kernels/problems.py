@@ -69,7 +69,7 @@ def random_problem(
     def codebook(spec: CodeSpec) -> Codebook:
         rows = normal(spec.entries, heads * head_size)
         rows[spec.entries - spec.private :] /= 127
-        return Codebook(spec, rows, heads)
+        return Codebook(spec, rows.half().float(), heads)  # Exact in fp16, as a bundle's are.
 
     queries, pages_each = len(lengths), -(-window // page_size) + 1
     slots = queries * pages_each * page_size

@@ -6,8 +6,7 @@ from ckv_kernels.cpu.linear import ACCUMULATE, IDENTITY, RELU, SILU, multiply_in
 
 
 @numba.njit
-def multiply(out, x, rows, linear, mode):
-    multiply_into(out, x, rows, linear, mode)
+def reads_half(linear):
     return len(linear.half) > 0
 
 
@@ -24,6 +23,8 @@ def test_products_match_numpy_at_ragged_sizes_and_use_fp16_only_when_it_is_exact
     )
     if narrow:
         weights = weights.astype(np.float16).astype(np.float32)
+    linear = pack(weights, bias)
+    assert reads_half(linear) == narrow
     y = x.astype(float) @ weights.T + bias
     for mode, expected in {
         IDENTITY: y,
@@ -32,6 +33,6 @@ def test_products_match_numpy_at_ragged_sizes_and_use_fp16_only_when_it_is_exact
         ACCUMULATE: y + 1,
     }.items():
         out = np.ones((rows + 1, outputs), np.float32)
-        assert multiply(out[:-1], x, rows, pack(weights, bias), mode) == narrow
+        multiply_into(out[:-1], x, rows, linear, mode)
         np.testing.assert_allclose(out[:-1], expected, rtol=1e-5, atol=1e-5)
         assert (out[-1] == 1).all()

@@ -10,7 +10,7 @@ from pytest import approx
 from ckv_kernels.layout import CodeSpec
 from ckv_models.config import LayerCode
 from ckv_offline.activations import LayerSample
-from ckv_offline.pool_start import first_layer, start_collective
+from ckv_offline.pool_start import start_collective
 from ckv_offline.ranking import user_vectors
 from ckv_offline.studies import information, norm_balance, pool_health, positional_heads, sinks, svd
 from ckv_offline.studies.lab.probe import Probe
@@ -48,7 +48,7 @@ def test_the_pools_are_those_that_compression_starts_from(lab):
     samples = [LayerSample(lab.fitting[layer, "key"], lab.fitting[layer, "value"]) for layer in range(2)]
     started = start_collective(lab.full, lab.codes, samples, lab.seed)
     torch.testing.assert_close(lab.compressed.state_dict(), started.state_dict())
-    keys, _ = first_layer(started, torch.arange(300))
+    keys, _ = started.first_layer(torch.arange(300))
     torch.testing.assert_close(started.blocks[0].keys(keys), keys)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, inner, largest, load, maximum, splat, store
+from ckv_kernels.cpu.simd import at, inner, largest, leaf, load, maximum, splat, store
 from ckv_kernels.layout import PRIVATE_LIMIT
 
 
@@ -26,7 +26,7 @@ def layer_norm(x: Any, norm: Any) -> Any:
     return out
 
 
-@inner
+@leaf
 def _argmax(values: Any, first: int, count: int) -> int:
     """The first of the largest. Finding the value and then its place lets both loops use vectors."""
     peaks, whole = splat(at(values, first), 16), count - count % 16
@@ -41,7 +41,7 @@ def _argmax(values: Any, first: int, count: int) -> int:
     return int(best)
 
 
-@inner
+@leaf
 def write_codes(codes: Any, slots: Any, readings: Any, overlaps: Any, spec: Any) -> None:
     """Routes and quantises, as `Reader` describes. It overwrites `readings`."""
     stages, pool_size, index_bytes, private = spec
@@ -60,14 +60,14 @@ def write_codes(codes: Any, slots: Any, readings: Any, overlaps: Any, spec: Any)
             codes[slots[n], stages * index_bytes + value] = np.int64(amount) & 255
 
 
-@inner
+@leaf
 def copy_codes(codes: Any, slots: Any, by_item: Any, items: Any) -> None:
     for n in range(len(slots)):
         for byte in range(codes.shape[1]):
             codes[slots[n], byte] = by_item[items[n], byte]
 
 
-@inner
+@leaf
 def store_half(arena: Any, slots: Any, vectors: Any, lanes: Any) -> None:
     width = arena.shape[1]
     for n in range(len(slots)):

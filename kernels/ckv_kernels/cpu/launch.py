@@ -2,13 +2,17 @@
 
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_kernels.cpu import codes, vectors
+from ckv_kernels.cpu import candidates, codes, vectors
+from ckv_kernels.cpu.linear import IDENTITY, Linear, multiply_into, pack
 from ckv_kernels.layout import Codebook, CodeSpec, Scoring, Spans
+
+_PACKED: WeakKeyDictionary[Codebook, tuple[Linear, Linear]] = WeakKeyDictionary()
 
 
 def lanes_dividing(size: int) -> tuple[int, ...]:
@@ -40,24 +44,58 @@ def expand(arena: Tensor, slots: Tensor, book: Codebook) -> Tensor:
     return torch.from_numpy(out)
 
 
-def weigh_entries(
-    table: Tensor,
+def attend_codes(
+    query: Tensor,
     key_codes: Tensor,
     value_codes: Tensor,
-    key_spec: CodeSpec,
-    value_spec: CodeSpec,
+    keys: Codebook,
+    values: Codebook,
     spans: Spans,
     scoring: Scoring,
 ) -> Tensor:
-    out = np.empty((*table.shape[:2], value_spec.entries), np.float32)
+    """The same three calls that the fused step makes."""
+    queries, heads, size = query.shape
+    table, mass = (np.empty((heads * queries, book.spec.entries), np.float32) for book in (keys, values))
+    out = np.empty((queries, heads * size), np.float32)
+    multiply_into(table, query.contiguous().numpy().reshape(out.shape), queries, _packed(keys)[0], IDENTITY)
+    specs = spec_tuple(keys.spec), spec_tuple(values.spec)
     codes.weigh_entries(
-        out.reshape(-1, value_spec.entries),
-        table.contiguous().numpy().reshape(-1, key_spec.entries),
-        key_codes.numpy(),
-        value_codes.numpy(),
-        spec_tuple(key_spec),
-        spec_tuple(value_spec),
-        *_query_arguments(spans, scoring),
+        mass, table, key_codes.numpy(), value_codes.numpy(), *specs, *_query_arguments(spans, scoring)
+    )
+    multiply_into(out, mass, queries, _packed(values)[1], IDENTITY)
+    return torch.from_numpy(out.reshape(queries, heads, size))
+
+
+def _packed(book: Codebook) -> tuple[Linear, Linear]:
+    """As keys, and as values."""
+    if book not in _PACKED:
+        _PACKED[book] = pack(book.by_head.numpy()), pack(book.by_head_transposed.numpy())
+    return _PACKED[book]
+
+
+def attend_candidates(
+    query: Tensor,
+    key_codes: Tensor,
+    value_codes: Tensor,
+    keys: Codebook,
+    values: Codebook,
+    span: Spans,
+    scoring: Scoring,
+) -> Tensor:
+    def side(arena: Tensor, spec: CodeSpec, book: Tensor) -> tuple[Any, ...]:
+        return arena.numpy(), spec_tuple(spec), book.numpy(), (0,) * (spec.stages + spec.private)
+
+    (pages, start, length, _, page_size), lag_bias, event_bias, softmax, _ = _query_arguments(span, scoring)
+    out = np.empty(query.shape, np.float32)
+    candidates.attend(
+        out,
+        query.contiguous().numpy(),
+        side(key_codes, keys.spec, keys.by_head),
+        side(value_codes, values.spec, values.by_head_transposed),
+        (pages[0], int(start[0]), int(length[0]), page_size),
+        lag_bias,
+        event_bias[0],
+        softmax,
     )
     return torch.from_numpy(out)
 

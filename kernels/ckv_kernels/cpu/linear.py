@@ -8,11 +8,22 @@ and residual are applied while a tile is still in registers.
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
 from numpy.typing import NDArray
 
 from ckv_kernels.cpu.record import Record
-from ckv_kernels.cpu.simd import at, exp, inner, load, maximum, prefetch, splat, store
+from ckv_kernels.cpu.simd import (
+    WIDE_REGISTERS,
+    at,
+    exp,
+    jit,
+    lane,
+    leaf,
+    load,
+    maximum,
+    prefetch,
+    splat,
+    store,
+)
 
 Floats = NDArray[np.float32]
 
@@ -20,26 +31,25 @@ Floats = NDArray[np.float32]
 IDENTITY, RELU, SILU, ACCUMULATE = np.arange(4)
 
 # A tile is eight rows of one panel, and must fit in the vector registers.
-_PANEL = 32 if binding.get_host_cpu_features().get("avx512f") else 8
+PANEL = 32 if WIDE_REGISTERS else 8
 _AHEAD = 2048  # Weights to prefetch ahead.
 
 
-@inner
-def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int, scratch: Any) -> None:
+@leaf
+def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int) -> None:
     if mode == RELU:
         sums = maximum(sums, 0.0)
     elif mode == SILU:
         sums = sums / (exp(sums * -1.0) + 1.0)
-    if columns >= _PANEL:
-        store(out, offset, sums + load(out, offset, _PANEL) if mode == ACCUMULATE else sums)
+    if columns >= PANEL:
+        store(out, offset, sums + load(out, offset, PANEL) if mode == ACCUMULATE else sums)
         return
-    store(scratch, 0, sums)
     for i in range(columns):
-        value = load(scratch, i, 1)
+        value = splat(lane(sums, i), 1)
         store(out, offset + i, value + load(out, offset + i, 1) if mode == ACCUMULATE else value)
 
 
-@inner
+@leaf
 def _eight_rows(
     x: Any, first: int, stride: int, last: int, weights: Any, panel: int, bias: Any, ahead: int, share: int
 ) -> Any:
@@ -52,7 +62,7 @@ def _eight_rows(
     depth = weights.shape[2]
     for k in range(depth):
         prefetch(weights, ahead + k * share)
-        w = load(weights, panel + k * _PANEL, _PANEL)
+        w = load(weights, panel + k * PANEL, PANEL)
         s0 += w * at(x, x0 + k)
         s1 += w * at(x, x1 + k)
         s2 += w * at(x, x2 + k)
@@ -64,56 +74,55 @@ def _eight_rows(
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
-@inner
+@leaf
 def _one_row(x: Any, first: int, weights: Any, panel: int, bias: Any) -> Any:
     """Two running sums, so that each multiply-add need not wait for the one before."""
     depth = weights.shape[2]
-    even, odd = bias, splat(0.0, _PANEL)
+    even, odd = bias, splat(0.0, PANEL)
     for k in range(0, depth - 1, 2):
-        prefetch(weights, panel + k * _PANEL + _AHEAD)
-        prefetch(weights, panel + (k + 1) * _PANEL + _AHEAD)
-        even += load(weights, panel + k * _PANEL, _PANEL) * at(x, first + k)
-        odd += load(weights, panel + (k + 1) * _PANEL, _PANEL) * at(x, first + k + 1)
+        prefetch(weights, panel + k * PANEL + _AHEAD)
+        prefetch(weights, panel + (k + 1) * PANEL + _AHEAD)
+        even += load(weights, panel + k * PANEL, PANEL) * at(x, first + k)
+        odd += load(weights, panel + (k + 1) * PANEL, PANEL) * at(x, first + k + 1)
     if depth % 2:
-        even += load(weights, panel + (depth - 1) * _PANEL, _PANEL) * at(x, first + depth - 1)
+        even += load(weights, panel + (depth - 1) * PANEL, PANEL) * at(x, first + depth - 1)
     return even + odd
 
 
-@inner
+@leaf
 def _group_stride(matrix: Any, rows: int, columns: int) -> int:
     """Groups lie side by side, or one below another, or all share the one that there is."""
     return columns if matrix.shape[1] > columns else rows * columns if len(matrix) > rows else 0
 
 
-@inner
-def _product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, mode: int) -> None:
+@leaf
+def product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, mode: int) -> None:
     groups, depth, x_stride, out_stride = len(weights), weights.shape[2], x.shape[1], out.shape[1]
-    scratch = np.empty(_PANEL, np.float32)
     for block in range(0, rows, 128):  # These rows stay in the cache while every panel passes over them.
         end = min(block + 128, rows)
-        share = -(-_PANEL // -(-(end - block) // 8))  # Each tile prefetches its share of the next panel.
+        share = -(-PANEL // -(-(end - block) // 8))  # Each tile prefetches its share of the next panel.
         for group in range(groups):
             x_start, out_start = (
                 group * _group_stride(x, rows, depth),
                 group * _group_stride(out, rows, columns),
             )
-            for column in range(0, columns, _PANEL):
-                panel = (group * weights.shape[1] * _PANEL + column) * depth
-                start, row = load(bias, group * bias.shape[1] + column, _PANEL), block
+            for column in range(0, columns, PANEL):
+                panel = (group * weights.shape[1] * PANEL + column) * depth
+                start, row = load(bias, group * bias.shape[1] + column, PANEL), block
                 while row < end:
                     first, target = x_start + row * x_stride, out_start + row * out_stride + column
                     if end - row < 3:
                         sums = _one_row(x, first, weights, panel, start)
-                        _finish(out, target, columns - column, sums, mode, scratch)
+                        _finish(out, target, columns - column, sums, mode)
                         row += 1
                         continue
                     last, ahead = (
                         x_start + (end - 1) * x_stride,
-                        (_PANEL + (row - block) // 8 * share) * depth,
+                        (PANEL + (row - block) // 8 * share) * depth,
                     )
                     tile = _eight_rows(x, first, x_stride, last, weights, panel, start, panel + ahead, share)
                     for i in range(min(8, end - row)):
-                        _finish(out, target + i * out_stride, columns - column, tile[i], mode, scratch)
+                        _finish(out, target + i * out_stride, columns - column, tile[i], mode)
                     row += 8
 
 
@@ -130,8 +139,8 @@ def pack(weights: NDArray[np.floating], bias: NDArray[np.floating] | None = None
     """Takes [outputs, inputs] weights, or a stack of them: one for each group."""
     weights = weights.astype(np.float32).reshape(-1, *weights.shape[-2:])
     groups, outputs, inputs = weights.shape
-    padded = np.pad(weights, ((0, 0), (0, -outputs % _PANEL), (0, 0)))
-    single = padded.reshape(groups, -1, _PANEL, inputs).swapaxes(2, 3)
+    padded = np.pad(weights, ((0, 0), (0, -outputs % PANEL), (0, 0)))
+    single = padded.reshape(groups, -1, PANEL, inputs).swapaxes(2, 3)
     with np.errstate(over="ignore"):
         half = single.astype(np.float16)
     half, single = (half, single[:0]) if (half == single).all() else (half[:0], single)
@@ -148,10 +157,10 @@ def _aligned(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-@inner
+@jit
 def multiply_into(out: Any, x: Any, rows: int, linear: Linear, mode: int) -> None:
     """Both are contiguous matrices, with `rows` rows for each group."""
     if len(linear.half):
-        _product(out, x, rows, linear.outputs, linear.half, linear.bias, mode)
+        product(out, x, rows, linear.outputs, linear.half, linear.bias, mode)
     else:
-        _product(out, x, rows, linear.outputs, linear.single, linear.bias, mode)
+        product(out, x, rows, linear.outputs, linear.single, linear.bias, mode)

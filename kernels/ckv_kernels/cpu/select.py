@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, inner, jit, prefetch
+from ckv_kernels.cpu.simd import at, jit, leaf, prefetch
 
 
-@inner
+@leaf
 def _holds(ordered: Any, value: int) -> bool:
     first, count = 0, len(ordered)
     while count > 1:

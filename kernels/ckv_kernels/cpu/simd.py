@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
@@ -33,6 +33,19 @@ _OPTIONS = {
 jit = njit(**_OPTIONS, cache=True)
 # For functions that only kernels call. Leaving out the entry from Python halves their compile time.
 inner = njit(**_OPTIONS, no_cpython_wrapper=True)
+# For those that allocate nothing either. Counting references to their arrays would take atomic
+# instructions, in the middle of the hottest loops.
+leaf = njit(**_OPTIONS, no_cpython_wrapper=True, _nrt=False)
+
+WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
+
+
+@inner
+def aligned_floats(count: int) -> Any:
+    """Scratch that starts on a cache line, so that no wide load or store straddles two."""
+    raw = np.empty(count + 16, np.float32)
+    first = -np.int64(raw.ctypes.data) % 64 // 4
+    return raw[first : first + count]
 
 
 class Vector(types.Type):
@@ -53,10 +66,22 @@ def _count(lanes: Any) -> int | None:
 
 @intrinsic
 def widen(_: Any, lanes: Any) -> Any:
-    """A multiple of `lanes`, at most 32 times it, that fills whole registers where one can."""
-    count = math.lcm(lanes.count, 32)
-    wide = types.UniTuple(types.intp, count if count <= 96 else lanes.count)
+    """A multiple of `lanes`, at most 64 times it, that fills four registers or more where one can.
+
+    `exp` is a long chain of instructions, and takes that many at once to keep the CPU busy.
+    """
+    least = 64 if WIDE_REGISTERS else 32
+    count = math.lcm(lanes.count, least)
+    wide = types.UniTuple(types.intp, count if count <= 3 * least else lanes.count)
     return wide(lanes), lambda context, *_: context.get_constant_null(wide)
+
+
+@intrinsic(prefer_literal=True)
+def lanes_times(_: Any, lanes: Any, factor: Any) -> Any:
+    if (count := _count(factor)) is None:
+        return None
+    longer = types.UniTuple(types.intp, lanes.count * count)
+    return longer(lanes, factor), lambda context, *_: context.get_constant_null(longer)
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: ir.Type) -> Any:
@@ -123,7 +148,7 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: int) ->
         return value
     empty = ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined)
     first = builder.insert_element(empty, context.cast(builder, value, kind, types.float32), _INT(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, lanes), [0] * lanes))
+    return _shuffle(builder, first, empty, [0] * lanes)
 
 
 @intrinsic(prefer_literal=True)
@@ -135,6 +160,51 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
         return _broadcast(context, builder, args[0], value, count)
 
     return Vector(count)(value, lanes), emit
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), order))
+
+
+@intrinsic
+def join(_: Any, first: Any, second: Any) -> Any:
+    """Two vectors of one length, end to end."""
+    order = list(range(2 * first.lanes))
+    return Vector(len(order))(first, second), lambda _, builder, __, args: _shuffle(builder, *args, order)
+
+
+@intrinsic
+def repeat(_: Any, vector: Any, times: Any) -> Any:
+    """a, b as a, a, b, b."""
+    order = [lane for lane in range(vector.lanes) for _ in range(times.count)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], order)
+
+    return Vector(len(order))(vector, times), emit
+
+
+@intrinsic
+def transpose(_: Any, vector: Any, columns: Any) -> Any:
+    """Reads a vector as the rows of a matrix, and gives its columns."""
+    order = [lane for first in range(columns.count) for lane in range(first, vector.lanes, columns.count)]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], order)
+
+    return vector(vector, columns), emit
+
+
+@intrinsic
+def load_second_bytes(_: Any, array: Any, offset: Any) -> Any:
+    """Of four pairs of bytes, the second of each, read as int8."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = ir.VectorType(ir.IntType(16), 4)
+        value = builder.load(_address(context, builder, signature, args, pairs), align=1)
+        return builder.sitofp(builder.ashr(value, ir.Constant(pairs, [8] * 4)), ir.VectorType(_FLOAT, 4))
+
+    return Vector(4)(array, offset), emit
 
 
 def _elementwise(build: Callable[[Any, Any, Any], Any]) -> Any:
@@ -171,6 +241,11 @@ _arithmetic("fdiv", operator.truediv)
 # Both keep a NaN in their first argument.
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
 minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
+
+
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return types.float32(vector, index), lambda _, builder, __, args: builder.extract_element(*args)
 
 
 @intrinsic

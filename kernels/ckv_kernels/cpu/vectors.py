@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, inner, jit, load, prefetch, splat, store, total
+from ckv_kernels.cpu.simd import at, jit, leaf, load, prefetch, splat, store, total
 from ckv_kernels.cpu.weights import activate, score_buffers, start_scores
 
 _AHEAD = 8  # Events to prefetch: the CPU's own prefetcher stops at every page.
 
 
-@inner
+@leaf
 def _offsets(out: Any, pages: Any, start: int, length: int, page_size: int, width: int, codes: Any) -> None:
     """Where each event's vector starts: at its slot, or at the row that its two-byte code names."""
     page, offset = divmod(start, page_size)
@@ -54,7 +54,7 @@ def attend_vectors(
         n = chosen[query]
         events, row = np.int64(length[n]), query * width
         _offsets(offsets, pages[n], np.int64(start[n]), events, page_size, width, key_codes)
-        start_scores(scores, events, lag_bias, event_bias[query], heads)
+        start_scores(scores, 0, events, lag_bias, event_bias[query], heads)
         for t in range(events):
             for line in range(0, width, 32):
                 prefetch(keys, at(offsets, t + _AHEAD) + line)

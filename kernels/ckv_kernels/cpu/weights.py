@@ -8,33 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, exp, inner, load, maximum, splat, store, widen
+from ckv_kernels.cpu.simd import aligned_floats, at, exp, inner, leaf, load, maximum, splat, store, widen
 
-_PADDING = 32  # Events of slack after the scores, so that wide loops need no remainder.
+_PADDING = 64  # Events of slack after the scores, so that wide loops need no remainder.
 _NO_EVENT = np.float32(-1e30)
 
 
 @inner
 def score_buffers(window: int, heads: Any) -> tuple[Any, Any]:
     """Scratch for the scores, and for each head's scale."""
-    return np.empty((window + _PADDING) * len(heads), np.float32), np.empty(_PADDING * len(heads), np.float32)
+    return aligned_floats((window + _PADDING) * len(heads)), aligned_floats(_PADDING * len(heads))
 
 
-@inner
-def start_scores(scores: Any, length: int, lag_bias: Any, event_bias: Any, heads: Any) -> None:
-    """Sets the scores to their biases. An empty `event_bias` means none."""
+@leaf
+def start_scores(scores: Any, first: int, length: int, lag_bias: Any, event_bias: Any, heads: Any) -> None:
+    """Sets the scores from event `first` on to their biases. An empty `event_bias` means none."""
     size, skipped = len(heads), len(lag_bias) - length
     if len(event_bias):
-        for t in range(length):
+        for t in range(first, length):
             store(scores, t * size, load(lag_bias, (skipped + t) * size, heads) + at(event_bias, skipped + t))
     else:
-        for i in range(length * size):
+        for i in range(first * size, length * size):
             scores[np.uint64(i)] = at(lag_bias, skipped * size + i)
     for i in range(length * size, (length + _PADDING) * size):
         scores[np.uint64(i)] = _NO_EVENT
 
 
-@inner
+@leaf
 def activate(scores: Any, scale: Any, length: int, softmax: bool, window: int, heads: Any) -> None:
     """Turns scores into weights in place, all but a factor for each head, which goes in `scale`."""
     size, wide = len(heads), widen(heads)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_offline.pool_start import first_layer
 from ckv_offline.studies.estimators.intervals import event_mean
 from ckv_offline.studies.finding import Bars, Finding, spread
 from ckv_offline.studies.lab.lab import Lab
@@ -27,7 +26,7 @@ def run(lab: Lab) -> Finding:
             weights = popularity[items] + 1
             codes = [
                 torch.cat([slot.pool(lab.compressed).encode(part) for part in exact.split(1024)])
-                for slot, exact in zip(slots, first_layer(lab.compressed, items), strict=True)
+                for slot, exact in zip(slots, lab.compressed.first_layer(items), strict=True)
             ]
         seen, asked = _symbols(lab, slots, codes), _symbols(lab, slots, [test.codes(slot) for slot in slots])
         hits = {name: read_items(seen[name], items, weights, asked[name]) == test.item for name in seen}

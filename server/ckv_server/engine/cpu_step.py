@@ -122,7 +122,7 @@ def _is_gathered(block: Block) -> bool:
 def _codes_by_item(model: SequenceModel) -> tuple[Tensor, Tensor]:
     block, keys, values = model.blocks[0], [], []
     for items in torch.arange(model.config.items).split(_ITEMS_AT_ONCE):
-        projected = block.project(model.embed(items))
-        keys.append(block.keys.encode(projected.key))
-        values.append(block.values.encode(projected.value))
+        key, value = model.first_layer(items)
+        keys.append(block.keys.encode(key))
+        values.append(block.values.encode(value))
     return torch.cat(keys), torch.cat(values)

@@ -14,7 +14,7 @@ from ckv_models.config import LayerCode, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
 from ckv_offline.histories import Histories
-from ckv_offline.pool_start import assign, catalogue_vectors, first_layer, fit_stage
+from ckv_offline.pool_start import assign, catalogue_vectors, fit_stage
 from ckv_offline.studies.lab.ladder import Ladder
 from ckv_offline.studies.lab.panel import make_panel
 from ckv_offline.studies.lab.trace import EVERYTHING, Slot, Trace, record
@@ -101,7 +101,7 @@ class Lab:
 
     @cached_property
     def ladders(self) -> dict[Slot, Ladder]:
-        by_item, catalogue = first_layer(self.full, self.held_items), catalogue_vectors(self.full)
+        by_item, catalogue = self.full.first_layer(self.held_items), catalogue_vectors(self.full)
         rows = torch.searchsorted(self.held_items, self.held.item)
         return {
             slot: Ladder(self.fitting[slot], self.held[slot], torch.arange(len(rows)), None, self.seed)
