@@ -55,9 +55,14 @@ def compress(
     from ckv_offline.settings import Settings
     from ckv_offline.studies.plan import read_plan
 
-    settings, chosen, full = Settings.load(config, **flags), prepare(device, threads), Bundle.load(bundle)
+    chosen, full = prepare(device, threads), Bundle.load(bundle)
+    if full.config.click and not plan:
+        from ckv import clicks
+
+        return clicks.compress(full, events, reading, config, flags, chosen, out, min_quality, as_json)
+    settings = Settings.load(config, **flags)
     if plan:
-        settings = replace(settings, codes=read_plan(plan, full))
+        settings = replace(settings, codes=read_plan(plan, full.for_next_item("--plan")))
     check_destination(out)
     histories = read_log(events, reading)
     compressed = compress_bundle(full, histories, settings, join(chosen), out)
