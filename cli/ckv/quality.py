@@ -1,11 +1,16 @@
 """The command that reproduces the quality figures."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ckv import options
 from ckv.options import PATH, report
+
+if TYPE_CHECKING:
+    from ckv_models.bundle import Bundle
 
 
 @click.command()
@@ -43,7 +48,7 @@ def quality(
         return report({"cells": names}, "\n".join(names), as_json)
     if docs:
         page.check_docs(docs)
-    workshop = Workshop(data, out, prepare(device, threads))
+    workshop = Workshop(data, out, prepare(device, threads), _sizes)
     keep_freed_memory()
     try:
         run.measure(cells, workshop)
@@ -54,6 +59,19 @@ def quality(
     except OSError as error:
         raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
     report(results, text, as_json)
+
+
+def _sizes(bundle: "Bundle") -> dict[str, int]:
+    """What the engine stores for an event that it has encoded, and its account of a whole user."""
+    from ckv_server.engine.encoder import HistoryEncoder
+    from ckv_server.engine.footprint import footprint
+
+    model = bundle.model.cpu()
+    records = HistoryEncoder(model, "torch")(None, [(0, 0)], ()).records
+    return {
+        "bytes_per_event": sum(x.nbytes for x in records.keys + records.values),
+        **asdict(footprint(model)),
+    }
 
 
 COMMANDS = (quality,)

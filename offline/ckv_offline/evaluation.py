@@ -25,6 +25,12 @@ def held_out_cases(bundle: Bundle, histories: Histories) -> Cases:
     return _cases(histories.known_to(bundle.item_index), holdout, _own_cut(holdout), first_events=False)
 
 
+def own_cases(bundle: Bundle, histories: Histories) -> Cases:
+    """Every test case of the bundle's own split, in the log's item numbering, for `Served` to answer."""
+    holdout = Holdout.of(bundle)
+    return _cases(histories, holdout, _own_cut(holdout), first_events=True)
+
+
 def evaluate(
     bundle: Bundle,
     histories: Histories,
@@ -42,7 +48,7 @@ def evaluate(
     holdout = Holdout.of(bundle)
     after = _own_cut(holdout) if after is None else after
     cases = _cases(histories, holdout, after, first_events=True)
-    served = _Served(bundle, cases, device)
+    served = Served(bundle, cases, device)
     ranks = served.model_ranks()
     result: dict[str, Any] = {
         "split": "leave-one-out" if after is None else "time",
@@ -60,7 +66,7 @@ def evaluate(
             log.warning(
                 "warning: the bundles' rules differ; both are given the events that the new one counts"
             )
-        served = _Served(incumbent, cases, device)
+        served = Served(incumbent, cases, device)
         old_ranks = served.model_ranks()
         result["incumbent"] = metrics(old_ranks, k)
         result["comparison"] = {
@@ -89,7 +95,7 @@ def _cases(histories: Histories, holdout: Holdout, after: int | None, first_even
     return cases
 
 
-class _Served:
+class Served:
     """Answers cases as a server would: unknown items are skipped, and no history means popular items."""
 
     def __init__(self, bundle: Bundle, cases: Cases, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Every task that the benchmark covers."""
 
 from ckv_offline.quality.cells import Suite
+from ckv_offline.quality.next_item import SUITE as NEXT_ITEM
 
-SUITES: tuple[Suite, ...] = ()
+SUITES: tuple[Suite, ...] = (NEXT_ITEM,)

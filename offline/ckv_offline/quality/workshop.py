@@ -21,8 +21,16 @@ T = TypeVar("T")
 
 
 class Workshop:
-    def __init__(self, data: Path, out: Path, device: torch.device) -> None:
-        self.data, self.out, self.device = data, out, device
+    """`sizes` measures a bundle's cache in the engine, which offline code may not import."""
+
+    def __init__(
+        self,
+        data: Path,
+        out: Path,
+        device: torch.device,
+        sizes: Callable[[Bundle], dict[str, int]] = lambda _: {},
+    ) -> None:
+        self.data, self.out, self.device, self.sizes = data, out, device, sizes
         self._held: dict[str, Any] = {}
 
     def file(self, data_set: str, *names: str) -> Path:
@@ -68,8 +76,14 @@ class Workshop:
 
 def same_settings(recorded: dict[str, Any], settings: Any, ignored: Iterable[str] = ()) -> bool:
     """Compares a bundle's record with a dataclass. A setting that the record lacks counts as its default."""
-    recorded, wanted = asdict(type(settings)()) | recorded, asdict(settings)
+    recorded, wanted = _filled(recorded, asdict(type(settings)())), asdict(settings)
     return all(recorded[name] == wanted[name] for name in wanted.keys() - set(ignored))
+
+
+def _filled(recorded: Any, defaults: Any) -> Any:
+    if not isinstance(defaults, dict):
+        return recorded
+    return {name: _filled(recorded.get(name, default), default) for name, default in defaults.items()}
 
 
 def write_whole(path: Path, content: bytes) -> None:
