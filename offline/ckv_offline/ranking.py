@@ -13,6 +13,7 @@ from ckv_offline.batches import group_by_length
 from ckv_offline.histories import Cases, Histories
 
 _BATCH_TOKENS = 8192
+_BATCH_CASES = 256
 _BATCH_SCORES = 1 << 24
 
 
@@ -69,7 +70,7 @@ def metrics(ranks: Tensor, k: int = 10) -> dict[str, float]:
 
 
 def case_parts(cases: Cases) -> Iterator[slice]:
-    size = max(1, _BATCH_SCORES // len(cases.histories.item_ids))
+    size = max(1, min(_BATCH_CASES, _BATCH_SCORES // len(cases.histories.item_ids)))
     return (slice(first, min(first + size, len(cases))) for first in range(0, len(cases), size))
 
 
@@ -82,6 +83,9 @@ def target_ranks(scores: Tensor, cases: Cases, part: slice, include_seen: bool) 
         scores[torch.from_numpy(rows), torch.from_numpy(np.concatenate(seen))] = -torch.inf
     targets = torch.from_numpy(items[cases.targets[part], None]).long().to(scores.device)
     own = scores.gather(1, targets)
-    earlier = torch.arange(scores.shape[1], device=scores.device) < targets
-    ahead = ((scores > own) | ((scores == own) & earlier)).sum(1)
+    marks = torch.empty_like(scores)  # Summing floats is several times faster than summing booleans.
+    ahead = torch.gt(scores, own, out=marks).sum(1)
+    tied = torch.eq(scores, own, out=marks).sum(1) > 1
+    earlier = torch.arange(scores.shape[1], device=scores.device) < targets[tied]
+    ahead[tied] += (marks[tied] * earlier).sum(1)
     return torch.where(own[:, 0].isfinite(), ahead.double(), torch.inf).cpu()

@@ -18,7 +18,7 @@ from ckv_offline.settings import Settings
 Measure = Callable[[Subject, Workshop], Result]
 
 # The peak and balance weights that the paper's recipe is tried with.
-_PAPER_WEIGHTS = ((0.1, 0.1), (1.0, 1.0), (0.01, 1.0))
+_PAPER_WEIGHTS = ((0.1, 0.1), (0.01, 1.0))
 
 
 def _described(subject: Subject, workshop: Workshop, bundle: Bundle) -> Result:
@@ -124,12 +124,12 @@ _CONTROLS = dict(
 )
 _PLAN: tuple[tuple[Subject, dict[str, Measure]], ...] = (
     (Subject("ml-1m", "sasrec", Settings(epochs=20)), _PAIR | _HALF),
-    (Subject("ml-1m", "hstu", Settings(model="hstu", epochs=7)), _PAIR),
+    (Subject("ml-1m", "hstu", Settings(model="hstu", epochs=5, distill_epochs=1)), _PAIR),
     (Subject("ml-100k", "sasrec"), _PAIR | _HALF | _CONTROLS),
-    (Subject("ml-100k", "hstu", Settings(model="hstu")), _PAIR | _HALF),
+    (Subject("ml-100k", "hstu", Settings(model="hstu")), _PAIR),
     (Subject("amazon-beauty", "sasrec", Settings(dropout=0.5)), _PAIR),
     (Subject("amazon-beauty", "hstu", Settings(model="hstu", dropout=0.5)), _PAIR),
-    (Subject("ml-100k", "sasrec-by-time", Settings(split="time", until="1998-04-01")), _PAIR),
+    (Subject("ml-100k", "hstu-by-time", Settings(model="hstu", split="time", until="1998-04-01")), _PAIR),
 )
 
 

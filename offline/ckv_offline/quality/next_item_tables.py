@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from ckv_offline.quality.cells import Result, Results, table
 
 _DATA = {"ml-1m": "MovieLens-1M", "ml-100k": "MovieLens-100K", "amazon-beauty": "Beauty"}
-_MODELS = {"sasrec": "SASRec", "hstu": "HSTU", "sasrec-by-time": "SASRec, time split"}
+_MODELS = {"sasrec": "SASRec", "hstu": "HSTU", "hstu-by-time": "HSTU, time split"}
 _VARIANTS = {
     "full": "Full cache",
     "longer": "Full cache, with distillation's extra epochs",
