@@ -1,6 +1,6 @@
 """The next-item cells. Every model has seed 0, and every choice is made on validation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -122,10 +122,11 @@ _CONTROLS = dict(
         ("paper-recipe", _paper_recipe),
     ]
 )
-_PLAN: tuple[tuple[Subject, dict[str, Measure]], ...] = (
+ALL_VARIANTS = _PAIR | _HALF | _CONTROLS
+_PLAN = (
     (Subject("ml-1m", "sasrec", Settings(epochs=20)), _PAIR | _HALF),
     (Subject("ml-1m", "hstu", Settings(model="hstu", epochs=5, distill_epochs=1)), _PAIR),
-    (Subject("ml-100k", "sasrec"), _PAIR | _HALF | _CONTROLS),
+    (Subject("ml-100k", "sasrec"), ALL_VARIANTS),
     (Subject("ml-100k", "hstu", Settings(model="hstu")), _PAIR),
     (Subject("amazon-beauty", "sasrec", Settings(dropout=0.5)), _PAIR),
     (Subject("amazon-beauty", "hstu", Settings(model="hstu", dropout=0.5)), _PAIR),
@@ -133,10 +134,13 @@ _PLAN: tuple[tuple[Subject, dict[str, Measure]], ...] = (
 )
 
 
-def _cells() -> Iterator[Cell]:
-    for subject, variants in _PLAN:
-        for variant, measure in variants.items():
-            yield Cell(f"next-item/{subject.data}/{subject.name}/{variant}", partial(measure, subject))
+def suite_of(plan: Sequence[tuple[Subject, dict[str, Measure]]]) -> Suite:
+    cells = [
+        Cell(f"next-item/{subject.data}/{subject.name}/{variant}", partial(measure, subject))
+        for subject, variants in plan
+        for variant, measure in variants.items()
+    ]
+    return Suite("next-item", cells, next_item_tables.TABLES, next_item_tables.plot)
 
 
-SUITE = Suite("next-item", list(_cells()), next_item_tables.TABLES, next_item_tables.plot)
+SUITE = suite_of(_PLAN)

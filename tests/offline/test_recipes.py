@@ -1,0 +1,97 @@
+"""The paper's recipe, shared codes, and a log unlike MovieLens."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ckv_kernels.layout import CodeSpec
+from ckv_models.bundle import Bundle
+from ckv_models.config import LayerCode
+from ckv_models.errors import InputError
+from ckv_offline.activations import sample_activations
+from ckv_offline.compression import compress
+from ckv_offline.evaluation import evaluate
+from ckv_offline.paper_loss import balance_loss, peak_loss
+from ckv_offline.pipeline import check_plan, train_bundle
+from ckv_offline.pool_start import start_collective
+from ckv_offline.ranking import user_vectors
+from ckv_offline.settings import Settings
+from engine_harness import Harness
+from offline_logs import CPU, TINY, histories_of
+
+PAPER = replace(TINY, recipe="paper", epochs=4)
+
+
+def test_the_papers_recipe_learns_and_is_served_as_it_was_evaluated(log, tmp_path):
+    train_bundle(log, PAPER, CPU, tmp_path / "b")
+    bundle = Bundle.load(tmp_path / "b")
+    result = evaluate(bundle, log, CPU)
+    assert result["model"]["ndcg@10"] > 1.2 * result["popularity"]["ndcg@10"]
+    assert bundle.config.kv_bytes_per_event == 4 and bundle.config.codes[0].router == "linear"
+    assert Settings.load(None, bundle).layer_codes(bundle.config)[0].router == "nearest"
+
+    known, harness = log.known_to(bundle.item_index), Harness(bundle, dtype=torch.float64)
+    starts, ends = known.starts[:5], known.ends[:5]
+    expected = user_vectors(bundle.model.double(), known, starts, ends, known.times[ends - 1])
+    for user, vector in enumerate(expected):
+        steps = [(int(known.times[i]), int(known.items[i])) for i in range(starts[user], ends[user])]
+        torch.testing.assert_close(harness.request({user: steps}, steps[-1][0])[user][0], vector)
+
+
+def test_the_papers_losses_have_their_known_values():
+    assert balance_loss(100 * torch.eye(8)) == pytest.approx(0, abs=1e-6)
+    assert balance_loss(100 * torch.eye(8)[[0, 0]]) == pytest.approx(math.log(8))
+    assert peak_loss(torch.tensor([0.0, 100.0])) == pytest.approx(math.log(2) / 2)
+
+
+def test_what_the_papers_recipe_cannot_do_is_refused(full, log, tmp_path):
+    one, two = ({"keys": {"stages": n}, "values": {"stages": n}} for n in (1, 2))
+    for message, attempt in {
+        "no full cache": lambda: replace(PAPER, kv="full"),
+        "--keep-full": lambda: check_plan(PAPER, tmp_path / "b", tmp_path / "full"),
+        "one stage": lambda: check_plan(replace(PAPER, codes=[two]), tmp_path / "b", None),
+        "linear router": lambda: check_plan(
+            replace(TINY, codes=[one | {"router": "linear"}]), tmp_path, None
+        ),
+        "cannot start from a bundle": lambda: Settings.load(None, full, recipe="paper"),
+        "use it with ckv train": lambda: compress(full, log, PAPER, CPU),
+    }.items():
+        with pytest.raises(InputError, match=message):
+            attempt()
+
+
+def test_a_shared_code_restores_keys_from_the_values_code(full, log):
+    [sample] = samples = sample_activations(full.model, log.known_to(full.item_index), 4000, 0)
+
+    def errors(spec, shared):
+        model = start_collective(full.model, (LayerCode(spec, spec, shared),), samples, 0)
+        pairs = zip(model.as_cached(0, sample.key, sample.value), (sample.key, sample.value), strict=True)
+        return [((cached - exact).square().mean() / exact.var(0).mean()).item() for cached, exact in pairs]
+
+    assert max(errors(CodeSpec(1, full.config.items), True)) < 1e-6
+    assert sum(errors(CodeSpec(2, 32), True)) < sum(errors(CodeSpec(1, 32), False))  # Two bytes each.
+    assert errors(CodeSpec(1, 32, 2), True)[0] < errors(CodeSpec(1, 32), True)[0]
+
+
+def shoppers(users, items=150, seed=0):
+    """Baskets of five at one time, mostly drawn from each user's six staples."""
+    rng = np.random.default_rng(seed)
+    baskets = {}
+    for user in range(users):
+        staples = rng.choice(items, 6, replace=False)
+        drawn = np.where(rng.random(30) < 0.75, rng.choice(staples, 30), rng.integers(items, size=30))
+        baskets[f"u{user}"] = [(f"i{item}", 86_400 * (n // 5)) for n, item in enumerate(drawn)]
+    return histories_of(baskets)
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu"])
+def test_a_log_of_repeats_in_baskets_is_learned(tmp_path, model):
+    log = shoppers(200)
+    result = evaluate(train_bundle(log, replace(TINY, model=model, epochs=3), CPU, tmp_path / "b"), log, CPU)
+    assert result["include_seen"]
+    assert result["model"]["hr@10"] > 1.5 * max(
+        result[name]["hr@10"] for name in ("popularity", "last_item_only")
+    )
