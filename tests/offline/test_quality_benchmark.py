@@ -83,7 +83,7 @@ def test_the_page_is_filled_in_between_its_markers(root, results):
 
 def test_a_second_run_trains_nothing(root, results, monkeypatch):
     monkeypatch.delattr(Loop, "run")
-    assert run(root) == results
+    assert run(root, "--only", "*/longer", "--only", "*/paper-*") == results
 
 
 def test_a_bundle_is_adopted_only_if_its_events_and_settings_match(root, results, tmp_path, monkeypatch):

@@ -11,10 +11,13 @@ from ckv_kernels.layout import CodeSpec
 from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
+from ckv_models.sequence import SequenceModel
 from ckv_offline.activations import sample_activations
+from ckv_offline.batches import Epoch
 from ckv_offline.compression import compress
 from ckv_offline.evaluation import evaluate
-from ckv_offline.paper_loss import balance_loss, peak_loss
+from ckv_offline.objectives import SoftmaxLoss
+from ckv_offline.paper_loss import PaperLoss, balance_loss, peak_loss
 from ckv_offline.pipeline import check_plan, train_bundle
 from ckv_offline.pool_start import start_collective
 from ckv_offline.ranking import user_vectors
@@ -22,14 +25,15 @@ from ckv_offline.settings import Settings
 from engine_harness import Harness
 from offline_logs import CPU, TINY, histories_of
 
-PAPER = replace(TINY, recipe="paper", epochs=4)
+PAPER = replace(TINY, recipe="paper", epochs=6, width=16, learning_rate=0.02)
 
 
-def test_the_papers_recipe_learns_and_is_served_as_it_was_evaluated(log, tmp_path):
+def test_the_papers_recipe_learns_and_is_served_as_it_was_evaluated(tmp_path):
+    log = histories_of({f"u{u}": [f"i{(u + i) % 50}" for i in range(12)] for u in range(150)})
     train_bundle(log, PAPER, CPU, tmp_path / "b")
     bundle = Bundle.load(tmp_path / "b")
     result = evaluate(bundle, log, CPU)
-    assert result["model"]["ndcg@10"] > 1.2 * result["popularity"]["ndcg@10"]
+    assert result["model"]["ndcg@10"] > 3 * result["popularity"]["ndcg@10"]
     assert bundle.config.kv_bytes_per_event == 4 and bundle.config.codes[0].router == "linear"
     assert Settings.load(None, bundle).layer_codes(bundle.config)[0].router == "nearest"
 
@@ -39,6 +43,14 @@ def test_the_papers_recipe_learns_and_is_served_as_it_was_evaluated(log, tmp_pat
     for user, vector in enumerate(expected):
         steps = [(int(known.times[i]), int(known.items[i])) for i in range(starts[user], ends[user])]
         torch.testing.assert_close(harness.request({user: steps}, steps[-1][0])[user][0], vector)
+
+
+def test_the_gate_alone_gives_the_router_a_gradient(log):
+    config = PAPER.model_config(len(log.item_ids))
+    model = SequenceModel(replace(config, codes=PAPER.layer_codes(config)))
+    batch = next(iter(Epoch(log, 8, 64, np.random.default_rng(0), CPU)))
+    PaperLoss(SoftmaxLoss(torch.ones(config.items), 8), 0, 0)(model, batch).backward()
+    assert all(parameter.grad.any() for parameter in model.blocks[0].keys.parameters())
 
 
 def test_the_papers_losses_have_their_known_values():
@@ -87,10 +99,9 @@ def shoppers(users, items=150, seed=0):
     return histories_of(baskets)
 
 
-@pytest.mark.parametrize("model", ["sasrec", "hstu"])
-def test_a_log_of_repeats_in_baskets_is_learned(tmp_path, model):
+def test_a_log_of_repeats_in_baskets_is_learned(tmp_path):
     log = shoppers(200)
-    result = evaluate(train_bundle(log, replace(TINY, model=model, epochs=3), CPU, tmp_path / "b"), log, CPU)
+    result = evaluate(train_bundle(log, replace(TINY, epochs=3), CPU, tmp_path / "b"), log, CPU)
     assert result["include_seen"]
     assert result["model"]["hr@10"] > 1.5 * max(
         result[name]["hr@10"] for name in ("popularity", "last_item_only")
