@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from ckv import benchmarks, compression, insights, methods, models, quality, serving, trials
+from ckv import benchmarks, compression, exporting, insights, methods, models, quality, serving, trials
 from ckv_models.errors import InputError
 from ckv_store.events import StoreError
 
@@ -17,7 +17,7 @@ def cli() -> None:
     """Sequential recommendation from a KV cache of about 4 bytes per event and layer."""
 
 
-for group in (models, compression, insights, methods, quality, serving, trials, benchmarks):
+for group in (models, compression, exporting, insights, methods, quality, serving, trials, benchmarks):
     for command in group.COMMANDS:
         cli.add_command(command)
 
