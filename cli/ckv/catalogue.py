@@ -23,7 +23,7 @@ def catalogue() -> None:
 
 @catalogue.command()
 @click.argument("file", type=PATH)
-@click.option("--store", help="Write to this store's directory, and not through a server.")
+@click.option("--store", help="Write to this store, and not through a server.")
 @click.option("--item-col", help="The item column.  [default: found by its usual names]")
 @click.option("--tags-col", help="The tags column.  [default: tags, genres or categories]")
 @click.option("--hidden-col", help="The column of true or false.  [default: hidden]")

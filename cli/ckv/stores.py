@@ -7,11 +7,13 @@ import click
 
 from ckv import options
 from ckv.options import PATH, report
+from ckv_store.base import is_valkey, open_store, store_directory
+from ckv_store.events import StoreError
 
 
 @click.group("store")
 def store_group() -> None:
-    """Export, back up and restore a store."""
+    """Export, back up, restore and move a store."""
 
 
 @store_group.command()
@@ -20,7 +22,6 @@ def store_group() -> None:
 @options.as_json
 def export(store: str, out: Path, as_json: bool) -> None:
     """Write the events to a file for `ckv train` or `ckv ingest`. The server may keep running."""
-    from ckv_store.base import open_store
     from ckv_store.export import export_events
 
     with closing(open_store(store, create=False)) as opened:
@@ -35,9 +36,9 @@ def export(store: str, out: Path, as_json: bool) -> None:
 def backup(store: str, out: Path, as_json: bool) -> None:
     """Copy the events, catalogue and deletions to one file. The server may keep running."""
     from ckv_store.backup import back_up
-    from ckv_store.base import store_directory
 
-    counts = back_up(store_directory(store), out)
+    advice = "back a Valkey up with its own snapshots, or use `ckv store export`"
+    counts = back_up(_directory(store, advice), out)
     report(counts, f"Backed up {_sizes(counts)} to {out}", as_json)
 
 
@@ -49,12 +50,42 @@ def backup(store: str, out: Path, as_json: bool) -> None:
 def restore(file: Path, store: str, replace: bool, as_json: bool) -> None:
     """Make a store from a backup. Stop its server first."""
     from ckv_store import backup
-    from ckv_store.base import store_directory
 
-    counts = backup.restore(file, store_directory(store), replace=replace)
+    advice = "restore into one, and then use `ckv store migrate`"
+    counts = backup.restore(file, _directory(store, advice), replace=replace)
     since = [f"{n:,} {kind}" for kind in ("users", "events") if (n := counts[f"{kind}_deleted_since"])]
     deleted = f", without {' and '.join(since)} deleted since" if since else ""
     report(counts, f"Restored {_sizes(counts)}{deleted}", as_json)
+
+
+@store_group.command()
+@options.store
+@click.option(
+    "--to", "url", required=True, help="The valkey:// URL. CKV_STORE_PASSWORD may hold its password."
+)
+@options.as_json
+def migrate(store: str, url: str, as_json: bool) -> None:
+    """Copy a store's directory into Valkey, whole. Stop its server first.
+
+    If it is interrupted, run it again: it skips the users who are already there.
+    """
+    from tqdm import tqdm
+
+    from ckv_store import migrate
+
+    directory = _directory(store, "name the Valkey with --to")
+    if not is_valkey(url):
+        raise StoreError("--to must be a valkey:// or valkeys:// URL")
+    with tqdm(desc="migrate", unit=" events", leave=False, disable=None) as progress:
+        counts = migrate.migrate(directory, url, progress.update)
+    advice = f"Later deletions will not reach {directory}, so remove it once you no longer need it."
+    report(counts, f"Moved {_sizes(counts)}. {advice}", as_json)
+
+
+def _directory(store: str, advice: str) -> Path:
+    if is_valkey(store):
+        raise StoreError(f"this command needs --store to be a directory; {advice}")
+    return store_directory(store)
 
 
 def _sizes(counts: dict[str, int]) -> str:

@@ -1,5 +1,6 @@
 """What the server needs from an event store."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -123,14 +124,23 @@ class Store(Protocol):
         """Call it once no other call is running."""
 
 
+def is_valkey(location: str | Path) -> bool:
+    """A mistyped URL counts too, so that it is refused and no directory is named after its password."""
+    return bool(re.match(r"(?i)\s*valkeys?:", str(location)))
+
+
 def store_directory(location: str | Path) -> Path:
-    if "://" in str(location):
-        raise StoreError(f"the store must be a directory, not a {str(location).partition(':')[0]}:// URL")
+    if "://" in str(location) or is_valkey(location):
+        raise StoreError("the store must be a directory, or a valkey:// or valkeys:// URL")
     return Path(location)
 
 
 def open_store(location: str | Path, *, create: bool = True) -> Store:
-    """Opens the store in a directory."""
+    """Opens the store in a directory, or at a `valkey://` URL."""
+    if is_valkey(location):
+        from ckv_store.valkey.store import ValkeyStore
+
+        return ValkeyStore(str(location), create=create)
     from ckv_store.sqlite import SqliteStore
 
     return SqliteStore(store_directory(location), create=create)

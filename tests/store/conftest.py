@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from ckv_store.base import open_store
+from valkey_harness import Cluster, Valkey
 
 
 @pytest.fixture
@@ -11,6 +12,23 @@ def directory(tmp_path):
 
 
 @pytest.fixture
-def store(directory):
-    with closing(open_store(directory)) as opened:
+def location(directory):
+    return directory
+
+
+@pytest.fixture
+def store(location):
+    with closing(open_store(location)) as opened:
         yield opened
+
+
+@pytest.fixture(scope="module")
+def standalone():
+    with Valkey() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as servers:
+        yield servers

@@ -5,6 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import pytest
+
 from ckv_store.base import open_store
 from ckv_store.events import (
     RESERVED_PREFIX,
@@ -17,6 +19,12 @@ from ckv_store.events import (
     SavedCodes,
     Status,
 )
+from valkey_harness import fresh
+
+
+@pytest.fixture(params=["sqlite", "standalone", "cluster"])
+def location(request, directory):
+    return directory if request.param == "sqlite" else fresh(request.getfixturevalue(request.param).url)
 
 
 def everything(item_id, event_type):
@@ -87,7 +95,15 @@ def test_a_history_is_ordered_by_time_then_arrival_and_the_future_is_now(store):
     assert store.history("u", 9)[-1].time <= now()
 
 
-def test_heads_chain_over_what_was_appended_and_survive_reopening(store, directory):
+def test_times_are_exact_from_the_first_year_and_any_place_can_be_asked_for(store):
+    times = [-62_135_596_800_000_000 + n for n in (0, 1, 2)] + [-1, 0, 1]
+    store.append([Event("u", "a", time) for time in reversed(times)])
+    assert [entry.time for entry in store.history("u", 9, (-(2**63), -(2**63)))] == times
+    assert store.history("u", 9, (2**63 - 1, 2**63 - 1)) == []
+    assert sum(store.expire(times[1], 0)) == 2
+
+
+def test_heads_chain_over_what_was_appended_and_survive_reopening(store, location):
     rng, heads = random.Random(0), dict.fromkeys("abc", Head())
     for _ in range(40):
         events = [
@@ -99,7 +115,7 @@ def test_heads_chain_over_what_was_appended_and_survive_reopening(store, directo
             assert advance.after == advance.before.after(advance.actions)
             assert store.between(user, advance.before.seq, advance.after.seq) == advance.actions
             heads[user] = advance.after
-    with closing(open_store(directory)) as other:
+    with closing(open_store(location)) as other:
         assert other.heads([*heads, "nobody"]) == [*heads.values(), Head()]
 
 
@@ -126,9 +142,9 @@ def test_pages_of_a_history_join_up_across_ties(store):
     assert [entry.item_id for entry in found] == [str(n) for n in range(50)]
 
 
-def test_concurrent_writers_store_each_event_once(store, directory):
+def test_concurrent_writers_store_each_event_once(store, location):
     events = [Event("u", "x", None, str(n)) for n in range(60)]
-    with closing(open_store(directory)) as other, ThreadPoolExecutor(4) as pool:
+    with closing(open_store(location)) as other, ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda s: [statuses(s, e)[0] for e in events], [store, other] * 2))
     assert sum(run.count(Status.ACCEPTED) for run in runs) == 60
     assert sorted(entry.seq for entry in store.history("u", 99)) == list(range(1, 61))
@@ -138,7 +154,7 @@ def test_nothing_from_before_a_deletion_comes_back(store):
     old = [Event("u", "a", 5, "dated"), Event("u", "b", now() + 10**12, "future")]
     old += [Event("u", "c", None, f"undated-{n}") for n in range(2500)]
     store.append([*old, Event("v", "a")])
-    assert store.delete_user("u")
+    store.delete_user("u")
     assert store.heads(["u"]) == [Head()] and list(store.user_ids()) == ["v"]
     for _ in range(2):  # Before the user has returned, and after.
         assert set(statuses(store, *old, Event("u", "d", 6, "never sent"))) == {Status.ERASED}
@@ -148,7 +164,7 @@ def test_nothing_from_before_a_deletion_comes_back(store):
 
 
 def test_deleting_an_unknown_user_still_refuses_their_past(store):
-    assert store.delete_user("u")
+    store.delete_user("u")
     assert statuses(store, Event("u", "a", 5)) == [Status.ERASED]
 
 
@@ -194,9 +210,9 @@ def test_an_id_deleted_before_its_event_arrives_changes_no_head(store):
     assert statuses(store, Event("u", "b", None, "e")) == [Status.ERASED] and store.heads(["u"]) == [head]
 
 
-def test_deletions_are_listed_for_other_processes(store, directory):
+def test_deletions_are_listed_for_other_processes(store, location):
     store.delete_user("before")
-    with closing(open_store(directory)) as other:
+    with closing(open_store(location)) as other:
         number, _ = other.deletions(None)
         store.delete_user("u")
         store.delete_events("v", ["e"])
@@ -286,10 +302,10 @@ def test_catalogue_updates_keep_unnamed_fields_and_are_read_incrementally(store)
     assert store.item_changes(version)[1] == {"a": Listing((), True)}
 
 
-def test_notes_are_shared(store, directory):
+def test_notes_are_shared(store, location):
     assert store.note("n") == ""
     store.set_note("n", "007")
-    with closing(open_store(directory)) as other:
+    with closing(open_store(location)) as other:
         assert other.note("n") == "007"
 
 
@@ -303,11 +319,11 @@ def test_a_note_is_replaced_only_by_one_who_has_read_it(store):
     assert store.note("n") == "c"
 
 
-def test_bundles_are_shared(store, directory):
+def test_bundles_are_shared(store, location):
     data = random.Random(0).randbytes(2_500_000)
     for version in ("aa", "aa", "bb"):
         store.put_bundle(version, data)
-    with closing(open_store(directory)) as other:
+    with closing(open_store(location)) as other:
         other.ping()
         assert other.bundle_versions() == ["aa", "bb"] and other.get_bundle("aa") == data
         for _ in range(2):

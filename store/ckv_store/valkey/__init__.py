@@ -1,0 +1,1 @@
+"""The event store on Valkey, standalone or cluster."""

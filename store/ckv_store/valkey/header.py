@@ -1,0 +1,54 @@
+"""The key that says what a Valkey holds: the format's version, the key of its marks, and its state."""
+
+import secrets
+from typing import NamedTuple
+
+from ckv_store.events import StoreError
+from ckv_store.valkey import scripts
+from ckv_store.valkey.keys import VERSION, Layout
+from ckv_store.valkey.shards import Command, Shards
+
+READY, MOVING = b"ready", b"moving"
+
+
+class Header(NamedTuple):
+    key: bytes
+    state: bytes
+
+
+def read(shards: Shards, layout: Layout) -> Header | None:
+    slot, name = layout.shared.slot, layout.shared.key("header")
+    fields = shards.one(Command(slot, ("HMGET", name, "version", "key", "state")))
+    return _checked(*fields) if fields[0] else None
+
+
+def create(shards: Shards, layout: Layout, key: bytes | None = None, state: bytes = READY) -> Header:
+    """Returns another process's header if that came first."""
+    probes = [Command(p.slot, ("EXISTS", p.key("users"), p.key("tombstones"))) for p in layout.partitions]
+    if any(shards.run(probes)) and not read(shards, layout):  # A new key would orphan every user.
+        raise StoreError(f"Valkey holds users, but has lost {layout.shared.key('header')}; restore its shard")
+    values = VERSION, key or secrets.token_bytes(32), state
+    return _checked(*shards.one(scripts.CLAIM.on(layout.shared, ["header"], *values, ack=shards.firm)))
+
+
+def finish_move(shards: Shards, layout: Layout) -> None:
+    shards.one(
+        Command(layout.shared.slot, ("HSET", layout.shared.key("header"), "state", READY), shards.firm)
+    )
+
+
+def confirm(shards: Shards, layout: Layout, key: bytes) -> None:
+    """Puts back a header that has been lost, and stops all use of a Valkey that now has another."""
+    [reply] = shards.route([scripts.CLAIM.on(layout.shared, ["header"], VERSION, key, READY)])
+    if not isinstance(reply, StoreError):
+        same = reply == [b"%d" % VERSION, key, READY]
+        shards.fault = None if same else "Valkey now holds another store; restart this process"
+
+
+def _checked(version: bytes, key: bytes, state: bytes) -> Header:
+    if int(version) > VERSION:
+        raise StoreError(
+            f"the store has format version {int(version)}, and this release reads up to {VERSION}; "
+            "upgrade collectivekv"
+        )
+    return Header(key, state)

@@ -1,0 +1,64 @@
+"""The stored format: names of keys. A change here, in `records` or in the scripts needs a new version."""
+
+from binascii import crc_hqx
+from functools import cache
+from itertools import count
+from typing import NamedTuple
+
+VERSION = 1
+SLOTS = 16_384
+PARTITIONS = 4096
+
+
+class Partition(NamedTuple):
+    """Keys that share a hash tag, and so a slot."""
+
+    slot: int
+    stem: str
+
+    def key(self, name: str) -> str:
+        return self.stem + name
+
+
+class User(NamedTuple):
+    slot: int
+    mark: str
+    keys: tuple[str, ...]  # In the order in which common.lua names them.
+
+    def key(self, name: str) -> str:
+        return self.keys[_USER_KEYS.index(name)]
+
+
+_USER_KEYS = ("head", "events", "ids", "codes", "prompt")
+_PARTITION_KEYS = ("users", "idle", "tombstones")
+
+
+class Layout:
+    """Users are spread over partitions by their marks. Each has an index, so nothing ever needs SCAN."""
+
+    def __init__(self, prefix: str) -> None:
+        self.partitions = [Partition(slot, f"{prefix}:{{{tag}}}:") for tag, slot in _tags()]
+        self.shared = Partition(_slot("shared"), f"{prefix}:{{shared}}:")
+
+    def partition(self, mark: bytes) -> Partition:
+        return self.partitions[int.from_bytes(mark[:2]) % PARTITIONS]
+
+    def user(self, mark: bytes) -> User:
+        (slot, stem), name = self.partition(mark), mark.hex()
+        own = [f"{stem}{name}:{key}" for key in _USER_KEYS]
+        return User(slot, name, (*own, *(stem + key for key in _PARTITION_KEYS)))
+
+
+@cache
+def _tags() -> list[tuple[int, int]]:
+    """For each run of four slots, the least number that hashes into it. So shards get even shares."""
+    found: dict[int, tuple[int, int]] = {}
+    tags = count()
+    while len(found) < PARTITIONS:
+        slot = _slot(str(tag := next(tags)))
+        found.setdefault(slot * PARTITIONS // SLOTS, (tag, slot))
+    return [found[number] for number in range(PARTITIONS)]
+
+
+def _slot(tag: str) -> int:
+    return crc_hqx(tag.encode(), 0) % SLOTS
