@@ -1,6 +1,7 @@
 """Commands that serve a store and call the server."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -28,9 +29,14 @@ def serve(bundle: Path, store: str, settings: ServerSettings) -> None:
     Every option is also a variable: --cache-bytes is CKV_CACHE_BYTES. Give tokens that way, since other
     users of a machine can read a command line.
     """
-    from ckv_server import app
+    if settings.workers > 1:
+        from ckv_server.workers.supervisor import supervise
 
-    app.serve(bundle, store, settings)
+        supervise(bundle, store, settings)
+    else:
+        from ckv_server import app
+
+        app.serve(bundle, store, settings)
 
 
 @click.command()
@@ -54,7 +60,7 @@ def recommend(user: str, k: int, endpoint: Endpoint, as_json: bool) -> None:
 
 @click.group()
 def model() -> None:
-    """Swap a running server's model. These need its admin token."""
+    """Swap the model of a store's servers. Those with a --target need its admin token."""
 
 
 @model.command()
@@ -83,6 +89,20 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
     """Show which model is serving."""
     with connected(endpoint) as client:
         _report_status(client.get_model(), as_json)
+
+
+@model.command()
+@options.store
+@click.option("--out", type=PATH, required=True, help="The bundle to write.")
+@options.as_json
+def fetch(store: str, out: Path, as_json: bool) -> None:
+    """Copy out the model that a store's servers serve, to retrain it or to compare with it."""
+    from ckv_server.deployment import save_wanted
+    from ckv_store.base import open_store
+
+    with closing(open_store(store, create=False)) as opened:
+        version = save_wanted(opened, out)
+    report({"model_version": version}, f"Wrote model {version} to {out}", as_json)
 
 
 def _report_status(status: ModelStatus, as_json: bool) -> None:

@@ -1,25 +1,31 @@
-"""Starts the server, and stops it in order."""
+"""Starts one serving process, and stops it in order."""
 
 import asyncio
 import gc
 import logging
-import os
 import signal
-from contextlib import AsyncExitStack, closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client.registry import Collector
 
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
+from ckv_server.deployment import Deployment
 from ckv_server.engine.options import EngineOptions
-from ckv_server.listening import address, check_free, listening, metrics_endpoint
+from ckv_server.health import Health
+from ckv_server.listening import Probes, address, announce, check_free, listening, metrics_endpoint
 from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
+from ckv_server.model import ServedModel
 from ckv_server.recommender import Recommender
 from ckv_server.rpc.dispatch import Dispatcher, SideThread
 from ckv_server.rpc.management import AdminService, CatalogueService
@@ -29,7 +35,7 @@ from ckv_server.rpc.security import check_exposure, server_credentials
 from ckv_server.rpc.service import RecommenderService
 from ckv_server.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
-from ckv_server.swaps import Swapper, prepare_model, starting_bundle
+from ckv_server.swaps import Swapper, starting_model, wanted_model
 from ckv_server.upkeep import Upkeep
 from ckv_store.base import Store, open_store
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
@@ -54,70 +60,102 @@ _GRPC_OPTIONS = (
 )
 
 
+class Front(Protocol):
+    """Where a process's calls and scrapes come from: ports of its own, or a supervisor."""
+
+    grpc_options: tuple[tuple[str, int], ...]
+
+    def opened(
+        self, version: str, bind: Callable[[str], int], registry: Collector, probes: Probes
+    ) -> AbstractContextManager[Callable[[], None]]:
+        """Binds an address, and yields what to call once calls are being answered there."""
+
+
+@dataclass
+class _OwnPorts:
+    settings: ServerSettings
+    grpc_options: tuple[tuple[str, int], ...] = ()
+
+    @contextmanager
+    def opened(
+        self, version: str, bind: Callable[[str], int], registry: Collector, probes: Probes
+    ) -> Iterator[Callable[[], None]]:
+        settings = self.settings
+        with listening(settings.host, settings.port, "--port"):
+            port = bind(address(settings.host, settings.port))
+        with metrics_endpoint(settings.metrics_host, settings.metrics_port, registry, probes) as url:
+            yield partial(announce, version, settings.host, port, url)
+
+
 def serve(bundle_path: Path, store_location: str, settings: ServerSettings) -> None:
-    """Serves until SIGTERM or SIGINT. Prints one line with its addresses once it is ready."""
+    """Serves from this process until SIGTERM or SIGINT."""
     use_json_logs(settings.log_level)
-    use_threads(settings.threads)
-    settings = replace(
-        settings,
-        metrics_host=settings.metrics_host or settings.host,
-        model_root=settings.model_root or Path(os.path.abspath(bundle_path)).parent,
-    )
+    settings = settings.completed(bundle_path)
     check_exposure(settings)
-    credentials = server_credentials(settings)
-    bundle = Bundle.load(bundle_path)
     check_free(settings.host, settings.port, "--port")
     check_free(settings.metrics_host, settings.metrics_port, "--metrics-port")
+    run(bundle_path, store_location, settings, _OwnPorts(settings))
+
+
+def run(
+    bundle_path: Path, store_location: str, settings: ServerSettings, front: Front, *, joins: bool = False
+) -> None:
+    """A process that `joins` other workers serves what the store wants, and not what the path now holds."""
+    use_threads(settings.threads)
+    credentials = server_credentials(settings)
+    options = EngineOptions(
+        settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
+    )
+    named = None if joins else Bundle.load(bundle_path)  # First, so that a wrong path creates no store.
     with closing(open_store(store_location)) as store:
-        app = _App(bundle, bundle_path, store, settings)
-        del bundle  # So that a swap can free it.
-        uvloop.run(app.run(credentials))
+        start = (wanted_model(store, options) if joins else None) or starting_model(
+            named or Bundle.load(bundle_path), bundle_path, store, options, settings.forget_swaps
+        )
+        app = _App(*start, store, options, settings)
+        del named, start  # So that a swap can free them.
+        uvloop.run(app.run(front, credentials))
 
 
 class _App:
-    def __init__(self, bundle: Bundle, path: Path, store: Store, settings: ServerSettings) -> None:
-        self._store, self._settings, self._metrics = store, settings, Metrics()
-        self._options = EngineOptions(
-            settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
-        )
-        bundle, self._deployment = starting_bundle(bundle, path, store, settings.forget_swaps)
+    def __init__(
+        self,
+        model: ServedModel,
+        deployment: Deployment,
+        store: Store,
+        options: EngineOptions,
+        settings: ServerSettings,
+    ) -> None:
+        self._deployment, self._store, self._options, self._settings = deployment, store, options, settings
+        self._metrics = Metrics()
         self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
-        model = prepare_model(bundle, self._options, store)
         self._recommender = Recommender(model, store, self._saver, self._metrics)
 
-    async def run(self, credentials: grpc.ServerCredentials | None) -> None:
-        settings, stop = self._settings, asyncio.Event()
+    async def run(self, front: Front, credentials: grpc.ServerCredentials | None) -> None:
+        settings, stop, version = self._settings, asyncio.Event(), self._deployment.current
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        server = grpc.aio.server(options=_GRPC_OPTIONS + front.grpc_options)
+
+        def bind(place: str) -> int:
+            return (
+                server.add_secure_port(place, credentials) if credentials else server.add_insecure_port(place)
+            )
+
         async with AsyncExitStack() as stack:  # What starts last stops first.
-            server, checks = grpc.aio.server(options=_GRPC_OPTIONS), health.aio.HealthServicer()
             names = self._add_services(server, stack)
-            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+            checks = Health(self._store, self._metrics, names)
+            health_pb2_grpc.add_HealthServicer_to_server(checks.service, server)
             reflection.enable_server_reflection(
                 (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
             )
-            for name in names:
-                await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-            with listening(settings.host, settings.port, "--port"):
-                place = address(settings.host, settings.port)
-                port = (
-                    server.add_secure_port(place, credentials)
-                    if credentials
-                    else server.add_insecure_port(place)
-                )
-            url = stack.enter_context(
-                metrics_endpoint(settings.metrics_host, settings.metrics_port, self._metrics.registry)
-            )
+            started = stack.enter_context(front.opened(version, bind, self._metrics.registry, checks))
+            await checks.start()
             await server.start()
             stack.push_async_callback(server.stop, settings.drain_seconds)
-            stack.push_async_callback(checks.enter_graceful_shutdown)
+            stack.push_async_callback(checks.drain)
             gc.freeze()  # Full collections would otherwise walk all of torch's objects, and stall requests.
-            version = self._recommender.model.version
             log.info("serving model %s", version)
-            print(
-                f"Serving model {version} on {address(settings.host, port)}, with metrics at {url}",
-                flush=True,
-            )
+            started()
             await stop.wait()
             log.info("draining")
         self._recommender.save_residents(settings.drain_seconds)
@@ -129,10 +167,10 @@ class _App:
         dispatcher = Dispatcher(recommender, settings, metrics)
         batcher = dispatcher.batcher
         reads, writes, swaps = (SideThread(name, settings, metrics) for name in ("read", "write", "swap"))
-        upkeep = Upkeep(recommender, batcher, self._saver, store, settings, metrics)
+        swapper = Swapper(self._deployment, recommender, batcher, store, self._options, settings, metrics)
+        upkeep = Upkeep(recommender, batcher, self._saver, swapper, store, settings, metrics)
         for close in (batcher.close, reads.close, writes.close, swaps.close, upkeep.close):
             stack.push_async_callback(asyncio.to_thread, close)
-        swapper = Swapper(self._deployment, recommender, batcher, store, self._options, settings, metrics)
         stack.callback(swapper.stopping.set)
         metrics.watch(lambda: recommender.model.engine, lambda: batcher.waiting)
 

@@ -1,22 +1,39 @@
 """Taking the server's two ports, with a clear reason when one cannot be had."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 import prometheus_client
+from prometheus_client.registry import Collector
 
 from ckv_models.errors import InputError
+
+
+class Probes(Protocol):
+    def ready(self) -> bool:
+        """Whether to send it requests."""
+
+    def live(self) -> bool:
+        """False if only a restart can help."""
 
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def take_port(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket that no other process can share."""
+    with listening(host, port, flag):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+
+
 def check_free(host: str, port: int, flag: str) -> None:
     """Fails before the model warms up, and with the system's reason, which gRPC does not report."""
-    with listening(host, port, flag):
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    take_port(host, port, flag).close()
 
 
 @contextmanager
@@ -29,13 +46,28 @@ def listening(host: str, port: int, flag: str) -> Iterator[None]:
 
 
 @contextmanager
-def metrics_endpoint(host: str, port: int, registry: prometheus_client.CollectorRegistry) -> Iterator[str]:
-    """Yields its URL."""
-    prometheus_client.disable_created_metrics()
+def metrics_endpoint(host: str, port: int, registry: Collector, probes: Probes) -> Iterator[str]:
+    """Serves the probes too, since Kubernetes cannot probe gRPC over TLS. Yields the metrics' URL."""
     with listening(host, port, "--metrics-port"):
         endpoint, _ = prometheus_client.start_http_server(port, host, registry)
+    metrics = endpoint.get_app()
+    assert metrics
+
+    def answer(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if not (probe := {"/readyz": probes.ready, "/livez": probes.live}.get(request["PATH_INFO"])):
+            return metrics(request, start)
+        status = "200 OK" if probe() else "503 Service Unavailable"
+        start(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
+
+    endpoint.set_app(answer)
     with endpoint:
         try:
             yield f"http://{address(host, endpoint.server_port)}/metrics"
         finally:
             endpoint.shutdown()
+
+
+def announce(version: str, host: str, port: int, metrics_url: str) -> None:
+    """The one line on standard output, which scripts wait for."""
+    print(f"Serving model {version} on {address(host, port)}, with metrics at {metrics_url}", flush=True)

@@ -9,6 +9,10 @@ from datetime import UTC, datetime
 class JsonFormatter(logging.Formatter):
     """An exception gives its type and place but not its text, which could quote a request."""
 
+    def __init__(self, worker: int | None = None) -> None:
+        super().__init__()
+        self._worker = worker
+
     def format(self, record: logging.LogRecord) -> str:
         ours = record.name.startswith("ckv") or record.name == "py.warnings"
         line: dict[str, object] = {
@@ -18,6 +22,8 @@ class JsonFormatter(logging.Formatter):
             # Libraries append the objects involved, so theirs are cut to the template's first line.
             "message": record.getMessage() if ours else str(record.msg).partition("\n")[0].partition("(")[0],
         }
+        if self._worker is not None:
+            line["worker"] = self._worker
         if record.exc_info and record.exc_info[0]:
             kind, _, stack = record.exc_info
             line["exception"] = kind.__name__
@@ -25,8 +31,10 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def use_json_logs(level: str) -> None:
+def use_json_logs(level: str, worker: int | None = None) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter())
+    handler.setFormatter(JsonFormatter(worker))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    for library in ("faiss", "numba"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     logging.captureWarnings(True)

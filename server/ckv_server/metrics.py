@@ -4,11 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ckv_server.engine.core import Engine
+from ckv_server.process_metrics import ProcessMetrics
 from ckv_store.events import Status, StoreError
 
 log = logging.getLogger(__name__)
@@ -19,8 +20,7 @@ _STAGES = ("queue", "store", "load", "rebuild", "model", "search")
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self.registry = ProcessMetrics(workers=1).registry
         self.requests = self._counter(
             "requests", "Requests, counting each one of a batch or stream.", "method", "code"
         )
@@ -94,7 +94,7 @@ class _Gauges(Collector):
             "ckv_queue_length", "Requests accepted and not yet answered.", self._waiting()
         )
         model = GaugeMetricFamily(
-            "ckv_model_info", "The model being served.", labels=["version", "kind", "kv"]
+            "ckv_model_info", "Workers that serve this model.", labels=["version", "kind", "kv"]
         )
         model.add_metric([engine.bundle.version, config.kind, "collective" if config.codes else "full"], 1)
         yield model

@@ -2,7 +2,8 @@
 
 # ruff: noqa: RUF009  # `_setting` returns a `field`.
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,10 +43,13 @@ class ServerSettings:
     retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
     saved_codes_bytes: int = _setting(4 << 30, "Disk for saved codes. 0 saves none.", least=0, size=True)
 
+    workers: int = _setting(
+        1, "Processes that serve, behind one port. Each takes whole connections.", most=256
+    )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
-    threads: int = _setting(1, "CPU threads for encoding histories and for FAISS.")
+    threads: int = _setting(1, "Each worker's CPU threads for encoding histories and for FAISS.")
     cache_bytes: int = _setting(
-        1 << 30, "Memory for the pools and users' codes, such as 512MiB or 8GB.", size=True
+        1 << 30, "Memory for the pools and users' codes, such as 8GB. Workers divide it.", size=True
     )
     attention: Literal["auto", "codes", "expand"] = _setting(
         "auto", "Attend straight on the codes, or expand them first as the paper does."
@@ -70,3 +74,16 @@ class ServerSettings:
     max_tags: int = _setting(64, "The most tags on one item, or in one filter.")
     max_filter_ids: int = _setting(10_000, "The most ids in one request's exclude and allow lists together.")
     max_batch_requests: int = _setting(256, "The most requests in one batch, or in flight on one stream.")
+
+    @property
+    def stop_seconds(self) -> int:
+        """How long a worker has to drain and save its codes before it is killed."""
+        return 2 * self.drain_seconds + 5
+
+    def completed(self, bundle: Path) -> "ServerSettings":
+        """With the defaults that depend on other settings filled in."""
+        return replace(
+            self,
+            metrics_host=self.metrics_host or self.host,
+            model_root=self.model_root or Path(os.path.abspath(bundle)).parent,
+        )

@@ -1,14 +1,11 @@
-"""Swapping models under load, and remembering the swap in the store."""
+"""Choosing the model at a start, and swapping it under load, in step with the store's other servers."""
 
 import gc
-import json
 import logging
-import shutil
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,9 +13,10 @@ import torch
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_server.batcher import Batcher
+from ckv_server.deployment import Deployment, Record, keep_copy, load_copy
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.options import EngineOptions
-from ckv_server.errors import Forbidden, Stopping, WrongState
+from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
 from ckv_server.model import ServedModel
 from ckv_server.recommender import Recommender
@@ -28,47 +26,7 @@ from ckv_store.events import StoreError
 
 log = logging.getLogger(__name__)
 
-_NOTE = "model"
-_REMEMBERED_VERSIONS = 100
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """The models that the store remembers. It keeps copies of both, since their paths may be rewritten."""
-
-    started_path: str
-    started: str  # The version that the command line named.
-    current: str
-    previous: str = ""
-    loaded: tuple[str, ...] = ()  # Every version swapped in since.
-
-    def continues(self, path: Path, version: str) -> bool:
-        """Whether a command line is the one that these swaps followed, and not a new deployment."""
-        return version == self.started or (str(path) == self.started_path and version in self.loaded)
-
-
-def starting_bundle(named: Bundle, path: Path, store: Store, forget: bool) -> tuple[Bundle, Deployment]:
-    """What to serve when the command line names this bundle: it, or what had been swapped in for it."""
-    path = path.absolute()
-    if note := store.note(_NOTE):
-        deployment = Deployment(**json.loads(note))
-        if forget or not deployment.continues(path, named.version):
-            log.warning("serving %s as a new deployment, in place of %s", named.version, deployment.current)
-            store.set_note(_NOTE, "")
-        elif deployment.current == named.version:
-            return named, deployment
-        else:
-            log.warning(
-                "serving %s, which was swapped in for the named bundle; --forget-swaps undoes that",
-                deployment.current,
-            )
-            try:
-                return Bundle.load(store.model_directory / deployment.current), deployment
-            except InputError as error:
-                raise InputError(
-                    f"cannot resume a swap: {error}; pass --forget-swaps to serve {path}"
-                ) from error
-    return named, Deployment(str(path), named.version, named.version)
+_RETRY_SECONDS = 60  # After failing to follow a swap.
 
 
 def prepare_model(bundle: Bundle, options: EngineOptions, store: Store) -> ServedModel:
@@ -77,8 +35,45 @@ def prepare_model(bundle: Bundle, options: EngineOptions, store: Store) -> Serve
     return ServedModel(engine, store)
 
 
+def starting_model(
+    named: Bundle, path: Path, store: Store, options: EngineOptions, forget: bool
+) -> tuple[ServedModel, Deployment]:
+    """What to serve when the command line names this bundle: it, or what had been swapped in for it.
+
+    A new deployment is recorded only once its model works here, since every other server will follow it.
+    """
+    path, model = path.absolute(), None
+    while True:
+        record = Record(store)
+        if (old := record.deployment) and not forget and old.continues(path, named.version):
+            if old.current != named.version:
+                return prepare_model(_swapped_in(store, old.current, path), options, store), old
+            keep_copy(store, path, named.version)
+            return model or prepare_model(named, options, store), old
+        model = model or prepare_model(named, options, store)
+        if record.replace(new := Deployment(str(path), named.version, named.version), path):
+            if old:
+                log.warning("serving %s as a new deployment, in place of %s", new.current, old.current)
+            return model, new
+
+
+def _swapped_in(store: Store, version: str, path: Path) -> Bundle:
+    log.warning("serving %s, which was swapped in for the named bundle; --forget-swaps undoes that", version)
+    try:
+        return load_copy(store, version)
+    except (InputError, WrongState) as error:
+        raise InputError(f"cannot resume a swap: {error}; pass --forget-swaps to serve {path}") from error
+
+
+def wanted_model(store: Store, options: EngineOptions) -> tuple[ServedModel, Deployment] | None:
+    """For a worker that joins others, whatever has become of the named bundle. None if the store lost it."""
+    if (wanted := Record(store).deployment) and wanted.current in store.bundle_versions():
+        return prepare_model(load_copy(store, wanted.current), options, store), wanted
+    return None
+
+
 class Swapper:
-    """Its methods block, and one may run at a time. Until one succeeds, the old model keeps serving."""
+    """Its methods block, and take turns. Until one succeeds, the old model keeps serving."""
 
     def __init__(
         self,
@@ -90,18 +85,45 @@ class Swapper:
         settings: ServerSettings,
         metrics: Metrics,
     ) -> None:
-        self.deployment = deployment
+        self.deployment = deployment  # As served here, which may be behind the store.
         self.stopping = threading.Event()
         self._recommender, self._batcher, self._store = recommender, batcher, store
         self._options, self._settings, self._metrics = options, settings, metrics
+        self._turn = threading.Lock()
+        self._failed, self._retry_at = "", 0.0
 
-    def load(self, path: str) -> None:
-        self._swap(lambda: Bundle.load(self._under_root(path)))
+    def load(self, given: str) -> None:
+        with self._turn, self._counted():
+            path = self._under_root(given)
+            self._swap(Record(self._store), Bundle.load(path), path)
 
     def roll_back(self) -> None:
-        if not self.deployment.previous:
-            raise WrongState("no model has been swapped out, so there is none to return to")
-        self._swap(lambda: Bundle.load(self._store.model_directory / self.deployment.previous))
+        with self._turn:
+            record = Record(self._store)
+            if not (previous := (record.deployment or self.deployment).previous):
+                raise WrongState("no model has been swapped out, so there is none to return to")
+            with self._counted():
+                self._swap(record, load_copy(self._store, previous), None)
+
+    def follow(self) -> None:
+        """Catches up with a swap that another worker or replica made."""
+        with self._turn:
+            if not (wanted := Record(self._store).deployment):
+                return
+            if wanted.current == self.deployment.current:
+                self.deployment = wanted
+            elif wanted.current != self._failed or time.monotonic() >= self._retry_at:
+                self._failed, self._retry_at = wanted.current, time.monotonic() + _RETRY_SECONDS
+                try:
+                    with self._counted():
+                        self._serve(self._prepared(load_copy(self._store, wanted.current)), wanted)
+                except (InputError, WrongState) as error:
+                    log.error("cannot serve %s, which the store wants: %s", wanted.current, error)
+                    return
+                except StoreError:
+                    self._failed = ""
+                    raise
+                self._failed = ""
 
     def _under_root(self, given: str) -> Path:
         assert self._settings.model_root
@@ -119,11 +141,10 @@ class Swapper:
             raise Forbidden("path leads outside the server's --model-root")
         return path
 
-    def _swap(self, read: Callable[[], Bundle]) -> None:
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
         try:
-            bundle = read()
-            if bundle.version != self._recommender.model.version:
-                self._switch_to(self._prepared(bundle))
+            yield
         except Exception as error:
             self._metrics.swaps["refused"].inc()
             log.warning(
@@ -132,6 +153,17 @@ class Swapper:
             raise
         self._metrics.swaps["ok"].inc()
 
+    def _swap(self, record: Record, bundle: Bundle, source: Path | None) -> None:
+        """Records it once it is known to work and before warming it, so that all servers warm together."""
+        model = None if bundle.version == self.deployment.current else self._prepared(bundle)
+        old = record.deployment or self.deployment
+        new = old if bundle.version == old.current else old.swapped_to(bundle.version)
+        if not record.replace(new, source):
+            raise Busy("another server swapped the model meanwhile")
+        if model:
+            self._serve(model, new)
+        self.deployment = new
+
     def _prepared(self, bundle: Bundle) -> ServedModel:
         model = prepare_model(bundle, self._options, self._store)
         vectors, _ = model.engine.advance([Update(None, None, [(0, 0)], None, 0)])
@@ -139,44 +171,28 @@ class Swapper:
             raise InputError("the bundle's model gives scores that are not finite")
         return model
 
-    def _switch_to(self, model: ServedModel) -> None:
-        recommender, old = self._recommender, self.deployment
-        loaded = (*old.loaded, model.version)[-_REMEMBERED_VERSIONS:]
-        new = replace(old, current=model.version, previous=old.current, loaded=loaded)
-        self._keep_copy(recommender.model.bundle, new.previous)
-        self._keep_copy(model.bundle, new.current)
+    def _serve(self, model: ServedModel, deployment: Deployment) -> None:
+        recommender = self._recommender
         recent: list[str] = []
         self._batcher.control(lambda: recent.extend(recommender.begin_swap()))
         try:
             self._warm(model, recent)
             model.catalogue.refresh()
-            self._store.set_note(_NOTE, json.dumps(asdict(new)))
+        except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
+            self._metrics.store_failed(error)
         except BaseException:
             self._batcher.control(lambda: recommender.end_swap(None))
             raise
         self._batcher.control(lambda: recommender.end_swap(model))
-        self.deployment = new
-        log.info("swapped model %s for %s", new.previous, new.current)
-        with suppress(OSError):
-            for copy in self._store.model_directory.iterdir():
-                if copy.name not in (new.current, new.previous):
-                    shutil.rmtree(copy)
+        log.info("swapped model %s for %s", self.deployment.current, deployment.current)
+        self.deployment = deployment
         gc.collect()  # Cheap, since what was there at start-up is frozen.
-
-    def _keep_copy(self, bundle: Bundle, version: str) -> None:
-        try:
-            if not (copy := self._store.model_directory / version).exists():
-                bundle.save(copy)
-        except InputError as error:
-            raise StoreError(f"the store cannot keep a copy of the model: {error}") from error
 
     def _warm(self, model: ServedModel, user_ids: list[str]) -> None:
         """Fills the new model's cache while the old one serves, so that the switch finds these users warm."""
         deadline, cache, warmed = time.monotonic() + self._settings.swap_warm_seconds, model.engine.cache, []
         for user_id in user_ids:
-            if self.stopping.is_set():
-                raise Stopping("the server is stopping")
-            if time.monotonic() >= deadline or cache.evictions:
+            if self.stopping.is_set() or time.monotonic() >= deadline or cache.evictions:
                 break
             snapshot = model.encode_user(user_id)
             model.engine.advance([Update(user_id, snapshot, (), snapshot.head, 0)])

@@ -1,15 +1,18 @@
-"""What the server does in the background: saving codes, following the catalogue, and expiring events."""
+"""What the server does in the background: saving codes, following the store, and expiring events."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
 
+from ckv_models.devices import use_threads
 from ckv_server.batcher import Batcher
 from ckv_server.metrics import Metrics
 from ckv_server.recommender import Recommender
 from ckv_server.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
+from ckv_server.swaps import Swapper
 from ckv_store.base import Store
 from ckv_store.events import StoreError
 
@@ -18,8 +21,9 @@ log = logging.getLogger(__name__)
 _DAY_US = 86_400_000_000
 _SAVE_SECONDS = 0.5
 _RESIDENTS_PER_SAVE = 16  # Copying their codes holds up a batch, so it is rationed.
-_CATALOGUE_SECONDS = 0.5  # Only changes made by other processes wait for this.
+_FOLLOW_SECONDS = 0.5  # Only changes made by other processes wait for this.
 _EXPIRY_SECONDS = 3600
+_EXPIRY_NOTE = "expiry"
 
 
 class Upkeep:
@@ -30,6 +34,7 @@ class Upkeep:
         recommender: Recommender,
         batcher: Batcher,
         saver: CodeSaver,
+        swapper: Swapper,
         store: Store,
         settings: ServerSettings,
         metrics: Metrics,
@@ -37,7 +42,12 @@ class Upkeep:
         self._recommender, self._batcher, self._saver = recommender, batcher, saver
         self._store, self._settings, self._metrics = store, settings, metrics
         self._closing = threading.Event()
-        chores = {self._save: _SAVE_SECONDS, self._follow: _CATALOGUE_SECONDS, self._expire: _EXPIRY_SECONDS}
+        chores = {
+            self._save: _SAVE_SECONDS,
+            self._follow: _FOLLOW_SECONDS,
+            swapper.follow: _FOLLOW_SECONDS,
+            self._expire: _EXPIRY_SECONDS,
+        }
         self._threads = [
             threading.Thread(target=self._repeat, args=chore, name="ckv-upkeep", daemon=True)
             for chore in chores.items()
@@ -51,6 +61,7 @@ class Upkeep:
             thread.join()
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        use_threads(self._settings.threads)
         while not self._closing.is_set():
             try:
                 chore()
@@ -71,7 +82,15 @@ class Upkeep:
         """Removing a user's oldest event voids their codes, so the cut-off moves only once a day."""
         now, days = time.time_ns() // 1000, self._settings.retention_days
         until = (now // _DAY_US - days) * _DAY_US if days else None
+        if not self._takes_turn(f"{now // 1_000_000 // _EXPIRY_SECONDS} {until}"):
+            return
         for removed in self._store.expire(until, now - _DAY_US):
             self._metrics.expired.inc(removed)
             if self._closing.is_set():
                 return
+
+    def _takes_turn(self, turn: str) -> bool:
+        """Expiry reads every user, so of all the store's servers only the first in each hour does it."""
+        last = self._store.note(_EXPIRY_NOTE)
+        mine = f"{turn} {secrets.token_hex(4)}"
+        return last.rpartition(" ")[0] != turn and self._store.replace_note(_EXPIRY_NOTE, last, mine)

@@ -1,0 +1,122 @@
+"""The model that the store wants every server to serve, and its copies of the bundles."""
+
+import io
+import json
+import tempfile
+import zipfile
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from ckv_models.bundle import MANIFEST, Bundle, check_destination
+from ckv_models.errors import InputError
+from ckv_server.errors import WrongState
+from ckv_store.base import Store
+from ckv_store.events import StoreError
+
+_NOTE = "model"
+_FORMAT_VERSION = 1
+_REMEMBERED_VERSIONS = 100
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The store keeps copies of `current` and `previous`: their paths may be rewritten, or far away."""
+
+    started_path: str
+    started: str  # The version that the command line named.
+    current: str
+    previous: str = ""
+    loaded: tuple[str, ...] = ()  # Every version swapped in since.
+
+    def continues(self, path: Path, version: str) -> bool:
+        """Whether a command line is the one that these swaps followed, and not a new deployment."""
+        return version == self.started or (str(path) == self.started_path and version in self.loaded)
+
+    def swapped_to(self, version: str) -> "Deployment":
+        loaded = (*self.loaded, version)[-_REMEMBERED_VERSIONS:]
+        return replace(self, current=version, previous=self.current, loaded=loaded)
+
+
+class Record:
+    """What the store wanted when this was made. `deployment` is None until a server has started on it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._text = store, store.note(_NOTE)
+        self.deployment = _parse(self._text) if self._text else None
+
+    def replace(self, new: Deployment, source: Path | None) -> bool:
+        """False if another server changed it first. `source` holds `new.current`, if the store may not."""
+        store = self._store
+        copies = store.bundle_versions()  # Listed first, so that a copy made for the next swap is spared.
+        if source:
+            keep_copy(store, source, new.current)
+        text = json.dumps({"format_version": _FORMAT_VERSION, **asdict(new)})
+        if not store.replace_note(_NOTE, self._text, text):
+            return False
+        try:
+            for version in set(copies) - {new.current, new.previous}:
+                store.drop_bundle(version)
+        except StoreError:
+            pass  # The swap stands, and the next one drops them.
+        return True
+
+
+def _parse(text: str) -> Deployment:
+    found = json.loads(text)
+    if found.get("format_version", 1) > _FORMAT_VERSION:
+        raise StoreError("a newer release recorded the store's model; upgrade collectivekv")
+    return Deployment(**{field.name: found[field.name] for field in fields(Deployment)})
+
+
+def keep_copy(store: Store, path: Path, version: str) -> None:
+    """Copies the files as they are, since saving an older release's bundle again could change its version."""
+    if version in store.bundle_versions():
+        return
+    packed = io.BytesIO()
+    try:
+        manifest = (path / MANIFEST).read_bytes()
+        described = json.loads(manifest)
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name in described["sha256"]:
+                archive.writestr(zipfile.ZipInfo(name), (path / Path(name).name).read_bytes())
+            archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+        unchanged = described["model_version"] == version and (path / MANIFEST).read_bytes() == manifest
+    except (OSError, ValueError, KeyError):
+        unchanged = False
+    if not unchanged:
+        raise InputError(f"the bundle {path} changed while it was being loaded; try again")
+    store.put_bundle(version, packed.getvalue())
+
+
+def _unpack_copy(store: Store, version: str, directory: Path) -> None:
+    if (packed := store.get_bundle(version)) is None:
+        raise WrongState(f"the store has no copy of model {version}")
+    try:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            archive.extractall(directory)
+    except zipfile.BadZipFile as error:
+        raise WrongState(f"the store's copy of model {version} is damaged") from error
+    except OSError as error:
+        raise WrongState(f"cannot unpack model {version} in {directory}: {error.strerror}") from error
+
+
+def load_copy(store: Store, version: str) -> Bundle:
+    with tempfile.TemporaryDirectory(prefix="ckv-model-") as directory:
+        _unpack_copy(store, version, Path(directory))
+        return Bundle.load(Path(directory))
+
+
+def save_wanted(store: Store, out: Path) -> str:
+    """Returns the version."""
+    if not (wanted := Record(store).deployment):
+        raise InputError("no server has started on this store, so it holds no model")
+    if (out := check_destination(out)).exists():
+        raise InputError(f"{out} exists; choose another --out")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as directory:
+        staged = Path(directory, "bundle")
+        try:
+            _unpack_copy(store, wanted.current, staged)
+        except WrongState as error:
+            raise InputError(str(error)) from error
+        staged.rename(out)
+    return wanted.current

@@ -1,0 +1,66 @@
+"""Readiness, which follows the store, and liveness, which does not."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from grpc_health.v1 import health, health_pb2
+
+from ckv_server.metrics import Metrics
+from ckv_store.base import Store
+from ckv_store.events import StoreError
+
+log = logging.getLogger(__name__)
+
+_PING_SECONDS = 0.5
+_SILENT_SECONDS = 5  # A store that takes longer to answer counts as unreachable.
+_STUCK_SECONDS = 60
+
+
+class Health:
+    """Any thread may call `ready` and `live`. The gRPC service reports readiness."""
+
+    def __init__(self, store: Store, metrics: Metrics, services: Sequence[str]) -> None:
+        self.service = health.aio.HealthServicer()
+        self._store, self._metrics, self._names = store, metrics, ("", *services)
+        self._reachable, self._draining, self._beat = False, False, time.monotonic()
+
+    def ready(self) -> bool:
+        return self._reachable and not self._draining
+
+    def live(self) -> bool:
+        return self._draining or time.monotonic() - self._beat < _STUCK_SECONDS
+
+    async def start(self) -> None:
+        await self._report(True)
+        self._watching = asyncio.create_task(self._watch())
+
+    async def drain(self) -> None:
+        self._draining = True
+        self._watching.cancel()
+        await self.service.enter_graceful_shutdown()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            ping = asyncio.get_running_loop().run_in_executor(None, self._ping)
+            while not ping.done():
+                await asyncio.wait([ping], timeout=_SILENT_SECONDS)
+                self._beat = time.monotonic()
+                if (reachable := ping.done() and ping.result()) != self._reachable:
+                    log.warning("ready again" if reachable else "not ready: the store is unreachable")
+                    await self._report(reachable)
+
+    def _ping(self) -> bool:
+        try:
+            self._store.ping()
+        except StoreError as error:
+            self._metrics.store_failed(error)
+            return False
+        return True
+
+    async def _report(self, reachable: bool) -> None:
+        self._reachable, statuses = reachable, health_pb2.HealthCheckResponse
+        for name in self._names:
+            await self.service.set(name, statuses.SERVING if reachable else statuses.NOT_SERVING)

@@ -1,0 +1,37 @@
+"""What a supervisor and a worker say to each other, over a socket pair that only they hold."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client import Metric
+
+from ckv_server.settings import ServerSettings
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The supervisor's first message. Each later one asks for a `Report`."""
+
+    number: int
+    bundle: Path
+    store: str
+    settings: ServerSettings
+    socket: Path  # Where to listen.
+    joins: bool  # False for the first of all, which decides what the command line means for the store.
+
+
+@dataclass(frozen=True)
+class Started:
+    version: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: list[Metric]
+    ready: bool
+    live: bool
