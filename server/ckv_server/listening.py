@@ -40,7 +40,7 @@ def check_free(host: str, port: int, flag: str) -> None:
 def listening(host: str, port: int, flag: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, UnicodeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise InputError(f"cannot listen on {address(host, port)} ({flag}): {reason}") from error
 

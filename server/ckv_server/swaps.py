@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_server.batcher import Batcher
@@ -165,9 +163,10 @@ class Swapper:
         self.deployment = new
 
     def _prepared(self, bundle: Bundle) -> ServedModel:
+        if (task := bundle.config.task) != (served := self._recommender.model.bundle.config.task):
+            raise InputError(f"a {task} model's scores mean something else than this {served} model's")
         model = prepare_model(bundle, self._options, self._store)
-        vectors, _ = model.engine.advance([Update(None, None, [(0, 0)], None, 0)])
-        if not torch.isfinite(model.engine.model.item_vectors @ vectors[0]).all():
+        if not model.engine.scores_are_finite():
             raise InputError("the bundle's model gives scores that are not finite")
         return model
 
