@@ -1,0 +1,1 @@
+helm/collectivekv/files/envoy.yaml

@@ -1,0 +1,31 @@
+#!/bin/sh
+# Retrains the served model on the store's events, and rolls it out unless it is worse.
+#
+# CKV_STORE, CKV_TARGET and CKV_TOKEN (the admin's) name the store and any one server. MODELS is the servers'
+# --model-root, as mounted here. Arguments go to `ckv train`. Exit status 3 means that the new model lost.
+set -eu
+
+work=$(mktemp -d)
+upload=
+trap 'rm -rf "$work" ${upload:+"$upload"}' EXIT
+trap 'exit 143' INT TERM
+
+cut=$(($(date +%s) - ${TEST_HOURS:-3} * 3600))
+served=$(ckv model status --json)
+ckv model fetch --out "$work/incumbent"
+ckv store export --out "$work/events.parquet"
+ckv train "$work/events.parquet" --warm-start "$work/incumbent" --until "$cut" --out "$work/candidate" "$@"
+ckv evaluate "$work/candidate" "$work/events.parquet" --incumbent "$work/incumbent" \
+    --max-drop "${MAX_DROP:-0.05}" --gate
+
+now=$(ckv model status --json)
+if [ "$now" != "$served" ]; then
+    echo "The model was swapped during training, so the comparison is stale. Nothing was rolled out." >&2
+    exit 1
+fi
+
+# One server checks it and copies it into the store, from which every other takes it.
+upload=$(mktemp -d "${MODELS:?}/candidate-XXXXXX")
+cp "$work/candidate"/* "$upload"
+chmod -R a+rX "$upload"
+ckv model load "$(basename "$upload")"

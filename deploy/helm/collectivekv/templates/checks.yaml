@@ -1,0 +1,29 @@
+{{- with .Values }}
+{{- if not .image.repository }}
+  {{- fail "set image.repository to where you pushed the image" }}
+{{- end }}
+{{- if not .models.claim }}
+  {{- fail "set models.claim to a PersistentVolumeClaim that holds the bundle" }}
+{{- end }}
+{{- if not (or .secrets.existing .secrets.appToken) }}
+  {{- fail "set secrets.existing or secrets.appToken" }}
+{{- end }}
+{{- if and (not .store.url) (or (gt (int .replicas) 1) .autoscaling.enabled) }}
+  {{- fail "several replicas cannot share SQLite: set store.url to a Valkey, or keep one replica without autoscaling" }}
+{{- end }}
+{{- if and .store.url (not (regexMatch "^valkey[a-z+-]*://" .store.url)) }}
+  {{- fail "store.url must be a Valkey URL, or empty for SQLite" }}
+{{- end }}
+{{- if regexMatch "://[^/]*:[^/]*@" .store.url }}
+  {{- fail "store.url is not kept secret: give the password as secrets.storePassword, or in secrets.existing" }}
+{{- end }}
+{{- if and .retraining.enabled (not (or .secrets.existing .secrets.adminToken)) }}
+  {{- fail "retraining needs secrets.adminToken, to roll a model out" }}
+{{- end }}
+{{- if and .envoy.enabled .tls.secret }}
+  {{- fail "the chart's Envoy speaks plain text on both sides: unset tls.secret and let a mesh encrypt, or run your own Envoy" }}
+{{- end }}
+{{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,48 @@
+{{- if .Values.envoy.enabled }}
+{{- $replicas := printf "address: %s-replicas.%s.svc" (include "ckv.name" .) .Release.Namespace }}
+{{- $config := .Files.Get "files/envoy.yaml" | replace "address: collectivekv-replicas" $replicas }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "ckv.name" . }}-envoy
+  labels: {{- include "ckv.labels" (list . "envoy") | nindent 4 }}
+data:
+  envoy.yaml: | {{- $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "ckv.name" . }}-envoy
+  labels: {{- include "ckv.labels" (list . "envoy") | nindent 4 }}
+spec:
+  replicas: {{ .Values.envoy.replicas }}
+  selector:
+    matchLabels: {{- include "ckv.selector" (list . "envoy") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "ckv.labels" (list . "envoy") | nindent 8 }}
+      annotations:
+        checksum/config: {{ sha256sum $config | quote }}
+    spec:
+      {{- include "ckv.pod" . | nindent 6 }}
+      {{- include "ckv.spread" (list . "envoy") | nindent 6 }}
+      containers:
+        - name: envoy
+          image: {{ .Values.envoy.image | quote }}
+          {{- include "ckv.confined" . | nindent 10 }}
+          command: [envoy]
+          args: [--config-path, /config/envoy.yaml, --disable-hot-restart, --concurrency, {{ .Values.envoy.concurrency | quote }}]
+          ports:
+            - {name: grpc, containerPort: 50050}
+          readinessProbe:
+            tcpSocket: {port: grpc}
+            periodSeconds: 2
+          lifecycle:
+            preStop: {exec: {command: [sleep, "10"]}}
+          resources: {{- toYaml .Values.envoy.resources | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "ckv.name" . }}-envoy}
+{{- end }}

@@ -1,0 +1,85 @@
+# For CPUs. Add `-f values-gpu.yaml` for GPUs. docs/kubernetes.md explains the choices.
+
+image:
+  repository: ""  # Where you pushed the image that the Dockerfile builds.
+  tag: ""  # By default, the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+models:
+  claim: ""  # A PersistentVolumeClaim that holds the bundle. Retraining needs it to be ReadWriteMany.
+  bundle: current  # The bundle's directory on it.
+
+store:
+  url: ""  # Valkey, with no password in it. Empty means SQLite, which allows one replica.
+  caSecret: ""  # A Secret whose ca.crt signed Valkey's certificate.
+  sqlite:
+    size: 20Gi
+    storageClass: ""  # Must give a block device, not a network file system.
+
+# Name a Secret with the keys app-token, admin-token and store-password, or give the values here.
+# Only the app token is needed; retraining needs the admin's too.
+secrets:
+  existing: ""
+  appToken: ""
+  adminToken: ""
+  storePassword: ""
+
+tls:
+  secret: ""  # A Secret with tls.crt, tls.key and, for retraining, ca.crt.
+
+replicas: 1
+workers: 1  # In each pod. Envoy routes users to pods, not to workers, so prefer more pods.
+device: cpu
+cacheBytes: 1GiB  # For each pod.
+drainSeconds: 10
+env: {}  # Other settings, such as CKV_RETENTION_DAYS: "365".
+
+resources:
+  requests: {cpu: "1", memory: 3Gi}
+  limits: {memory: 3Gi}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+service:
+  type: ClusterIP
+  port: 50051
+
+# With it the Service leads to Envoy, which sends each user to one replica.
+envoy:
+  enabled: false
+  image: envoyproxy/envoy:v1.40.2
+  replicas: 2
+  concurrency: 2
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 512Mi}
+
+# Needs the metrics of deploy/prometheus-adapter.yaml. Targets are averages over the pods.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  requestsPerSecond: 400  # `ckv size` gives this for your model and hardware.
+  queueLength: 32
+
+disruptionBudget:
+  maxUnavailable: 1
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+retraining:
+  enabled: false
+  schedule: "0 3 * * *"  # In UTC.
+  testHours: 3  # The newest events, on which the two models are compared.
+  maxDrop: 0.05
+  trainArgs: []
+  deadlineSeconds: 43200
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+    limits: {memory: 8Gi}
