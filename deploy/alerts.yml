@@ -20,7 +20,7 @@ groups:
         expr: rate(ckv_store_errors_total[2m]) > 0
         for: 3m
         labels: {severity: page}
-        annotations: {summary: The store cannot be read or written. Its disk may be full.}
+        annotations: {summary: The store cannot be read or written. It may be full, or unreachable.}
 
       - alert: CkvOverloaded
         expr: |
@@ -67,3 +67,16 @@ groups:
         expr: increase(ckv_model_swaps_total{result="refused"}[1h]) > 0
         labels: {severity: ticket}
         annotations: {summary: A new model was refused. The old one is still serving.}
+
+      - alert: CkvWorkersRestarting
+        expr: increase(ckv_worker_restarts_total[30m]) > 2
+        labels: {severity: ticket}
+        annotations: {summary: Workers keep ending and being restarted.}
+
+      - alert: CkvDrift
+        expr: |
+          sum by (job, version) (ckv_drift_weighted_squared_distance)
+            / clamp_min(sum by (job, version) (ckv_drift_users), 200) > 2.25
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: Live users are over 1.5 standard deviations from those that the model was trained on.}

@@ -1,14 +1,21 @@
 """Real `ckv serve` processes that start quickly, and the answers that they should give."""
 
+import itertools
 import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import re
 import shutil
+import socket
 import sys
 import tempfile
+import threading
 import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +29,7 @@ from ckv.main import cli, main
 from ckv_loadtest.local_server import LocalServer
 from ckv_models.clock import ticks
 from ckv_models.config import ModelConfig, choose_codes
+from ckv_models.drift import DriftReference
 from ckv_models.synthetic import random_bundle
 from collectivekv import Client, ClientError, Event
 
@@ -32,7 +40,8 @@ LONG = os.environ.get("LONG_TRIALS") == "1"
 
 def small_bundle(seed=0, kind="sasrec", code="default", items=ITEMS, window=24):
     config = ModelConfig(items, kind, 32, 2, 2, window, time_buckets=30 if kind == "hstu" else 1)
-    return random_bundle(replace(config, codes=choose_codes(config, code)), seed)
+    bundle = random_bundle(replace(config, codes=choose_codes(config, code)), seed)
+    return replace(bundle, drift=DriftReference(torch.zeros(32), torch.eye(32)))
 
 
 def events_of(items, user_id="", first_time=None):
@@ -71,6 +80,35 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return result
+
+
+@contextmanager
+def in_threads(count, step):
+    """Repeats `step(thread, round)` until the block ends. Any failure fails the test."""
+    stop = threading.Event()
+
+    def work(thread):
+        for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            step(thread, number)
+
+    with ThreadPoolExecutor(count) as pool:
+        running = [pool.submit(work, thread) for thread in range(count)]
+        try:
+            yield
+        finally:
+            stop.set()
+    for future in running:
+        future.result()
+
+
+def grows(results, more):
+    goal = len(results) + more
+    eventually(lambda: len(results) >= goal)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def ckv(*arguments):
@@ -115,7 +153,7 @@ class Server:
 
     metric = LocalServer.metric
 
-    def __init__(self, bundle, store, *flags, env=None):
+    def __init__(self, bundle, store, *flags, env=None, wait=True):
         self._directory = tempfile.TemporaryDirectory()
         self._output = Path(self._directory.name)
         for name in ("stdout", "stderr"):
@@ -126,6 +164,8 @@ class Server:
         )
         self.process.start()
         self._clients = []
+        if not wait:
+            return
         eventually(lambda: self._ready() or not self.process.is_alive(), 300)
         if not (ready := self._ready()):
             assert self.process.exitcode == 1, self.log
@@ -142,6 +182,15 @@ class Server:
     def client(self, **options):
         self._clients.append(Client(self.target, **{"timeout": 120, "retries": 0} | options))
         return self._clients[-1]
+
+    def get(self, path):
+        """The status and the body, from the metrics port."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self.metrics_url.removesuffix("/metrics") + path, timeout=60) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, ""
 
     def kill(self):
         self.process.kill()

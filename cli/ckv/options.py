@@ -32,7 +32,7 @@ target = click.option(
     help="The server's HOST:PORT.",
 )
 store = click.option(
-    "--store", required=True, envvar="CKV_STORE", show_envvar=True, help="The event store's directory."
+    "--store", required=True, envvar="CKV_STORE", show_envvar=True, help="A directory, or a valkey:// URL."
 )
 
 

@@ -11,12 +11,14 @@ import click
 from ckv import options
 from ckv.catalogue import catalogue
 from ckv.options import PATH, connected, report, table
+from ckv.sizing import size
 from ckv.stores import store_group
 from ckv_server.settings import ServerSettings
 from collectivekv import ModelStatus
 from collectivekv._channel import Endpoint
 
 _DELETE_SECONDS = 120.0  # A bot's history takes seconds.
+_DELAYED = " The bytes leave the store's files when its running backup ends, or at Valkey's next rewrite."
 
 
 @click.command()
@@ -140,10 +142,20 @@ def delete(user_id: str, endpoint: Endpoint, as_json: bool) -> None:
     """Erase USER's events and codes. Backups, exports and trained weights are not changed."""
     with connected(endpoint) as client:
         erased = client.delete_user(user_id, timeout=_DELETE_SECONDS)
-    text = (
-        "Deleted." if erased else "Deleted. Their bytes leave the store's files when its running backup ends."
-    )
-    report({"erasure_delayed": not erased}, text, as_json)
+    report({"erasure_delayed": not erased}, "Deleted." + ("" if erased else _DELAYED), as_json)
 
 
-COMMANDS = (serve, recommend, model, user, catalogue, store_group)
+@user.command("delete-events")
+@click.argument("user_id", metavar="USER")
+@click.argument("event_ids", metavar="EVENT_ID...", nargs=-1, required=True)
+@options.endpoint
+@options.as_json
+def delete_events(user_id: str, event_ids: tuple[str, ...], endpoint: Endpoint, as_json: bool) -> None:
+    """Erase some of USER's events. `ckv user history` shows their ids."""
+    with connected(endpoint) as client:
+        result = client.delete_events(user_id, event_ids, timeout=_DELETE_SECONDS)
+    text = f"Deleted {result.deleted:,} of {len(set(event_ids)):,} events."
+    report(asdict(result), text + (_DELAYED if result.erasure_delayed else ""), as_json)
+
+
+COMMANDS = (serve, size, recommend, model, user, catalogue, store_group)

@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
 from ckv_server.deployment import Deployment
+from ckv_server.drift import DriftGauges
 from ckv_server.engine.options import EngineOptions
 from ckv_server.health import Health
 from ckv_server.listening import Probes, address, announce, check_free, listening, metrics_endpoint
@@ -173,6 +174,7 @@ class _App:
             stack.push_async_callback(asyncio.to_thread, close)
         stack.callback(swapper.stopping.set)
         metrics.watch(lambda: recommender.model.engine, lambda: batcher.waiting)
+        metrics.registry.register(DriftGauges(lambda: recommender.drift))
 
         parser = Parser(settings, lambda: recommender.model.item_sizes)
         services = recommending, catalogue, admin = [

@@ -52,7 +52,7 @@ class Metrics:
         swaps = self._counter("model_swaps", "Loads and rollbacks.", "result")
         self.swaps = {result: swaps.labels(result) for result in ("ok", "refused")}
         deletions = self._counter(
-            "deletions", "Deleted users, by whether their bytes were wiped at once.", "erasure"
+            "deletions", "Deletions of users or events, by whether their bytes were wiped at once.", "erasure"
         )
         self.deletions = {True: deletions.labels("done"), False: deletions.labels("delayed")}
         self.expired = self._counter("expired_events", "Events past retention, or left by a load test.")

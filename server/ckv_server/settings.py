@@ -41,7 +41,9 @@ class ServerSettings:
     )
     forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
     retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
-    saved_codes_bytes: int = _setting(4 << 30, "Disk for saved codes. 0 saves none.", least=0, size=True)
+    saved_codes_bytes: int = _setting(
+        4 << 30, "Room in the store for saved codes. 0 saves none.", least=0, size=True
+    )
 
     workers: int = _setting(
         1, "Processes that serve, behind one port. Each takes whole connections.", most=256

@@ -45,6 +45,7 @@ class Upkeep:
         chores = {
             self._save: _SAVE_SECONDS,
             self._follow: _FOLLOW_SECONDS,
+            self._follow_deletions: _FOLLOW_SECONDS,
             swapper.follow: _FOLLOW_SECONDS,
             self._expire: _EXPIRY_SECONDS,
         }
@@ -77,6 +78,9 @@ class Upkeep:
 
     def _follow(self) -> None:
         self._recommender.model.catalogue.refresh()
+
+    def _follow_deletions(self) -> None:
+        self._recommender.follow_deletions(self._batcher.control)
 
     def _expire(self) -> None:
         """Removing a user's oldest event voids their codes, so the cut-off moves only once a day."""

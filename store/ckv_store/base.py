@@ -26,9 +26,6 @@ from ckv_store.events import (
 class Store(Protocol):
     """Any thread may call any method. Failures raise `StoreError`."""
 
-    model_directory: Path
-    """Where the bundles that a restart or a rollback needs are kept."""
-
     def append(self, events: Sequence[Event]) -> Written:
         """Stores the events in order, and returns once they are durable.
 

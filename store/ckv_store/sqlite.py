@@ -48,7 +48,6 @@ class SqliteStore:
     def __init__(self, directory: Path, *, create: bool = True) -> None:
         if not (create or (directory / EVENTS.file_name).is_file()):
             raise StoreError(f"{directory} is not a store: it has no {EVENTS.file_name}")
-        self.model_directory = directory / "models"
         self._bundles = BundleFiles(directory / "models")
         self._clock = 0
         with ExitStack() as stack:

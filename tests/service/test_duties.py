@@ -60,6 +60,13 @@ def test_a_deleted_user_is_in_no_tier_whatever_was_in_flight(server, client, sto
     assert scored(fresh) == scored(client.recommend(events=events_of([3])))
 
 
+def test_single_events_can_be_deleted_from_the_command_line(server, client, user):
+    client.ingest([Event(user_id=user, item_id=f"item-{n}", event_id=str(n)) for n in range(3)])
+    assert ckv("user", "delete-events", user, 0, 2, 9, "--target", server.target)["deleted"] == 2
+    assert [event.event_id for event in client.get_history(user).events] == ["1"]
+    assert client.delete_user(user)
+
+
 def test_the_reply_says_when_a_backup_delays_erasure(server, client, store_path, user):
     client.ingest(events_of([1], user))
     with closing(apsw.Connection(str(store_path / "events.sqlite"))) as backup, backup:

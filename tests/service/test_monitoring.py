@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import socket
 import subprocess
 import urllib.parse
 import urllib.request
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from service_harness import events_of, eventually, program
+from service_harness import events_of, eventually, free_port, program
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy" / "alerts.yml"
@@ -37,6 +36,9 @@ HEALTHY = {
     "ckv_unknown_item_events_total{}": 50,
     'ckv_model_swaps_total{result="ok"}': 1,
     'ckv_model_swaps_total{result="refused"}': 0,
+    "ckv_worker_restarts_total{}": 0,
+    'ckv_drift_users{version="v"}': 100,
+    'ckv_drift_weighted_squared_distance{version="v"}': 100,
 }
 TROUBLES = {
     None: {},
@@ -49,6 +51,8 @@ TROUBLES = {
     "CkvManyFallbacks": {'ckv_recommendations_total{source="popular"}': 1000},
     "CkvManyUnknownItems": {"ckv_unknown_item_events_total{}": 300},
     "CkvSwapRefused": {'ckv_model_swaps_total{result="refused"}': 1},
+    "CkvWorkersRestarting": {"ckv_worker_restarts_total{}": 1},
+    "CkvDrift": {'ckv_drift_weighted_squared_distance{version="v"}': 400},
 }
 
 
@@ -99,8 +103,7 @@ def test_the_metrics_are_well_formed_and_documented(server):
 @pytest.fixture
 def prometheus(server, tmp_path):
     """Calls the API of a Prometheus that scrapes `server`. The result is None until it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     scrape = {"job_name": "collectivekv", "static_configs": [{"targets": [server.metrics_url.split("/")[2]]}]}
     config = {"global": {"scrape_interval": "500ms"}, "rule_files": [str(ALERTS)], "scrape_configs": [scrape]}
     (tmp_path / "config.yml").write_text(json.dumps(config))

@@ -1,6 +1,5 @@
 """Exports, swaps, rollbacks and saved codes."""
 
-import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -128,11 +127,9 @@ def test_a_restart_keeps_a_swap_unless_it_names_a_new_deployment(bundle, path, s
         bundle.version,
     ]
     assert started(bundle=path.with_name("third")) == third.version
-    assert {copy.name for copy in (tmp_path / "store" / "models").iterdir()} == {
-        second.version,
-        third.version,
-    }
-    shutil.rmtree(tmp_path / "store" / "models")
+    with closing(open_store(tmp_path / "store")) as store:
+        assert set(store.bundle_versions()) == {second.version, third.version}
+        store.drop_bundle(second.version)
     with pytest.raises(NotStarted, match="--forget-swaps"):
         start(bundle=path.with_name("third"))
 

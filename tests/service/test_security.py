@@ -29,7 +29,11 @@ CALLS = {
         lambda client: client.get_items(["item-1"]),
         lambda client: client.delete_user(f"{RESERVED_PREFIX}1"),
     ],
-    "history": [lambda client: client.get_history("u"), lambda client: client.delete_user("u")],
+    "history": [
+        lambda client: client.get_history("u"),
+        lambda client: client.delete_user("u"),
+        lambda client: client.delete_events("u", ["e"]),
+    ],
     "catalogue": [lambda client: client.update_items([])],
     "admin": [lambda client: client.get_model(), lambda client: client.load_model("bundle")],
 }

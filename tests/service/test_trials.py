@@ -1,6 +1,5 @@
 """Crashes, a full disk, swaps, a small cache and draining. LONG_TRIALS=1 runs them at length; add -s."""
 
-import itertools
 import os
 import random
 import resource
@@ -9,7 +8,6 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -28,35 +26,14 @@ from service_harness import (
     Server,
     events_of,
     eventually,
+    free_port,
+    grows,
+    in_threads,
     model_scores,
     refused,
     scored,
     small_bundle,
 )
-
-
-@contextmanager
-def in_threads(count, step):
-    """Repeats `step(thread, round)` until the block ends. Any failure fails the test."""
-    stop = threading.Event()
-
-    def work(thread):
-        for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-            step(thread, number)
-
-    with ThreadPoolExecutor(count) as pool:
-        running = [pool.submit(work, thread) for thread in range(count)]
-        try:
-            yield
-        finally:
-            stop.set()
-    for future in running:
-        future.result()
-
-
-def grows(results, more):
-    goal = len(results) + more
-    eventually(lambda: len(results) >= goal)
 
 
 def stored_items(directory):
@@ -68,8 +45,7 @@ def stored_items(directory):
 
 def test_every_acknowledged_event_survives_kills_exactly_once(bundle_path, tmp_path):
     kills, rng = 100 if LONG else 6, random.Random(0)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     acknowledged, repeats = [], []
 
     def send(thread, number):

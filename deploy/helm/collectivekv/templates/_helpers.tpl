@@ -65,13 +65,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "ckv.env" -}}
-- {name: CKV_STORE, value: {{ .Values.store.url | default "/data/store" | quote }}}
+{{- $store := .Values.store.url | default "/data/store" }}
+{{- if .Values.store.caSecret }}
+{{- $store = printf "%s%stls_ca=/secrets/store/ca.crt" $store (contains "?" $store | ternary "&" "?") }}
+{{- end -}}
+- {name: CKV_STORE, value: {{ quote $store }}}
 - name: CKV_STORE_PASSWORD
   valueFrom:
     secretKeyRef: {name: {{ include "ckv.secret" . }}, key: store-password, optional: true}
-{{- if .Values.store.caSecret }}
-- {name: CKV_STORE_CA, value: /secrets/store/ca.crt}
-{{- end }}
 {{- range $name, $value := .Values.env }}
 - {name: {{ $name | quote }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
 {{- end }}

@@ -11,8 +11,11 @@
 {{- if and (not .store.url) (or (gt (int .replicas) 1) .autoscaling.enabled) }}
   {{- fail "several replicas cannot share SQLite: set store.url to a Valkey, or keep one replica without autoscaling" }}
 {{- end }}
-{{- if and .store.url (not (regexMatch "^valkey[a-z+-]*://" .store.url)) }}
-  {{- fail "store.url must be a Valkey URL, or empty for SQLite" }}
+{{- if and .store.url (not (regexMatch "^valkeys?://" .store.url)) }}
+  {{- fail "store.url must begin with valkey:// or valkeys://, or be empty for SQLite" }}
+{{- end }}
+{{- if and .store.caSecret (not (hasPrefix "valkeys://" .store.url)) }}
+  {{- fail "store.caSecret needs a store.url that begins with valkeys://" }}
 {{- end }}
 {{- if regexMatch "://[^/]*:[^/]*@" .store.url }}
   {{- fail "store.url is not kept secret: give the password as secrets.storePassword, or in secrets.existing" }}

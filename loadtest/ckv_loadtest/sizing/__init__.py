@@ -1,0 +1,1 @@
+"""`ckv size`: what one replica costs, and how many a service needs."""

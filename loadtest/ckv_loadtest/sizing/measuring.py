@@ -1,0 +1,66 @@
+"""One replica's figures, from a real server that serves the bundle to synthetic users."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ckv_loadtest import session
+from ckv_loadtest.bench.harness import K
+from ckv_loadtest.bench.servers import saturate
+from ckv_loadtest.local_server import LocalServer, ServerProcess
+from ckv_loadtest.sizing.plan import Figures
+from ckv_loadtest.traffic import Traffic
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.histories import Histories
+from ckv_server.engine.footprint import footprint
+from collectivekv._channel import Endpoint
+
+_USERS = 32  # Each is a caller too.
+
+
+def measure(path: Path, history: int, device: str, seconds: float, rate: float | None) -> Figures:
+    """A `rate` that is given takes the place of the one that `seconds` of load would find."""
+    bundle = Bundle.load(path)
+    sizes = footprint(bundle.model)
+    room = sizes.pool_bytes + 2 * _USERS * (sizes.resident_bytes_per_user + 4 * len(bundle.item_ids))
+    with (
+        tempfile.TemporaryDirectory() as store,
+        LocalServer(
+            path, Path(store), "--cache-bytes", str(room), "--device", device, "--log-level", "warning"
+        ) as server,
+    ):
+        return session.run(_observe(server, bundle, history, seconds, rate))
+
+
+def _histories(item_ids: list[str], history: int) -> Histories:
+    items = np.random.default_rng(0).integers(len(item_ids), size=_USERS * history, dtype=np.int32)
+    starts, users = np.arange(_USERS) * history, [str(user) for user in range(_USERS)]
+    return Histories(users, item_ids, items, np.zeros(len(items), np.int64), starts, starts + history)
+
+
+async def _observe(
+    server: ServerProcess, bundle: Bundle, history: int, seconds: float, rate: float | None
+) -> Figures:
+    config, pools = bundle.config, int(server.metric("ckv_cache_bytes"))
+    traffic = Traffic(_histories(bundle.item_ids, history), _USERS, K, seed=0)
+    async with session.prepared(Endpoint(server.target), traffic) as connection:
+        cache = server.metric("ckv_cache_bytes")
+        # A short history is encoded in the batch's own step.
+        encoding = sum(server.metric("ckv_stage_duration_seconds_sum", stage=s) for s in ("rebuild", "model"))
+        figures = Figures(
+            bytes_per_user=round((cache - pools) / server.metric("ckv_cache_users")),
+            full_kv_bytes_per_user=min(history, config.window) * config.full_kv_bytes_per_event,
+            pool_bytes=pools,
+            process_bytes=int(server.metric("process_resident_memory_bytes")),
+            replica_rate=rate or 0,
+            rebuild_seconds=encoding / _USERS,
+        )
+        if rate:
+            return figures
+        tally = await saturate(connection.transport(False, 600), traffic, _USERS, seconds)
+        if tally.errors:
+            raise InputError(f"requests failed during the measurement: {dict(tally.errors)}")
+        return replace(figures, replica_rate=tally.sent / tally.elapsed)

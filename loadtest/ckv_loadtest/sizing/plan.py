@@ -1,0 +1,70 @@
+"""From one replica's figures to a service's memory and replicas."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ckv_models.errors import InputError
+
+UTILISATION = 0.7
+"""The share of its peak rate that a replica is given, which leaves room for bursts and a neighbour's loss."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of one replica with one worker."""
+
+    bytes_per_user: int  # All that a resident user costs.
+    full_kv_bytes_per_user: int  # fp16 K and V alone, for the same events.
+    pool_bytes: int
+    process_bytes: int  # Libraries, weights and the item index.
+    replica_rate: float  # Requests a second for resident users, at saturation.
+    rebuild_seconds: float  # To encode one user's history.
+
+
+@dataclass(frozen=True)
+class Demand:
+    users: int
+    active_users: int  # Those to keep resident.
+    history: int
+    rate: float
+    cache_bytes: int  # The most that one replica may have.
+    event_bytes: float | None = None  # In the store.
+
+
+def check_demand(demand: Demand) -> None:
+    if demand.active_users > demand.users:
+        raise InputError("--active-users is more than --users")
+
+
+def plan(figures: Figures, demand: Demand) -> dict[str, Any]:
+    """The full cache is credited with our rate and process, and charged for nothing but K and V."""
+    events = demand.users * demand.history
+    return {
+        "demand": asdict(demand),
+        "figures": asdict(figures),
+        **_fleet(figures, demand, figures.bytes_per_user, figures.pool_bytes),
+        "full_cache": _fleet(figures, demand, figures.full_kv_bytes_per_user, 0),
+        "target_rate_per_replica": UTILISATION * figures.replica_rate,
+        "rebuild_replica_hours": demand.active_users * figures.rebuild_seconds / 3600,
+        "stored_event_bytes": None if demand.event_bytes is None else round(events * demand.event_bytes),
+    }
+
+
+def _fleet(figures: Figures, demand: Demand, bytes_per_user: int, pool_bytes: int) -> dict[str, int]:
+    if (held := (demand.cache_bytes - pool_bytes) // bytes_per_user) < 1:
+        raise InputError(f"--cache-bytes must be at least {pool_bytes + bytes_per_user} to hold one user")
+    for_memory = -(-demand.active_users // held)
+    for_rate = math.ceil(demand.rate / (UTILISATION * figures.replica_rate))
+    replicas = max(for_memory, for_rate)
+    cache = pool_bytes + -(-demand.active_users // replicas) * bytes_per_user
+    memory = cache + 2 * figures.process_bytes  # A swap holds two models.
+    return {
+        "resident_bytes": demand.active_users * bytes_per_user,
+        "replicas_for_memory": for_memory,
+        "replicas_for_rate": for_rate,
+        "replicas": replicas,
+        "cache_bytes_per_replica": cache,
+        "memory_bytes_per_replica": memory,
+        "memory_bytes": replicas * memory,
+    }
