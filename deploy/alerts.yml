@@ -20,7 +20,7 @@ groups:
         expr: rate(ckv_store_errors_total[2m]) > 0
         for: 3m
         labels: {severity: page}
-        annotations: {summary: The store cannot be read or written. It may be full, or unreachable.}
+        annotations: {summary: The store cannot be read or written. It may be full or unreachable.}
 
       - alert: CkvOverloaded
         expr: |

@@ -27,9 +27,7 @@ _MOST_HISTORY = 10_000  # As many as a load-test user may have.
     type=Positive(1e9),
     help="One replica's peak requests a second, from your own load test.  [default: measured here]",
 )
-@click.option(
-    "--event-bytes", type=Positive(1e6), help="What an event takes in your store, to size that too."
-)
+@click.option("--event-bytes", type=Positive(1e6), help="An event's size in your store, to size that too.")
 @click.option("--seconds", type=Positive(600), default=10, show_default=True, help="How long to measure.")
 @options.device
 @options.as_json

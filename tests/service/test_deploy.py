@@ -1,0 +1,139 @@
+"""The chart, the Envoy configuration and the Dockerfile, under their own checkers. No cluster runs."""
+
+import re
+import subprocess
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ckv_server.settings import ServerSettings
+from service_harness import program
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy" / "helm" / "collectivekv"
+LEAST = "image.repository=example/ckv,models.claim=models,secrets.appToken=app"
+RETRAINING = "retraining.enabled=true,secrets.adminToken=admin"
+CASES = {
+    "sqlite": ["--set", f"{RETRAINING},tls.secret=tls"],
+    "cpu": [
+        "--set",
+        f"{RETRAINING},store.url=valkeys://valkey?ack=replicas,store.caSecret=ca,replicas=3,envoy.enabled=true",
+    ],
+    "gpu": [
+        "-f",
+        CHART / "values-gpu.yaml",
+        "--set",
+        "store.url=valkey://valkey,secrets.existing=ours,autoscaling.enabled=true,serviceMonitor.enabled=true",
+    ],
+}
+
+
+def run(name, *arguments, status=0):
+    result = subprocess.run([program(name), *arguments], capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stderr if status else result.stdout
+
+
+@pytest.fixture(scope="module")
+def charts():
+    texts = {
+        case: run("helm", "template", "ckv", CHART, "--set", LEAST, *flags) for case, flags in CASES.items()
+    }
+    return {case: [*filter(None, yaml.safe_load_all(text))] for case, text in texts.items()}
+
+
+def of_kind(objects, kind):
+    return [found for found in objects if found["kind"] == kind]
+
+
+def pods(objects):
+    jobs = [job["spec"]["jobTemplate"] for job in of_kind(objects, "CronJob")]
+    return [owner["spec"]["template"] for owner in of_kind(objects, "Deployment") + jobs]
+
+
+def test_the_chart_passes_helm_and_the_kubernetes_schemas(charts, tmp_path):
+    run("helm", "lint", "--strict", CHART, "--set", LEAST)
+    built_in = [
+        found for objects in charts.values() for found in objects if found["kind"] != "ServiceMonitor"
+    ]
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(built_in))
+    assert run("kubernetes-validate", "--strict", tmp_path / "all.yaml").count(" passed ") == len(built_in)
+
+
+def test_every_pod_is_confined_and_gets_only_settings_that_exist(charts):
+    known = {f"CKV_{field.name.upper()}" for field in fields(ServerSettings)}
+    known |= {"CKV_STORE", "CKV_STORE_PASSWORD", "CKV_TARGET", "CKV_TOKEN", "CKV_TLS_CA"}
+    specs = [pod["spec"] for objects in charts.values() for pod in pods(objects)]
+    assert len(specs) == 6
+    for spec in specs:
+        [container] = spec["containers"]
+        assert spec["enableServiceLinks"] is False and spec["securityContext"]["runAsNonRoot"]
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in spec["volumes"]}
+        for variable in container.get("env", ()):
+            assert variable["name"] in known or not variable["name"].startswith("CKV_")
+            assert ("valueFrom" in variable) == variable["name"].endswith(("TOKEN", "PASSWORD"))
+
+
+def test_every_selector_finds_one_kind_of_pod(charts):
+    for objects in charts.values():
+        selectors = [service["spec"]["selector"] for service in of_kind(objects, "Service")]
+        selectors += [b["spec"]["selector"]["matchLabels"] for b in of_kind(objects, "PodDisruptionBudget")]
+        for selector in selectors:
+            assert sum(selector.items() <= p["metadata"]["labels"].items() for p in pods(objects)) == 1
+    [monitor] = of_kind(charts["gpu"], "ServiceMonitor")
+    wanted = monitor["spec"]["selector"]["matchLabels"].items()
+    [scraped] = [s for s in of_kind(charts["gpu"], "Service") if wanted <= s["metadata"]["labels"].items()]
+    assert monitor["spec"]["endpoints"][0]["port"] in [port["name"] for port in scraped["spec"]["ports"]]
+
+
+def test_the_stores_url_gains_its_ca_and_a_gpu_pod_its_gpu(charts):
+    assert "valkeys://valkey?ack=replicas&tls_ca=/secrets/store/ca.crt" in str(charts["cpu"])
+    [server] = pods(charts["gpu"])[0]["spec"]["containers"]
+    assert server["resources"]["limits"]["nvidia.com/gpu"] == 1 and server["image"].endswith("-gpu")
+
+
+def test_the_autoscaler_reads_what_the_adapter_offers_from_our_metrics(charts):
+    rules = yaml.safe_load((ROOT / "deploy" / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    sources = [rule["seriesQuery"].partition("{")[0] for rule in rules]
+    offered = [rule.get("name", {"as": source})["as"] for rule, source in zip(rules, sources, strict=True)]
+    [scaler] = of_kind(charts["gpu"], "HorizontalPodAutoscaler")
+    assert [metric["pods"]["metric"]["name"] for metric in scaler["spec"]["metrics"]] == offered
+    assert set(sources) <= set(re.findall(r"`(ckv_\w+)`", (ROOT / "docs" / "monitoring.md").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ("replicas=2", "cannot share SQLite"),
+        ("autoscaling.enabled=true", "cannot share SQLite"),
+        ("store.url=/data/shared,replicas=2", "must begin with valkey"),
+        ("store.url=valkey://:secret@valkey", "not kept secret"),
+        ("retraining.enabled=true", "adminToken"),
+        ("secrets.appToken=", "appToken"),
+        ("replicaCount=3", "replicaCount"),
+    ],
+)
+def test_the_chart_refuses_what_cannot_work(values, reason):
+    assert reason in run("helm", "template", CHART, "--set", LEAST, "--set", values, status=1)
+
+
+def test_envoy_accepts_the_charts_configuration(charts, tmp_path):
+    [text] = [
+        c["data"]["envoy.yaml"] for c in of_kind(charts["cpu"], "ConfigMap") if "envoy.yaml" in c["data"]
+    ]
+    [headless] = [
+        s["metadata"]["name"] for s in of_kind(charts["cpu"], "Service") if "clusterIP" in s["spec"]
+    ]
+    assert f"address: {headless}.default.svc," in text
+    (tmp_path / "envoy.yaml").write_text(text)
+    run("envoy", "--mode", "validate", "-c", tmp_path / "envoy.yaml")
+
+
+def test_the_dockerfile_passes_its_linter_and_gets_every_package():
+    run("hadolint", ROOT / "Dockerfile")
+    packages = re.search(r"(?s)wheel\]\npackages = \[(.*?)\]", (ROOT / "pyproject.toml").read_text())[1]
+    needed = {f"!{name}" for name in re.findall(r'"(\w+)/', packages)}
+    assert needed and needed <= set((ROOT / ".dockerignore").read_text().split())
