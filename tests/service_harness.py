@@ -7,7 +7,6 @@ import multiprocessing.forkserver
 import os
 import re
 import shutil
-import socket
 import sys
 import tempfile
 import threading
@@ -104,11 +103,6 @@ def in_threads(count, step):
 def grows(results, more):
     goal = len(results) + more
     eventually(lambda: len(results) >= goal)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def ckv(*arguments):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from service_harness import events_of, eventually, free_port, program
+from ckv_loadtest.local_valkey import free_port
+from service_harness import events_of, eventually, program
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy" / "alerts.yml"

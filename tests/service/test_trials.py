@@ -16,6 +16,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from ckv_loadtest.local_valkey import free_port
 from ckv_server.engine.footprint import pool_bytes
 from ckv_store.base import open_store
 from collectivekv import Client, ClientError, Event, RecommendRequest
@@ -26,7 +27,6 @@ from service_harness import (
     Server,
     events_of,
     eventually,
-    free_port,
     grows,
     in_threads,
     model_scores,
