@@ -7,15 +7,13 @@ import numpy as np
 import torch
 
 from ckv_server.catalogue import Catalogue, intersection, union
-from ckv_server.engine.core import MAX_STEP_EVENTS, Engine
+from ckv_server.engine.core import Engine
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
 from ckv_server.engine.state import Snapshot, Step
 from ckv_server.errors import NotFound
 from ckv_server.jobs import Wanted
 from ckv_store.base import Store
-from ckv_store.events import Action, Event, Head
-
-_MOST_ACTIONS_BEHIND = 8 * MAX_STEP_EVENTS  # Many may be events that the model skips.
+from ckv_store.events import Action, Event
 
 
 class ServedModel:
@@ -33,15 +31,6 @@ class ServedModel:
 
     def steps(self, events: Iterable[Action | Event]) -> list[Step]:
         return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
-
-    def steps_between(self, user_id: str, start: Head, end: Head) -> list[Step] | None:
-        """None unless a few appends lead from exactly the one history to the other."""
-        if start == end:
-            return []
-        if not 0 < end.seq - start.seq <= _MOST_ACTIONS_BEHIND:
-            return None
-        actions = self._store.between(user_id, start.seq, end.seq)
-        return self.steps(actions) if start.after(actions) == end else None
 
     def encode_user(self, user_id: str) -> Snapshot:
         encoder = self.engine.encoder
