@@ -15,6 +15,8 @@ from ckv_models.dropout import Dropout
 from ckv_models.errors import InputError
 from ckv_models.sequence import Cache, SequenceModel
 
+_WIDE_SCALE = 0.25  # So that one step of its many weights moves a logit only a little.
+
 Read = Callable[[int, Question], Tensor]
 """Given a layer and the candidates' question, what they read from the history."""
 
@@ -33,8 +35,9 @@ class ClickModel(SequenceModel):
         nn.init.normal_(self.category_embedding.weight, std=0.02)
         self.register_buffer("categories", torch.zeros(config.items, dtype=torch.long))
         self.register_buffer("prior", torch.zeros(config.items))
-        last = nn.Linear(hidden, 1)
-        nn.init.zeros_(last.weight)
+        self.wide, last = nn.Linear(3 * width, 1, bias=False), nn.Linear(hidden, 1)
+        for weight in (self.wide.weight, last.weight):
+            nn.init.zeros_(weight)
         self.head = nn.Sequential(nn.Linear(3 * width, hidden), nn.ReLU(), Dropout(dropout), last)
 
     def _block(self, layer: int, dropout: float) -> Block:
@@ -91,7 +94,8 @@ class ClickModel(SequenceModel):
             question = block.ask(hidden, categories)
             hidden = block.finish(hidden, read(layer, question), question.gate)
         own = self.norm(own)
-        return self.prior[candidates] + self.head(torch.cat((own, hidden, own * hidden), dim=-1))[..., 0]
+        features = torch.cat((own, hidden, own * hidden), dim=-1)
+        return self.prior[candidates] + (self.head(features) + self.wide(features) * _WIDE_SCALE)[..., 0]
 
     def logits(self, candidates: Tensor, pasts: list[Past]) -> Tensor:
         return self.predict(candidates, lambda n, question: self.readers[n].read(question, pasts[n]))

@@ -12,7 +12,7 @@ from ckv_models.config import ModelConfig
 from ckv_offline.batches import group_by_length
 from ckv_offline.clicks.impressions import Impressions
 
-_PIECE_EVENTS = 256  # Impressions and clicks together, or the window if that is longer.
+_PIECE_EVENTS = 128  # Impressions and clicks together, for each layer: a deeper history costs more to repeat.
 _EVENTS_PER_IMPRESSION = 4  # Of history, for about the same work.
 
 
@@ -51,7 +51,7 @@ class Pieces:
         most: int | None = None,
     ) -> None:
         self._log, self._device = log, device
-        firsts = _piece_starts(log, max(_PIECE_EVENTS, config.window), rng)
+        firsts = _piece_starts(log, config.layers * max(_PIECE_EVENTS, config.window // 2), rng)
         counts = np.diff(firsts, append=len(log))
         if rng:
             order = rng.permutation(len(firsts))

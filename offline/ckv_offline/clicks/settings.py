@@ -33,7 +33,7 @@ class ClickSettings(Settings):
     learning_rate: float = 1e-3
     weight_decay: float = 0.05
     dropout: float = 0.1
-    batch_events: int = 1024
+    batch_events: int = 2048
 
     code: str = "default"
     distill_epochs: int = 1

@@ -17,10 +17,9 @@ from ckv_offline.clicks.fitting import ClickFitting
 from ckv_offline.clicks.impressions import Impressions
 from ckv_offline.clicks.periods import Periods
 from ckv_offline.clicks.settings import ClickSettings
+from ckv_offline.clicks.start import start
 
 log = logging.getLogger(__name__)
-
-_SMOOTHING = 10  # An item's click rate starts from this many impressions at the log's own rate.
 
 
 def click_job(impressions: Impressions, settings: ClickSettings) -> dict[str, Any]:
@@ -46,7 +45,8 @@ def train_full(
 
     torch.manual_seed(settings.seed)
     model = ClickModel(config, settings.dropout)
-    model.categories, model.prior = categories, _prior(periods.training(known))
+    model.categories, clicks = categories, known.clicks.until(periods.validate_after)
+    start(model, periods.training(known), clicks)
     fitting = ClickFitting("train", model.to(device), known, periods, settings)
     log.info(
         f"train: on {len(fitting.training):,} impressions, {fitting.training.clicked.mean():.1%} of them "
@@ -56,7 +56,6 @@ def train_full(
     job = click_job(impressions, settings) | {"distill_epochs": None}
     fitting.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
 
-    clicks = known.clicks.until(periods.validate_after)
     repeats = clicks.repeat_share()
     include_seen = repeats > REPEAT_THRESHOLD if settings.include_seen is None else settings.include_seen
     record = {
@@ -80,10 +79,3 @@ def _category_numbers(categories: dict[str, str], item_index: dict[str, int]) ->
     names = sorted({categories[item] for item in item_index if item in categories})
     numbers = {name: number for number, name in enumerate(names, 1)}
     return torch.tensor([numbers.get(categories.get(item, ""), 0) for item in item_index])
-
-
-def _prior(training: Impressions) -> Tensor:
-    items = len(training.clicks.item_ids)
-    shown, clicks = (np.bincount(training.items, weights, items) for weights in (None, training.clicked))
-    rates = (clicks + _SMOOTHING * training.clicked.mean()) / (shown + _SMOOTHING)
-    return torch.from_numpy(rates).logit().float()
