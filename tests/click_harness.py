@@ -1,5 +1,6 @@
 """Untrained click models, and the answers that they should give."""
 
+import random
 from dataclasses import replace
 
 import torch
@@ -23,3 +24,26 @@ def chances(model, history, candidates):
     """From the model's own pass over a whole history."""
     pasts = model.remember(torch.tensor([history or [0]]), torch.tensor([[len(history)]]))
     return model.logits(torch.tensor([list(candidates)]), pasts)[0].sigmoid()
+
+
+def synthetic_rows(users=80, each=40, seed=0):
+    """(user, item, Unix seconds, click, category). Each user likes one of four categories, and no item is
+    more popular than another, so only a history can predict a click. Some impressions share a time."""
+    rng = random.Random(seed)
+    return [
+        (
+            user,
+            item,
+            1_700_000_000 + 1000 * (n - n % 2) + user,
+            int(rng.random() < 0.05 + 0.85 * liked),
+            item % 4,
+        )
+        for user in range(users)
+        for n, item in enumerate(rng.choices(range(ITEMS), k=each))
+        for liked in [item % 4 == user % 4]
+    ]
+
+
+def write_rows(path, rows, header="user_id,item_id,timestamp,is_click,category"):
+    path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n")
+    return path

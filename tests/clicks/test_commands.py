@@ -1,0 +1,148 @@
+"""Click models from the command line to a real server."""
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from ckv.main import cli
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.clicks.evaluation import model_logits
+from ckv_offline.clicks.periods import Periods
+from ckv_offline.files.event_file import read_events
+from ckv_offline.files.options import ReadOptions
+from click_harness import chances, click_bundle, synthetic_rows, write_rows
+from collectivekv import Event
+from service_harness import ADMIN, Server, ckv, events_of, refused, scored, small_bundle
+
+SMALL = ("--width", 16, "--window", 12, "--epochs", 1, "--threads", 1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clicks")
+    write_rows(folder / "log.csv", synthetic_rows())
+    (folder / "quick.toml").write_text("learning_rate = 0.01\n")
+    ckv(
+        *("train", folder / "log.csv", "--model", "sim", "--search", "hard", *SMALL),
+        *("--config", folder / "quick.toml", "--out", folder / "sim", "--keep-full", folder / "full"),
+    )
+    return folder
+
+
+def test_a_trained_model_learns_from_the_history_and_survives_compression(folder):
+    full, ours = (ckv("evaluate", folder / name, folder / "log.csv") for name in ("full", "sim"))
+    assert ours["cases"] == 320 and not ours["trained_on_test"]
+    assert min(full["model"]["auc"], ours["model"]["auc"]) > 0.75
+    assert max(ours["no_history"]["auc"], ours["popularity"]["auc"]) < 0.62
+    assert ours["model"]["log_loss"] < ours["popularity"]["log_loss"]
+    sizes = ckv("inspect", folder / "sim")
+    assert (sizes["task"], sizes["kv_bytes_per_event"], sizes["full_kv_bytes_per_event"]) == ("click", 4, 64)
+
+
+def test_compress_and_the_comparison_with_an_incumbent(folder):
+    log, out = folder / "log.csv", folder / "paper"
+    made = ckv("compress", folder / "full", log, "--code", "paper", "--epochs", 0, "--out", out)
+    assert made["kv_bytes_per_event"] == 5  # The paper's four, and the category.
+    result = ckv("evaluate", out, log, "--incumbent", folder / "full", "--after", 1_700_030_000)
+    assert result["comparison"]["difference"] == pytest.approx(
+        result["model"]["auc"] - result["incumbent"]["auc"]
+    )
+    assert result["trained_on_test"] and not result["passed"]
+
+
+@pytest.mark.parametrize("model", ["sim", "eta", "sdim", "twin", "hstu"])
+def test_every_model_trains_and_distils_with_categories_from_a_file(model, tmp_path):
+    log = write_rows(
+        tmp_path / "log.csv", [row[:4] for row in synthetic_rows(16, 20)], "user,item,time,label"
+    )
+    items = write_rows(tmp_path / "items.csv", [(item, item % 3) for item in range(50)], "item,shelf")
+    made = ckv(
+        *("train", log, "--task", "click", "--model", model, *SMALL, "--out", tmp_path / "model"),
+        *("--items", items, "--category-col", "shelf"),
+    )
+    assert made["model"]["click"]["categories"] == 3 and made["kv_ratio"] == 1 / 16
+    assert made["training"]["full"]["steps"] and made["training"]["collective"]["steps"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train log.csv --out x --model sim --task next-item", "sim predicts clicks"),
+        ("train log.csv --out x --task click --model sasrec", "model must be one of sim"),
+        ("train log.csv --out x --model twin --search hard", "only sim has a hard search"),
+        (
+            "train log.csv --out x --model sim --search hard --category-col none",
+            "needs the items' categories",
+        ),
+        ("train log.csv --out x --model eta --split leave-one-out", "split must be time"),
+        ("train log.csv --out x --model eta --recipe paper", "recipe does not apply"),
+        ("train log.csv --out x --warm-start sim", "--warm-start needs a next-item model"),
+        ("compress sim log.csv --out x", "already compressed"),
+        ("top-k sim log.csv --out x", "ckv top-k needs a next-item model"),
+        ("study full log.csv --out x", "needs a next-item model"),
+        ("replay sim log.csv", "needs a next-item model"),
+        ("onboarding sim log.csv", "needs a next-item model"),
+        ("explain sim log.csv --user 1 --item 1", "needs a next-item model"),
+        ("export sim --format vllm --out x", "needs a next-item model"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(folder, monkeypatch, command, message):
+    monkeypatch.chdir(folder)
+    with pytest.raises(InputError, match=message):
+        CliRunner().invoke(cli, command.split(), catch_exceptions=False)
+    assert not (folder / "x").exists()
+
+
+def test_a_server_answers_as_evaluation_does(folder):
+    bundle, store = Bundle.load(folder / "sim"), folder / "store"
+    with read_events(folder / "log.csv", ReadOptions(rules=bundle.rules)) as file:
+        known = file.impressions().known_to(bundle.item_index)
+    periods = Periods.of(bundle, known)
+    test = periods.test(known)
+    offline = 1 / (1 + np.exp(-model_logits(bundle.model, test)))
+    past = [row for row in synthetic_rows() if row[2] * 10**6 <= periods.test_after]
+    ckv(
+        "ingest",
+        write_rows(folder / "past.csv", past),
+        "--store",
+        store,
+        "--bundle",
+        folder / "sim",
+        "--keep-all",
+    )
+    small_bundle().save(folder / "next-item")
+    (hstu := click_bundle("hstu")).save(folder / "hstu")
+
+    with Server(folder / "sim", store, "--admin-token", ADMIN, "--attention", "codes") as server:
+        client = server.client(token=ADMIN)
+        for user in range(12):
+            user_id = test.clicks.user_ids[user]
+            for time in np.unique(test.times[test.users == user]):
+                shown = np.flatnonzero((test.users == user) & (test.times == time))
+                names = [bundle.item_ids[item] for item in test.items[shown]]
+                served = scored(client.rank(user_id, names))
+                assert [served[name] for name in names] == pytest.approx(offline[shown], abs=1e-5)
+                types = [f"is_click={int(label)}" for label in test.clicked[shown]]
+                client.ingest(
+                    [
+                        Event(user_id=user_id, item_id=n, event_type=t)
+                        for n, t in zip(names, types, strict=True)
+                    ]
+                )
+
+        everything = scored(client.rank(user_id, bundle.item_ids))
+        assert [*scored(client.recommend(user_id, k=5, include_seen=True))] == [*everything][:5]
+        cold = client.rank("nobody", ["unknown", "3"])
+        assert [item.item_id for item in cold.items] == ["3", "unknown"]
+        assert cold.items[0].score == pytest.approx(
+            chances(bundle.model, [], [bundle.item_index["3"]]).item()
+        )
+        assert len(client.similar_items("3", k=4)) == 4
+
+        refused("INVALID_ARGUMENT", client.load_model, "next-item", match="mean something else")
+        client.load_model("hstu")
+        history = [n * 7 % 60 for n in range(40)]
+        served = scored(client.rank("new", hstu.item_ids, events=events_of(history)))
+        expected = chances(hstu.model, history, range(60))
+        assert [served[name] for name in hstu.item_ids] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -1,0 +1,161 @@
+"""What an impression may see, from the file to its prediction, and the metrics."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ckv_models.errors import InputError
+from ckv_models.rules import Rules
+from ckv_offline.clicks import pieces
+from ckv_offline.clicks.evaluation import compare, model_logits
+from ckv_offline.clicks.impressions import Impressions
+from ckv_offline.clicks.metrics import AUC, metrics
+from ckv_offline.clicks.periods import Periods
+from ckv_offline.files.categories import read_categories
+from ckv_offline.files.event_file import read_events
+from ckv_offline.files.options import ReadOptions
+from click_harness import ITEMS, chances, click_bundle, synthetic_rows, write_rows
+
+
+def read(path, **options):
+    with read_events(path, ReadOptions(needs_label=True, **options)) as file:
+        return file.impressions()
+
+
+def histories(log):
+    names, clicks = log.clicks.item_ids, log.clicks
+    return [
+        "".join(names[item] for item in clicks.items[clicks.starts[user] : end])
+        for user, end in zip(log.users, log.ends, strict=True)
+    ]
+
+
+def impressions_of(rows):
+    user, item, time, click, _ = np.array(rows).T
+    columns = {"user": user, "item": item, "time": time, "counts": click > 0, "labelled": click >= 0}
+    users = [str(n) for n in range(user.max() + 1)]
+    return Impressions.from_rows(users, [f"item-{n}" for n in range(ITEMS + 5)], columns, Rules(), {})
+
+
+def test_an_impression_sees_only_its_users_strictly_earlier_clicks(tmp_path):
+    rows = [("u", "d", 30, 0), ("u", "a", 10, 1), ("u", "a", 10, 1), ("u", "b", 20, "true")]
+    rows += [("u", "c", 20, 0), ("u", "x", 25, ""), ("t", "e", 40, 0), ("v", "f", 5, 1)]
+    path = write_rows(tmp_path / "log.csv", rows, "user_id,item_id,timestamp,clicked")
+    log = read(path)
+    assert [log.clicks.item_ids[item] for item in log.items] == list("eaabcdf")
+    assert log.clicked.tolist() == [False, True, True, True, False, False, True]
+    assert histories(log) == ["", "", "", "aa", "aa", "aab", ""]
+    assert histories(log.known_to({"b": 0, "d": 1})) == ["", "", "", "", "", "b", ""]
+    assert histories(read(path, time_col="none")) == ["", "", "", "a", "aa", "aab", ""]
+
+
+def test_a_stores_export_carries_its_labels_and_an_unlabelled_event_is_only_history(tmp_path):
+    rows = [("u", "a", 10, "", 1), ("u", "b", 20, "click=0", 2), ("u", "c", 30, "click=1", 3)]
+    log = read(write_rows(tmp_path / "log.csv", rows, "user_id,item_id,timestamp,event_type,event_id"))
+    assert (log.clicked.tolist(), histories(log), log.clicks.rules.label) == (
+        [False, True],
+        ["a", "a"],
+        "click",
+    )
+
+
+@pytest.mark.parametrize(
+    ("column", "message"), [("rating", "a higher --min-label"), ("price", "column with --label-col")]
+)
+def test_a_log_without_both_labels_is_refused(tmp_path, column, message):
+    path = write_rows(
+        tmp_path / "log.csv", [("u", "a", 10, 3), ("u", "b", 20, 5)], f"user,item,time,{column}"
+    )
+    with pytest.raises(InputError, match=message):
+        read(path)
+
+
+def test_an_items_category_is_the_first_listed_and_the_commonest(tmp_path):
+    rows = [
+        ("007", "Toys|Games"),
+        ("7", " Books "),
+        ("7", "Art"),
+        ("7", "Books"),
+        ("8", "NA"),
+        ("9", '"A, B"'),
+    ]
+    path = write_rows(tmp_path / "items.csv", rows, "Movie ID,Genres")
+    assert read_categories(path, None) == {"007": "Toys", "7": "Books", "9": "A"}
+    with pytest.raises(InputError, match="pass --category-col"):
+        read_categories(write_rows(path, rows, "item,shelf"), None)
+    assert read_categories(path, "shelf")["007"] == "Toys"
+
+
+def test_the_periods_follow_each_other_and_never_cut_a_moment():
+    log = impressions_of([(u, i, t // 4000, c, k) for u, i, t, c, k in synthetic_rows(20)])
+    periods = Periods.choose(log, None)
+    parts = periods.training(log), periods.validation(log, 100), periods.test(log)
+    assert [len(part) for part in parts] == [640, 80, 80]
+    assert all(earlier.times.max() < later.times.min() for earlier, later in itertools.pairwise(parts))
+    with pytest.raises(InputError, match="too few distinct times"):
+        Periods.choose(replace(log, times=log.times * 0), None)
+
+
+@pytest.mark.parametrize("variant", ["sim-hard", "hstu"])
+def test_pieces_give_what_each_impressions_own_history_gives(variant, monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE_EVENTS", 8)
+    bundle = click_bundle(variant, window=4)
+    rows = [
+        (u, ITEMS + 1 if i == 7 else i, t, int(c or t % 3 == 0), k) for u, i, t, c, k in synthetic_rows(2, 50)
+    ]
+    found = torch.from_numpy(model_logits(bundle.model, impressions_of(rows).known_to(bundle.item_index)))
+    for place, (user, item, time, _, _) in list(enumerate(rows))[::3]:
+        earlier = [i for u, i, t, c, _ in rows if u == user and t < time and c and i < ITEMS]
+        expected = (
+            chances(bundle.model, earlier, [item])[0] if item < ITEMS else bundle.model.prior.mean().sigmoid()
+        )
+        torch.testing.assert_close(found[place].sigmoid(), expected)
+
+
+def test_a_training_pass_shows_each_impression_once_with_its_window():
+    log, config = impressions_of(synthetic_rows(3, 300)), click_bundle("twin").config
+    places = []
+    for batch in pieces.Pieces(log, config, 256, torch.device("cpu"), np.random.default_rng(0)):
+        for row, column in batch.real.nonzero().tolist():
+            places.append(place := int(batch.places[row, column]))
+            seen = batch.history[row, : batch.known[row, column]].tolist()
+            earlier = log.clicks.items[log.clicks.starts[log.users[place]] : log.ends[place]].tolist()
+            assert seen[-config.window :] == earlier[-config.window :]
+    assert sorted(places) == [*range(len(log))]
+
+
+def test_the_metrics_agree_with_counting_pairs():
+    log, rng = impressions_of(synthetic_rows(9, 8)), np.random.default_rng(0)
+    logits, weights = rng.integers(-2, 3, len(log)) / 2, rng.integers(3, size=len(log)).astype(float)
+
+    def counted(chosen):
+        clicks, others = (logits[chosen][log.clicked[chosen] == label] for label in (True, False))
+        return np.mean((np.sign(clicks[:, None] - others) + 1) / 2)
+
+    mixed = [user for user in range(9) if len(set(log.clicked[log.users == user])) == 2]
+    chance = 1 / (1 + np.exp(-logits))
+    assert len(mixed) < 9
+    assert metrics(logits, log) == pytest.approx(
+        {
+            "auc": counted(slice(None)),
+            "gauc": np.mean([counted(log.users == user) for user in mixed]),
+            "log_loss": -np.log(np.where(log.clicked, chance, 1 - chance)).mean(),
+        }
+    )
+    repeated = np.repeat(np.arange(len(log)), weights.astype(int))
+    assert AUC(logits, log.clicked)(weights) == pytest.approx(counted(repeated))
+
+
+def test_a_comparison_tells_a_worse_model_from_the_same_one():
+    log = impressions_of(synthetic_rows(40, 10))
+    noise = np.random.default_rng(0).normal(size=len(log))
+    good = noise + 2 * log.clicked
+    verdicts = [compare(new, old, log, 0.05) for new, old in ((noise, good), (good, noise), (good, good))]
+    assert [(v["verdict"], v["holds"]) for v in verdicts] == [
+        ("worse", False),
+        ("better", True),
+        ("no clear difference", True),
+    ]
