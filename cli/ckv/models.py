@@ -36,8 +36,14 @@ log = logging.getLogger(__name__)
 @click.option("--layers", type=int, help="[default: 2]")
 @click.option("--heads", type=int, help="[default: 2]")
 @click.option("--window", type=int, help="Events that each layer attends to.  [default: 200]")
-@click.option("--epochs", type=int, help="The most epochs; it stops early on validation.  [default: 40]")
-@click.option("--distill-epochs", type=int, help="The most epochs of distillation.  [default: 2]")
+@click.option(
+    "--epochs",
+    type=int,
+    help="The most epochs; it stops early on validation.  [default: 40, or 10 for clicks]",
+)
+@click.option(
+    "--distill-epochs", type=int, help="The most epochs of distillation.  [default: 2, or 1 for clicks]"
+)
 @click.option("--keep-full", type=PATH, help="Also save the full-cache model that is distilled from.")
 @click.option("--warm-start", type=PATH, help="A bundle to start from, with its shape, code and rule.")
 @click.option("--until", metavar="TIME", help="Leave out every event after this time.")

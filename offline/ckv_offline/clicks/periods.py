@@ -28,7 +28,7 @@ class Periods:
         elif (test_after := parse_moment(until, "until")) < (first := int(log.times.min())):
             raise InputError(f"--until {until} is before the log's first event, at {show_moment(first)}")
         past = log.times[log.times <= test_after]
-        return cls(_cut(past, 8 / 9), int(past.max()) if until is None else test_after, log.timed)
+        return cls(_cut(past, 8 / 9), int(past.max()), log.timed)
 
     @classmethod
     def of(cls, bundle: Bundle, log: Impressions) -> "Periods":
