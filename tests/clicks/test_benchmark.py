@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ckv.quality import _sizes
 from ckv_models.rules import Rules
 from ckv_offline.clicks.impressions import Impressions
 from ckv_offline.clicks.settings import ClickSettings
@@ -23,7 +24,7 @@ def test_every_variant_is_measured_drawn_and_not_trained_twice(tmp_path, monkeyp
     monkeypatch.setattr(click_scores, "_FEWEST_CASES", 10)
     subject = click_models.ClickSubject("ml-100k", "twin", ClickSettings(width=16, window=8, epochs=1))
     suite = click_cells.suite_of([(subject, click_cells.ALL_VARIANTS)])
-    workshop = Workshop(tmp_path / "data", tmp_path / "out", torch.device("cpu"))
+    workshop = Workshop(tmp_path / "data", tmp_path / "out", torch.device("cpu"), _sizes)
     run.measure(suite.cells, workshop)
     results = run.gather([suite], workshop)
     found = {name.rpartition("/")[2]: result for name, result in results.items()}
