@@ -1,6 +1,7 @@
 """Commands that draw more than recommendations from a trained model."""
 
 import json
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from ckv_offline.files.options import ReadOptions
 from ckv_offline.moments import parse_moment
 
 _ITEMS_SHOWN = 4
+_AUDIT_FAILED = 3
+_AUDIT_TIMEOUT = 120  # Seconds for one call, which may rebuild a long history.
 
 
 @click.command()
@@ -136,4 +139,61 @@ def _describe_onboarding(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-COMMANDS = (explain, onboarding)
+@click.command("audit-deletion")
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option(
+    "--users", type=click.IntRange(1, 10_000), default=200, show_default=True, help="Users to test."
+)
+@click.option(
+    "--share", type=options.Positive(1), default=0.1, show_default=True, help="Of their events, to delete."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@options.reading
+@options.as_json
+def audit_deletion(
+    bundle: Path, events: Path, users: int, share: float, seed: int, reading: ReadOptions, as_json: bool
+) -> None:
+    """Check that DeleteEvents leaves no trace, on a temporary server and store."""
+    from ckv_loadtest.deletion_audit import audit, draw_cases
+    from ckv_loadtest.local_server import LocalServer
+    from ckv_models.bundle import Bundle
+    from collectivekv import Client, ClientError
+
+    model = Bundle.load(bundle).for_next_item("ckv audit-deletion")
+    cases = draw_cases(model, read_log(events, reading), users, share, seed)
+    with (
+        tempfile.TemporaryDirectory(prefix="ckv-audit-") as store,
+        LocalServer(bundle, Path(store), "--log-level", "warning") as server,
+        Client(server.target, timeout=_AUDIT_TIMEOUT) as client,
+    ):
+        try:
+            result = {"model_version": model.version, **audit(client, Path(store), cases)}
+        except ClientError as error:
+            raise click.ClickException(f"the temporary server: {error}") from error
+    report(result, _describe_audit(result), as_json)
+    if not result["passed"]:
+        raise SystemExit(_AUDIT_FAILED)
+
+
+def _describe_audit(result: dict[str, Any]) -> str:
+    sides, quality = (result["after_deletion"], result["control"]), result["quality"]
+    rows = [["against users who never had them", "after deletion", "control: before it"]]
+    for key in ("same_history", "same_seen_items", "same_scores"):
+        rows.append([f"users with the {key.replace('_', ' ')}", *(f"{side[key]:.1%}" for side in sides)])
+    rows.append(["largest gap in a score", *(f"{side['largest_score_gap']:.2g}" for side in sides)])
+    rows.append(
+        ["their ids in the store's files", *("yes" if side["ids_on_disk"] else "no" for side in sides)]
+    )
+    why = "the control did not differ" if sides[0]["equal"] else "the deletion left a trace"
+    kept = "" if quality["kept"] is None else f", {quality['kept']:.1%} kept"
+    low, high = quality["difference_interval_95"]
+    return f"""\
+Deleted {result["deleted_events"]:,} of the {result["events"]:,} events of {result["users"]:,} users
+{table(rows)}
+NDCG@10 went from {quality["ndcg@10_before"]:.4f} to {quality["ndcg@10_after"]:.4f}{kept} \
+(95% interval of the change {low:+.4f} to {high:+.4f}); {quality["top_10_overlap"]:.0%} of each top 10 stayed
+{"passed" if result["passed"] else f"failed: {why}"}"""
+
+
+COMMANDS = (explain, onboarding, audit_deletion)
