@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from ckv import insights
 from ckv_models.errors import InputError
 from ckv_offline.insights.explanation import explain, part_edges, shapley_values
+from click_harness import click_bundle
 from offline_logs import at, histories_of
 
 NOW = at(1000)
@@ -67,3 +68,11 @@ def test_the_command_explains_as_of_a_time(collective, tmp_path):
     result = json.loads(CliRunner().invoke(insights.explain, line, catch_exceptions=False).stdout)
     assert result["last_item_id"] == "trend-03"
     assert sorted(part["item_ids"] for part in result["contributions"]) == [[item] for item in TRENDS[:3]]
+
+
+@pytest.mark.parametrize("command", insights.COMMANDS, ids=lambda command: command.name)
+def test_a_click_bundle_is_refused(command, tmp_path):
+    click_bundle("twin").save(tmp_path / "model")
+    flags = "--user u --item i" if command is insights.explain else ""
+    with pytest.raises(InputError, match=f"ckv {command.name} needs a next-item model"):
+        CliRunner().invoke(command, f"{tmp_path}/model log.csv {flags}", catch_exceptions=False)

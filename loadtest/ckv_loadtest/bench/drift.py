@@ -5,27 +5,38 @@ timing. EVENTS is the training log, and the traffic comes from LIVE_EVENTS or el
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckv_loadtest.bench.harness import SHAPES, collective, time_side_by_side
-from ckv_loadtest.bench.residents import Residents
+from ckv_loadtest.bench.harness import SHAPES, K, collective, time_side_by_side
 from ckv_models.bundle import Bundle
 from ckv_models.devices import keep_freed_memory
 from ckv_models.drift import DriftReference
+from ckv_models.synthetic import random_bundle
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.histories import Histories
 from ckv_offline.insights.drift_reference import with_drift_reference
 from ckv_offline.ranking import user_vectors
 from ckv_server.drift import MOST_USERS, DriftMonitor
+from ckv_server.engine.options import EngineOptions
+from ckv_server.jobs import RecommendJob, Wanted
+from ckv_server.metrics import Metrics
+from ckv_server.recommender import Recommender
+from ckv_server.saved_codes import CodeSaver
+from ckv_server.swaps import prepare_model
+from ckv_store.base import Store, open_store
+from ckv_store.events import Event
 
 _ALERT, _ALERT_USERS = 1.5, 200  # As in deploy/alerts.yml.
 _USERS, _SHIFTED_EVENTS, _DRAWS = 400, 32, 200
@@ -89,28 +100,44 @@ def calibrate(bundle_path: Path, events: Path, live_events: Path | None = None) 
         print(f"{name:40}{distance(bundle, ids, vectors):8.2f}", *(f"{share:5.0%}" for share in shares))
 
 
-def overhead(users: int, batch: int, seconds: float = 1.0) -> float:
-    """Throughput with the monitor and its scrapes, over that without. The engine alone is the baseline."""
-    residents = Residents(collective(SHAPES["default"]), 64)
-    width = residents.engine.config.width
-    reference = DriftReference(torch.zeros(width), torch.eye(width)[:, :54])
-    monitor = DriftMonitor(replace(residents.engine.bundle, drift=reference))
-    names, turns = [str(user) for user in range(users)], count()
-    monitor.observe(names, torch.randn(users, width))
+class _Unwatched(DriftMonitor):
+    def observe(self, user_ids: Iterable[str | None], vectors: Tensor) -> None:
+        pass
 
-    def request(watched: bool) -> None:
-        vectors, filters = residents.encode(batch)
-        residents.engine.search.search(vectors, filters)
-        if watched:
-            monitor.observe((names[next(turns) % users] for _ in filters), vectors)
 
-    calls = {"with": lambda: request(True), "without": lambda: request(False)}
-    ratios = []
-    for _ in range(15):  # Short turns, since the difference is smaller than a machine's slow spells.
-        timings = time_side_by_side(calls, batch, seconds / 15, torch.device("cpu"))
-        ratios.append(timings["without"]["median_us"] / timings["with"]["median_us"])
-    scrape = time_side_by_side({"scrape": monitor.measure}, 1, seconds / 15, torch.device("cpu"))["scrape"]
-    return float(np.median(ratios)) * (1 - scrape["median_us"] / 1e6 / _SCRAPE_SECONDS)
+def overhead(store: Store, seconds: float = 0.7) -> None:
+    """Throughput with the monitor and its scrapes, over that without.
+
+    The baseline is the server's cheapest work: no gRPC, nothing to store, and short resident histories.
+    """
+    config, metrics, cpu = collective(SHAPES["default"]), Metrics(), torch.device("cpu")
+    reference = DriftReference(torch.zeros(config.width), torch.eye(config.width)[:, :54])
+    bundle, names = replace(random_bundle(config), drift=reference), [*map(str, range(MOST_USERS // 2))]
+    store.append([Event(name, f"item-{item}") for name in names for item in range(8)])
+    model = prepare_model(bundle, EngineOptions(), store)
+    recommender, turns = Recommender(model, store, CodeSaver(store, 0, metrics), metrics), cycle(names)
+
+    def request(monitor: DriftMonitor, batch: int) -> None:
+        jobs = [RecommendJob(user_id=name, wanted=Wanted(K), time=0) for name in islice(turns, batch)]
+        recommender.drift = monitor
+        if recommender.process(jobs) or len(jobs[-1].item_ids) != K:
+            raise RuntimeError("a benchmark request was not answered")
+
+    for others in (0, MOST_USERS):
+        monitor = DriftMonitor(bundle)
+        monitor.observe((f"other-{user}" for user in range(others)), torch.randn(others, config.width))
+        request(monitor, len(names))
+        scrape = time_side_by_side({"": monitor.measure}, 1, 0.05, cpu)[""]["median_us"] / 1e6
+        for batch in (1, 32):
+            calls = {
+                "on": partial(request, monitor, batch),
+                "off": partial(request, _Unwatched(bundle), batch),
+            }
+            # Short turns, since the difference is smaller than a machine's slow spells.
+            runs = [time_side_by_side(calls, batch, seconds / 15, cpu) for _ in range(15)]
+            ratio = np.median([run["off"]["median_us"] / run["on"]["median_us"] for run in runs])
+            kept = ratio * (1 - scrape / _SCRAPE_SECONDS)
+            print(f"{'full' if others else 'half-full'} sample, batch {batch}: {kept:.3f} of the throughput")
 
 
 if __name__ == "__main__":
@@ -119,6 +146,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         calibrate(*map(Path, sys.argv[1:]))
     else:
-        for users in (MOST_USERS // 2, 100 * MOST_USERS):
-            for batch in (1, 32):
-                print(f"{users:,} users, batches of {batch}: {overhead(users, batch):.3f} of the throughput")
+        with TemporaryDirectory() as directory, closing(open_store(directory)) as opened:
+            overhead(opened)
