@@ -33,7 +33,7 @@ class DriftMonitor:
 
     def __init__(self, bundle: Bundle, clock: Callable[[], float] = time.monotonic) -> None:
         self.version, self._reference, self._clock = bundle.version, bundle.drift, clock
-        self._sample: dict[int, _Sampled] = {}  # Oldest first, by hash, so that it holds no user id.
+        self._sample: dict[str, _Sampled] = {}  # Oldest first.
         self._closed_until = float("-inf") if self._reference else float("inf")
 
     def observe(self, user_ids: Iterable[str | None], vectors: Tensor) -> None:
@@ -44,17 +44,20 @@ class DriftMonitor:
         for row, user_id in enumerate(user_ids):
             if not user_id or user_id.startswith(RESERVED_PREFIX):
                 continue
-            if (held := sample.get(key := hash(user_id))) and now - held.time < _REFRESH_SECONDS:
+            if (held := sample.get(user_id)) and now - held.time < _REFRESH_SECONDS:
                 continue
-            sample.pop(key, None)
+            sample.pop(user_id, None)
             self._make_room(now)
-            sample[key] = _Sampled(now, vectors[row].clone())
+            sample[user_id] = _Sampled(now, vectors[row].clone())
             if len(sample) >= MOST_USERS:
                 self._closed_until = now + _TURNOVER_SECONDS
                 return
 
+    def user_ids(self) -> list[str]:
+        return list(self._sample)
+
     def forget(self, user_id: str) -> None:
-        self._sample.pop(hash(user_id), None)
+        self._sample.pop(user_id, None)
 
     def measure(self) -> tuple[int, float] | None:
         """The number of users sampled and their squared distance. None if the bundle has no reference."""
@@ -67,10 +70,10 @@ class DriftMonitor:
 
     def _make_room(self, now: float) -> None:
         while self._sample:
-            key, oldest = next(iter(self._sample.items()))
+            user_id, oldest = next(iter(self._sample.items()))
             if len(self._sample) < MOST_USERS and now - oldest.time < _EXPIRY_SECONDS:
                 return
-            del self._sample[key]
+            del self._sample[user_id]
 
 
 class DriftGauges(Collector):

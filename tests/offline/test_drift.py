@@ -130,6 +130,8 @@ def test_the_sample_follows_its_users_and_forgets_idle_and_deleted_ones(monitor,
     monitor.forget("u0")
     clock.now += 3560
     assert monitor.measure() == (39, pytest.approx(4))
+    show(monitor, ["u0"])
+    assert sorted(monitor.user_ids()) == sorted(named(40))
 
 
 def test_a_full_sample_turns_over_in_minutes_however_heavy_the_load(monitor, clock):
