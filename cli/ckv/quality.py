@@ -68,10 +68,8 @@ def _sizes(bundle: "Bundle") -> dict[str, int]:
 
     model = bundle.model.cpu()
     records = HistoryEncoder(model, "torch")(None, [(0, 0)], ()).records
-    return {
-        "bytes_per_event": sum(x.nbytes for x in records.keys + records.values),
-        **asdict(footprint(model)),
-    }
+    stored = (x for x in (*records.keys, *records.values, records.categories) if x is not None)
+    return {"bytes_per_event": sum(x.nbytes for x in stored), **asdict(footprint(model))}
 
 
 COMMANDS = (quality,)

@@ -17,7 +17,7 @@ from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
 from ckv_offline import processes
 from ckv_offline.checkpoint import Checkpoint
-from ckv_offline.settings import Settings
+from ckv_offline.settings import WEIGHT_DECAY, Settings
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,8 @@ class Loop(Generic[Model, Batch]):
         self._average = copy.deepcopy(model).eval().requires_grad_(False)
         self.best = copy.deepcopy(self._average)
         self.progress = Progress()
-        self._optimizer = _optimizer(trained, learning_rate, settings.weight_decay)
+        decay = WEIGHT_DECAY if settings.weight_decay is None else settings.weight_decay
+        self._optimizer = _optimizer(trained, learning_rate, decay)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def _batches(self, rng: np.random.Generator) -> Batches[Batch]:

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_type_hints
 from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
+from ckv_offline.histories import Histories
 from ckv_offline.methods.options import Methods
 from ckv_offline.moments import parse_moment
 from ckv_offline.warm_start import inherited_settings
@@ -27,6 +28,9 @@ _MAY_BE_ZERO = {
 _BELOW_ONE = {"dropout", "distill_dropout"}
 _AT_MOST_ONE = {"teacher_weight", "budget"}
 
+WEIGHT_DECAY = 0.05
+_SPARSE_ITEMS, _SPARSE_EVENTS_PER_ITEM = 2000, 25
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -43,8 +47,8 @@ class Settings:
     epochs: int = 40
     patience: int = 4
     learning_rate: float = 2e-3
-    weight_decay: float = 0.05
-    dropout: float = 0.2
+    weight_decay: float | None = None
+    dropout: float | None = None
     batch_events: int = 4096
     negatives: int = 1024
     holdout_users: int = 25_000
@@ -100,6 +104,18 @@ class Settings:
             raise InputError("the paper's recipe trains from scratch, so it cannot start from a bundle")
         implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
         return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
+
+    def suited_to(self, histories: Histories) -> "Settings":
+        """Chooses the regularisation that was not set. Many items with few events each need far more."""
+        counts = histories.item_counts()
+        items = int((counts > 0).sum())
+        sparse = items > _SPARSE_ITEMS and counts.sum() < _SPARSE_EVENTS_PER_ITEM * items
+        dropout, weight_decay = (0.5, 1.0) if sparse else (0.2, WEIGHT_DECAY)
+        return replace(
+            self,
+            dropout=dropout if self.dropout is None else self.dropout,
+            weight_decay=weight_decay if self.weight_decay is None else self.weight_decay,
+        )
 
     def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
         return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)

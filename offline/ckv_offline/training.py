@@ -59,7 +59,8 @@ def _train(
     checkpoints: Checkpoints | None,
     parent: Bundle | None,
 ) -> Bundle:
-    holdout = _holdout(histories, settings, parent)
+    holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
+    assert settings.dropout is not None
     item_index = histories.until(holdout.until).items_in_use(parent.item_ids if parent else ())
     same = list(item_index) == histories.item_ids
     split = holdout.apply(histories if same else histories.known_to(item_index))
@@ -68,7 +69,8 @@ def _train(
     popularity = torch.from_numpy(split.train.item_counts()).float()
     log.info(
         f"train: on {split.train.lengths.sum():,} events, validating on {len(split.validation):,}; "
-        f"{repeats:.1%} repeat an item, and seen items are {'kept' if include_seen else 'filtered'}"
+        f"{repeats:.1%} repeat an item, and seen items are {'kept' if include_seen else 'filtered'}; "
+        f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
     )
     job = job_identity(histories, settings)
     record: dict[str, Any] = {

@@ -16,6 +16,7 @@ from ckv_offline.activations import sample_activations
 from ckv_offline.batches import Epoch
 from ckv_offline.compression import compress
 from ckv_offline.evaluation import evaluate
+from ckv_offline.histories import Histories
 from ckv_offline.objectives import SoftmaxLoss
 from ckv_offline.paper_loss import PaperLoss, balance_loss, peak_loss
 from ckv_offline.pipeline import check_plan, train_bundle
@@ -86,6 +87,22 @@ def test_a_shared_code_restores_keys_from_the_values_code(full, log):
     assert max(errors(CodeSpec(1, full.config.items), True)) < 1e-6
     assert sum(errors(CodeSpec(2, 32), True)) < sum(errors(CodeSpec(1, 32), False))  # Two bytes each.
     assert errors(CodeSpec(1, 32, 2), True)[0] < errors(CodeSpec(1, 32), True)[0]
+
+
+@pytest.mark.parametrize(
+    "items, events, given, expected",
+    [
+        (3000, 9000, {}, (0.5, 1.0)),
+        (3000, 9000, {"dropout": 0}, (0, 1.0)),
+        (3000, 90_000, {}, (0.2, 0.05)),
+        (300, 900, {"weight_decay": 0}, (0.2, 0)),
+    ],
+)
+def test_a_sparse_log_gets_more_regularisation_unless_it_is_set(items, events, given, expected):
+    numbers, span = np.arange(events), np.array([0, events])
+    log = Histories(["u"], list(map(str, range(items))), numbers % items, numbers, span[:1], span[1:])
+    chosen = Settings(**given).suited_to(log)
+    assert (chosen.dropout, chosen.weight_decay) == expected
 
 
 def shoppers(users, items=150, seed=0):

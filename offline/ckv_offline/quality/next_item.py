@@ -128,8 +128,8 @@ _PLAN = (
     (Subject("ml-1m", "hstu", Settings(model="hstu", epochs=5, distill_epochs=1)), _PAIR),
     (Subject("ml-100k", "sasrec"), ALL_VARIANTS),
     (Subject("ml-100k", "hstu", Settings(model="hstu")), _PAIR),
-    (Subject("amazon-beauty", "sasrec", Settings(dropout=0.5)), _PAIR),
-    (Subject("amazon-beauty", "hstu", Settings(model="hstu", dropout=0.5)), _PAIR),
+    (Subject("amazon-beauty", "sasrec"), _PAIR),
+    (Subject("amazon-beauty", "hstu", Settings(model="hstu", epochs=12)), _PAIR),
     (Subject("ml-100k", "hstu-by-time", Settings(model="hstu", split="time", until="1998-04-01")), _PAIR),
 )
 

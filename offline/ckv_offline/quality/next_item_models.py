@@ -31,7 +31,7 @@ _DISTILLING = ("distill_epochs", "distill_learning_rate", "distill_dropout", "te
 _PAPER = ("peak_weight", "balance_weight")
 _TRAINING = (
     *("model", "width", "layers", "heads", "window"),
-    *("epochs", "learning_rate", "dropout", "split", "until"),
+    *("epochs", "learning_rate", "dropout", "weight_decay", "split", "until"),
 )
 
 
@@ -64,7 +64,7 @@ class Subject:
                 and "warm_start" not in bundle.training
                 and bundle.config.codes == (settings.layer_codes(bundle.config) if paper else None)
                 and record is not None
-                and same_settings(record["settings"], settings, ignored)
+                and same_settings(record["settings"], settings.suited_to(log), ignored)
             )
 
         return workshop.bundle(
