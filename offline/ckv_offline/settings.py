@@ -83,6 +83,8 @@ class Settings:
             raise InputError(
                 "the paper's recipe trains its pools from scratch: it has no full cache or [methods]"
             )
+        if self.methods.category_dropout and type(self) is Settings:
+            raise InputError("methods.category_dropout applies only to a click model")
         if self.until is not None:
             parse_moment(self.until, "until")
         if self.seed >= 2**63:
