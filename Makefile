@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # The release that the tests run against. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test install lint proto bench gpu
+.PHONY: demo test test-vllm install lint proto bench gpu
 
 demo: install
 	$(BIN)/ckv demo
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+test-vllm: .venv-vllm/.installed
+	OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -q --numprocesses=2 --dist=loadfile tests/vllm
 
 lint: install
 	$(BIN)/ruff check .
@@ -22,16 +25,27 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+# vLLM and its pins. The rest, torch included, comes from $(VENV). pip would take minutes over this.
+SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
+.venv-vllm/.installed: $(VENV)/.installed tests/vllm/requirements.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-vllm
+	$(BIN)/uv pip install --quiet --python .venv-vllm --no-deps \
+		--requirement tests/vllm/requirements.txt --editable tests/vllm/platform
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(.venv-vllm/bin/python $(SITE_PACKAGES))/main.pth"
 	touch $@
 
 # Every CPU figure of docs/performance.md. Run it on an idle machine; it takes about 15 minutes.
 BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling
-bench: install .venv-rectools/.installed
+bench: install .venv-rectools/.installed .venv-vllm/.installed
 	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
 	$(BIN)/python -m ckv_loadtest.bench.figures docs
 
 FLAGS_attention-hstu := --model hstu
+FLAGS_step := --vllm-python .venv-vllm/bin/python
 FLAGS_step-1 := --batch 1
 FLAGS_step-default := --batch 1 --shape default --rectools-python .venv-rectools/bin/python
 

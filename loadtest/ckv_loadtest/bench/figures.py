@@ -29,6 +29,7 @@ _RATIOS = (
     Row("step", "Step, batch 32, without item search", "our full cache", "speedup_without_search"),
     Row("step", "Step, batch 32", "eager torch", "speedup_over_eager_torch"),
     Row("step", "Step, batch 32", "recomputing", "speedup_over_recompute", 200),
+    Row("step", "Step, batch 32", "vLLM without its kernels", "speedup_over_vllm_without_its_kernels"),
     Row("step-1", "Step, batch 1", "our full cache", "speedup", 2),
     Row("step-1", "Step, batch 1", "eager torch", "speedup_over_eager_torch"),
     Row("step-default", "Step, default shape, batch 1", "our full cache", "speedup"),
@@ -70,7 +71,7 @@ def _times(results: Results) -> str:
     timings = [results[file]["timings"] for file in names]
     rows = [
         [f"`{name}`", *(_figure(found[name]["median_us"]) if name in found else "" for found in timings)]
-        for name in timings[-1]
+        for name in dict.fromkeys(name for found in timings for name in found)
     ]
     return _table(["Median µs for each request", *names.values()], rows)
 
