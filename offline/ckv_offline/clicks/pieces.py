@@ -13,6 +13,7 @@ from ckv_offline.batches import group_by_length
 from ckv_offline.clicks.impressions import Impressions
 
 _PIECE_EVENTS = 128  # Impressions and clicks together, for each layer: a deeper history costs more to repeat.
+_MOST_PIECE_EVENTS = 1024
 _EVENTS_PER_IMPRESSION = 4  # Of history, for about the same work.
 
 
@@ -51,7 +52,9 @@ class Pieces:
         most: int | None = None,
     ) -> None:
         self._log, self._device = log, device
-        firsts = _piece_starts(log, config.layers * max(_PIECE_EVENTS, config.window // 2), rng)
+        firsts = _piece_starts(
+            log, config.layers * min(max(_PIECE_EVENTS, config.window // 2), _MOST_PIECE_EVENTS), rng
+        )
         counts = np.diff(firsts, append=len(log))
         if rng:
             order = rng.permutation(len(firsts))
