@@ -37,7 +37,9 @@ class LayerCode:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "LayerCode":
-        specs = {side: CodeSpec(**spec) for side, spec in fields.items() if side in ("keys", "values")}
+        specs: dict[str, Any] = {
+            side: CodeSpec(**spec) for side, spec in fields.items() if side in ("keys", "values")
+        }
         return cls(**fields | specs)
 
 

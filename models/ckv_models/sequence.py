@@ -1,6 +1,7 @@
 """The sequential recommender: item embeddings, a stack of blocks, and dot-product scores."""
 
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class SequenceModel(nn.Module):
         return key, value
 
     @torch.no_grad()
-    def round_weights(self) -> "SequenceModel":
+    def round_weights(self) -> Self:
         """Rounds the matrices to values that fp16 holds exactly.
 
         A server can then read them at half the size, and still compute what evaluation computed.
