@@ -9,7 +9,7 @@ from pathlib import Path
 import apsw
 
 from ckv_store.embedded.codes import discard_codes
-from ckv_store.embedded.database import Database, check_format, translated
+from ckv_store.embedded.database import Database, check_format, select, translated
 from ckv_store.embedded.directory import lock_directory, move_durably
 from ckv_store.embedded.erasure import Tombstones, remove_named, remove_oldest
 from ckv_store.embedded.schema import EVENTS
@@ -95,7 +95,7 @@ def _carry_over(newer: apsw.Connection, restored: apsw.Connection) -> tuple[int,
             users += 1
             while remove_oldest(restored, user_id, erased_at, tombstones, erased_at):
                 pass
-        stored = restored.execute("SELECT event_id FROM events WHERE user = ?", (user,)).fetchall()
+        stored = select(restored, "event_id", "FROM events WHERE user = ?", (user,))
         named = [i for (i,) in stored if tombstones.names(restored, Event(user_id, "", None, i))]
         events += remove_named(restored, user_id, named, tombstones)
     return users, events

@@ -213,7 +213,7 @@ class SqliteStore:
         return None if user_id.startswith(RESERVED_PREFIX) else self._tombstones
 
     def save_codes(self, codes: Sequence[SavedCodes], capacity_bytes: int) -> None:
-        self._codes.save(filter(self._still_derivable, codes), capacity_bytes)
+        self._codes.save((c for c in codes if self._still_derivable(c)), capacity_bytes)
 
     def _still_derivable(self, codes: SavedCodes) -> bool:
         with self._database.reading() as connection:
@@ -224,7 +224,7 @@ class SqliteStore:
         return [self._codes.load(user_id, model) for user_id in user_ids]
 
     def save_prompt_codes(self, codes: Sequence[PromptCodes], capacity_bytes: int) -> None:
-        self._prompt_codes.save(filter(self._follows_deletion, codes), capacity_bytes)
+        self._prompt_codes.save((c for c in codes if self._follows_deletion(c)), capacity_bytes)
 
     def _follows_deletion(self, codes: PromptCodes) -> bool:
         if codes.user_id.startswith(RESERVED_PREFIX):

@@ -3,6 +3,7 @@
 import queue
 import threading
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -183,3 +184,25 @@ def test_a_deletion_elsewhere_during_a_swap_reaches_the_new_models_cache(rig):
     rig.follow_deletions(rig.batcher.control)
     rig.batcher.control(lambda: rig.end_swap(newer))
     assert [user for user, _ in newer.engine.cache.residents()] == ["v"]
+
+
+def test_a_batch_calls_the_store_once_and_its_loads_share_one_read(rig):
+    def one_batch(asks):
+        rig.reached.clear()
+        rig.gates["batch"].clear()
+        first = rig.ask(None)
+        eventually(lambda: rig.reached)
+        store.reset_mock()
+        jobs = [rig.ask(user, events) for user, events in asks]
+        rig.release()
+        assert rig.answered(first, *jobs)
+        return [name for name, _, _ in store.method_calls]
+
+    users = "abcdef"
+    assert rig.answered(*(rig.ask(user, 50) for user in users))
+    rig._saver.flush()
+    rig.store.append([Event(user, "item-1") for user in users])  # As another replica would.
+    store = rig._store = rig._saver._store = rig.model._store = Mock(wraps=rig.store)
+    assert one_batch(zip(users, [0, 1] * 3, strict=True)) == ["exchange"]
+    rig.batcher.control(lambda: [*map(rig.model.engine.cache.drop, users)])
+    assert one_batch(zip(users, [0, 1] * 3, strict=True)) == ["exchange", "load_codes", "exchange"]

@@ -23,6 +23,7 @@ from ckv_store.base import open_store
 from ckv_store.embedded import erasure
 from ckv_store.events import Event, SavedCodes, Status
 from service_harness import model_scores, small_bundle
+from valkey_harness import Valkey, fresh
 
 ITEMS = 60
 USERS = [f"user-{n}" for n in range(6)]
@@ -122,15 +123,28 @@ def check(job, history, model):
     assert dict(zip(job.item_ids, job.scores, strict=True)) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize(("seed", "kind", "page_size"), [(0, "sasrec", 4), (1, "hstu", 7), (2, "hstu", 16)])
-def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(tmp_path, seed, kind, page_size):
+@pytest.fixture
+def location(request, tmp_path):
+    if request.param == "sqlite":
+        yield tmp_path
+    else:
+        with Valkey() as valkey:
+            yield fresh(valkey.url)
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind", "page_size", "location"),
+    [(0, "sasrec", 4, "sqlite"), (1, "hstu", 7, "sqlite"), (2, "hstu", 16, "valkey")],
+    indirect=["location"],
+)
+def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(location, seed, kind, page_size):
     bundle = replace(small_bundle(seed, kind, items=ITEMS, window=6), rules=Rules(event_types=("buy",)))
     model, world = copy.deepcopy(bundle.model).double(), World(seed)
     rng = world.rng
     world.live.add(USERS[0])
     with (
-        closing(Worker(bundle, tmp_path, page_size)) as first,
-        closing(Worker(bundle, tmp_path, 5)) as second,
+        closing(Worker(bundle, location, page_size)) as first,
+        closing(Worker(bundle, location, 5)) as second,
     ):
         for _ in range(150):
             worker, chance = rng.choice([first, first, first, second]), rng.random()

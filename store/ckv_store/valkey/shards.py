@@ -101,7 +101,8 @@ class Shards:
 
     def _redirection(self, origin: Node, place: str, met: set[Node]) -> Node:
         host, _, port = place.rpartition(":")
-        if (target := self.topology.node((host or origin.place[0], int(port)))) not in met:
+        target = self.topology.node((host or origin.place[0], int(port)))
+        if target not in met and not target.failure:
             met.add(target)
             with suppress(StoreError):
                 target.inspect()  # Counts its replicas.

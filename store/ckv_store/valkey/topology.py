@@ -104,7 +104,8 @@ class Topology:
             return node.ask("CLUSTER", "SLOTS")
 
         source, ranges = self._first_answer(informed)
-        owners, primaries, replicas = [source] * SLOTS, {}, []
+        owners, replicas = [source] * SLOTS, []
+        primaries: dict[Node, None] = {}
         for first, last, *servers in ranges:
             primary, *others = (
                 self.node((host.decode() if host else source.place[0], port)) for host, port, *_ in servers
