@@ -91,10 +91,16 @@ class Recommender:
         number, listed = self._store.deletions(self._deletions)
         if listed != []:
             marks, suspects = None if listed is None else set(listed), []
-            for user_id in self._saver.pending_users():
-                if marks is None or self._store.mark(user_id) in marks:
+            held = self._saver.pending_users() + self.drift.user_ids()
+            traced = [user_id for user_id in held if marks is None or self._store.mark(user_id) in marks]
+
+            def begin() -> None:
+                for user_id in traced:
                     self._saver.forget(user_id)
-            control(lambda: suspects.extend(self._suspects(marks)))
+                    self.drift.forget(user_id)
+                suspects.extend(self._suspects(marks))
+
+            control(begin)
             for first in range(0, len(suspects), _USERS_PER_CHECK):
                 control(partial(self._drop_stale, suspects[first : first + _USERS_PER_CHECK]))
         self._deletions = number
