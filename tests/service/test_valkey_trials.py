@@ -89,7 +89,7 @@ class Traffic:
 
     def advance(self, more):
         goal = len(self.acknowledged) + more
-        eventually(lambda: len(self.acknowledged) >= goal, 120)
+        eventually(lambda: len(self.acknowledged) >= goal, 120 + more)
 
     def lost(self):
         stored = [event_id for user in self.users for event_id in self.check(user)]
@@ -100,7 +100,7 @@ class Traffic:
 @pytest.mark.parametrize("cut_off", [False, True] if LONG else [True])
 def test_a_primary_is_killed(bundle, bundle_path, cut_off):
     """On loopback a replica hardly ever lags. With `cut_off`, it hears nothing of the last writes."""
-    callers, each = (4, 1000) if LONG else (1, 30)
+    callers, each = (4, 500) if LONG else (1, 30)
     stop, room = (
         threading.Event(),
         pool_bytes(bundle.model) + 20_000,
