@@ -134,7 +134,7 @@ class Recommender:
         snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
         for job, snapshot in zip(jobs, snapshots, strict=True):
             job.model_version = model.version
-            job.prepared = snapshot and Update(job.user_id, snapshot, (), snapshot.head, job.time)
+            job.prepared = Update(job.user_id, snapshot, (), snapshot.head, job.time) if snapshot else None
             self._metrics.stages["load"].observe(perf_counter() - began)
 
     def _rebuild(self, job: RecommendJob) -> None:
@@ -225,11 +225,11 @@ class Recommender:
         for error in set(result.failures.values()):
             self._metrics.store_failed(error)
         outcomes = iter(result.outcomes)
-        for job in writers:
-            own = [(event.user_id, next(outcomes)) for event in job.events]
-            job.outcomes = [outcome for _, outcome in own if outcome]
-            if len(job.outcomes) < len(own):
-                job.error = next(result.failures[user_id] for user_id, outcome in own if not outcome)
+        for writer in writers:
+            own = [(event.user_id, next(outcomes)) for event in writer.events]
+            writer.outcomes = [outcome for _, outcome in own if outcome]
+            if len(writer.outcomes) < len(own):
+                writer.error = next(result.failures[user_id] for user_id, outcome in own if not outcome)
         for job in asking:
             if job.user_id in known and job.user_id not in result.advances:
                 job.error = result.failures[job.user_id]
