@@ -30,7 +30,10 @@ def read_impressions(events: Path, reading: ReadOptions, category_col: str | Non
     with read_events(events, replace(reading, needs_label=True)) as file:
         impressions = file.impressions(category_col)
         log.info(file.summary.describe())
-    log.info(f"  impressions:     {len(impressions):,} rows with a label; the events counted are the clicks")
+    others = len(impressions) - int(impressions.clicked.sum())
+    log.info(
+        f"  impressions:     {len(impressions):,}: the clicks above, and {others:,} rows skipped for their label"
+    )
     return impressions
 
 
