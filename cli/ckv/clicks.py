@@ -32,7 +32,7 @@ def read_impressions(events: Path, reading: ReadOptions, category_col: str | Non
         log.info(file.summary.describe())
     others = len(impressions) - int(impressions.clicked.sum())
     log.info(
-        f"  impressions:     {len(impressions):,}: the clicks above, and {others:,} rows skipped for their label"
+        f"  impressions:     {len(impressions):,}: those clicks, and {others:,} rows skipped for their label"
     )
     return impressions
 
