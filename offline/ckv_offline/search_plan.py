@@ -18,7 +18,7 @@ TARGET_RECALL = 0.97  # Leaves room for other users, and for filters, above the 
 
 _K, _USERS = 100, 512
 _REFINES = (2, 4, 8, 16)
-_RESCORE_COST = 60  # An estimate: items that a probe scans in the time that one candidate takes.
+_RESCORE_COST = 60  # Items that a probe scans in the time that one candidate takes: 50 to 110, by batch.
 
 
 def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
@@ -37,7 +37,8 @@ def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
 
 
 def lists_for(items: int) -> int:
-    return round(items**0.5)
+    """More lists give more recall for each item scanned, but a server takes longer to build them."""
+    return round(2 * items**0.5)
 
 
 def exact_top(vectors: Tensor, queries: Tensor, k: int) -> list[set[int]]:
