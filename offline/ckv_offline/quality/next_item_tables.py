@@ -52,7 +52,7 @@ def _paired(figures: Result) -> list[str]:
     (low, high), kept = figures["interval_95"], _kept(figures)
     verdict = ", **worse**" if high < 0 else ", better" if low > 0 else ""
     difference = figures["ndcg@10"] - figures["full_ndcg@10"]
-    return ["" if kept is None else f"{kept:.1%}", f"{difference:+.4f} ({low:+.4f} to {high:+.4f}){verdict}"]
+    return ["" if kept is None else f"{kept:.1%}", f"{difference:+z.4f} ({low:+z.4f} to {high:+z.4f}){verdict}"]
 
 
 def _share(result: Result) -> float:
