@@ -4,7 +4,7 @@ import math
 import tomllib
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, Self, get_args, get_type_hints
 
 from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
@@ -91,7 +91,7 @@ class Settings:
             raise InputError("seed must be below 2^63")
 
     @classmethod
-    def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> "Settings":
+    def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> Self:
         """A flag that is None was not given. `parent` is the bundle that training starts from."""
         try:
             chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}

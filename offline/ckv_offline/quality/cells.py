@@ -1,6 +1,6 @@
 """What a task gives the benchmark: cells to measure, and a way to show their results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Cell:
 class Suite:
     task: str  # The first part of its cells' names.
     cells: Sequence[Cell]
-    tables: dict[str, Callable[[Results], str]]  # Markdown, by the name of its marker on the page.
+    tables: Mapping[str, Callable[[Results], str]]  # Markdown, by the name of its marker on the page.
     plot: Callable[[Axes, Results], None]  # Quality against code bytes, in percent of fp16 K and V.
 
 

@@ -52,7 +52,10 @@ def _paired(figures: Result) -> list[str]:
     (low, high), kept = figures["interval_95"], _kept(figures)
     verdict = ", **worse**" if high < 0 else ", better" if low > 0 else ""
     difference = figures["ndcg@10"] - figures["full_ndcg@10"]
-    return ["" if kept is None else f"{kept:.1%}", f"{difference:+z.4f} ({low:+z.4f} to {high:+z.4f}){verdict}"]
+    return [
+        "" if kept is None else f"{kept:.1%}",
+        f"{difference:+z.4f} ({low:+z.4f} to {high:+z.4f}){verdict}",
+    ]
 
 
 def _share(result: Result) -> float:
@@ -166,9 +169,11 @@ def plot(axes: Axes, results: Results) -> None:
         points = [result for result in found if result and result["full_ndcg@10"]]
         nudge = 1.035 ** (number - len(subjects) // 2)  # So that the intervals do not hide each other.
         x, y = [100 * _share(p) * nudge for p in points], [100 * (_kept(p) or 0) for p in points]
-        ends = ([100 + 100 * p["interval_95"][end] / p["full_ndcg@10"] for p in points] for end in (0, 1))
+        low, high = (
+            [100 + 100 * p["interval_95"][end] / p["full_ndcg@10"] for p in points] for end in (0, 1)
+        )
         (line,) = axes.plot(x, y, "o-", markersize=4, linewidth=0.8, label=_title(subject))
-        axes.vlines(x, *ends, color=line.get_color(), linewidth=0.8)
+        axes.vlines(x, low, high, color=line.get_color(), linewidth=0.8)
     for variant, marker in zip(
         ("pool-only", "private-only", "paper-code", "paper-recipe"), "sv^x", strict=True
     ):

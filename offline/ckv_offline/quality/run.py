@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def choose_cells(suites: Sequence[Suite], patterns: Sequence[str]) -> list[Cell]:
     """In the order of the shell-style `patterns`. With none, every cell."""
-    chosen = {}
+    chosen: dict[str, Cell] = {}
     for pattern in patterns or ["*"]:
         found = {c.name: c for suite in suites for c in suite.cells if fnmatchcase(c.name, pattern)}
         if not found:
