@@ -113,7 +113,8 @@ def _search(results: Results) -> str:
     search, plan = results["search"], results["search"]["plan"]
     return (
         f"On a million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other "
-        f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or unfiltered."
+        f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or unfiltered. "
+        f"Building the index, as each server does, took {search['build_seconds']:.0f} s."
     )
 
 

@@ -1,5 +1,6 @@
 """The top 100 of a very large catalogue: the calibrated approximate index, and exact search."""
 
+import time
 from dataclasses import asdict
 from itertools import cycle
 from typing import Any
@@ -40,10 +41,10 @@ def run(options: Options) -> dict[str, Any]:
     if (plan := calibrate(vectors, queries[:_CALIBRATION])) is None:
         raise InputError("no approximate index reaches the target recall on this catalogue")
     queries, popularity = queries[_CALIBRATION:], torch.ones(config.items)
-    searches = {
-        "approximate": ItemSearch(vectors, popularity, plan),
-        "exact": ItemSearch(vectors, popularity),
-    }
+    began = time.perf_counter()  # The index is built again, as a server builds it from the plan.
+    searches = {"approximate": ItemSearch(vectors, popularity, plan)}
+    build_seconds = time.perf_counter() - began
+    searches["exact"] = ItemSearch(vectors, popularity)
     filters = []
     for best in searches["exact"].search(queries, [Filter(K)] * len(queries)):
         seen = rng.choice(best.items, _SEEN_OF_THE_BEST), rng.integers(config.items, size=_SEEN_AT_RANDOM)
@@ -72,6 +73,7 @@ def run(options: Options) -> dict[str, Any]:
             len(f.items) != K or bool(np.isin(f.items, wanted.seen).any())
             for f, wanted in zip(found, filters, strict=True)
         ),
+        "build_seconds": build_seconds,
         "plan": asdict(plan),
         "timings": timings,
     }

@@ -93,19 +93,19 @@ def _side(
 ) -> step.Side:
     pool = block.keys if part == 1 else block.values
     no_codes: Any = np.empty((0, 0), np.uint8)
+    no_overlaps = np.empty((0, 0), np.float32)
     if not isinstance(pool, Pool):
-        no_overlaps = np.empty((0, 0), np.float32)
         return step.Side(
             arena.numpy().view(np.int16), no_codes, (0, 0, 0, 0), _UNUSED, no_overlaps, no_codes, _UNUSED
         )
-    reader, gathered = pool.reader(projection), _is_gathered(block)
-    book = pool.codebook(block.config.heads)
+    book, gathered = pool.codebook(block.config.heads), _is_gathered(block)
+    reader = pool.reader(projection) if by_item is None else None
     return step.Side(
         pool.rows[0].half().numpy().view(np.int16) if gathered else np.empty((0, 0), np.int16),
         arena.numpy(),
         spec_tuple(pool.spec),
-        pack(reader.weights.numpy(), reader.offset.numpy()) if by_item is None else _UNUSED,
-        reader.overlaps.numpy(),
+        pack(reader.weights.numpy(), reader.offset.numpy()) if reader else _UNUSED,
+        reader.overlaps.numpy() if reader else no_overlaps,
         no_codes if by_item is None else by_item.numpy(),
         _UNUSED if gathered else pack((book.by_head if part == 1 else book.by_head_transposed).numpy()),
     )
