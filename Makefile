@@ -38,8 +38,9 @@ SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 		> "$$(.venv-vllm/bin/python $(SITE_PACKAGES))/main.pth"
 	touch $@
 
-# Every CPU figure of docs/performance.md. Run it on an idle machine; it takes about 15 minutes.
-BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling
+# Every CPU benchmark in the docs. Run it on an idle machine; it takes about 20 minutes.
+BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling \
+	workers resume
 bench: install .venv-rectools/.installed .venv-vllm/.installed
 	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
 	$(BIN)/python -m ckv_loadtest.bench.figures docs
