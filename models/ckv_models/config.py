@@ -53,9 +53,8 @@ _CODES = {
     "paper": (LayerCode(CodeSpec(stages=1, private=1), CodeSpec(stages=1, private=1)),),
 }
 _CLICK_CODES = (
-    _CODES["default"][0],
-    LayerCode(CodeSpec(stages=1), CodeSpec(stages=2)),
-    LayerCode(CodeSpec(stages=1), CodeSpec(stages=1)),
+    LayerCode(CodeSpec(stages=3, private=1), CodeSpec(stages=3, private=1), shared=True),
+    *_CODES["default"][1:],
 )
 
 
@@ -107,8 +106,8 @@ class ModelConfig:
             raise InputError(f"sdim needs an even width, not {self.width}")
         if click.hard_search and self.kind != "sim":
             raise InputError(f"only sim has a hard search, and the model is {self.kind}")
-        if self.time_buckets > 1 or any(code.shared or code.router != "nearest" for code in self.codes or ()):
-            raise InputError("a click model cannot have a time bias, a shared code or a linear router")
+        if self.time_buckets > 1 or any(code.router != "nearest" for code in self.codes or ()):
+            raise InputError("a click model cannot have a time bias or a linear router")
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelConfig":

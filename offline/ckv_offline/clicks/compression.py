@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
+from ckv_offline.activations import LayerSample
 from ckv_offline.checkpoint import Checkpoints
 from ckv_offline.clicks.evaluation import click_model, model_logits
 from ckv_offline.clicks.fitting import ClickFitting
@@ -21,6 +21,7 @@ from ckv_offline.clicks.pieces import Pieces
 from ckv_offline.clicks.settings import ClickSettings
 from ckv_offline.clicks.training import click_job
 from ckv_offline.pool_start import fit_pool
+from ckv_offline.shared_start import fit_shared_keys
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,14 @@ def compress(
     torch.manual_seed(settings.seed)
     model = ClickModel(config, settings.distill_dropout)
     model.load_state_dict(teacher.state_dict(), strict=False)
-    pools = [pool for block in model.blocks for pool in (block.keys, block.values) if isinstance(pool, Pool)]
-    for pool, vectors in zip(pools, _sample(teacher, periods.training(known), settings.seed), strict=True):
-        fit_pool(pool, vectors, settings.seed)
+    samples = _sample(teacher, periods.training(known), settings.seed)
+    for block, sample in zip(model.blocks, samples, strict=True):
+        assert isinstance(block.keys, Pool) and isinstance(block.values, Pool)
+        fit_pool(block.values, sample.value, settings.seed)
+        if block.shares_code:
+            fit_shared_keys(block.keys, block.values, sample, None)
+        else:
+            fit_pool(block.keys, sample.key, settings.seed)
 
     fitting = ClickFitting("distil", model.to(device), known, periods, settings, teacher)
     job = {"teacher": full.version, **click_job(impressions, settings)}
@@ -63,8 +69,8 @@ def compress(
 
 
 @torch.no_grad()
-def _sample(model: ClickModel, training: Impressions, seed: int) -> list[Tensor]:
-    """Each layer's keys and then its values, for events of the training histories, on the host."""
+def _sample(model: ClickModel, training: Impressions, seed: int) -> list[LayerSample]:
+    """For each layer, from events of the training histories."""
     rng, kept, events = np.random.default_rng(seed), [], 0
     for batch in Pieces(training, model.config, 1024, model.prior.device, rng):
         pasts = model.remember(batch.history, batch.known)
@@ -77,4 +83,9 @@ def _sample(model: ClickModel, training: Impressions, seed: int) -> list[Tensor]
             "no impression in the training period follows a click, so there is nothing to compress"
         )
     chosen = torch.from_numpy(rng.permutation(events)[:_SAMPLED_EVENTS])
-    return [torch.cat(parts)[chosen] for parts in zip(*kept, strict=True)]
+    joined = [torch.cat(parts)[chosen] for parts in zip(*kept, strict=True)]
+    # A sample of events misses the rarer items, so the first layer's has each of those once too.
+    items = torch.from_numpy(rng.permutation(model.config.items)[:_SAMPLED_EVENTS])
+    for side, vectors in enumerate(model.first_layer(items)):
+        joined[side] = torch.cat((joined[side], vectors.cpu()))
+    return [LayerSample(*pair) for pair in zip(joined[0::2], joined[1::2], strict=True)]

@@ -69,6 +69,10 @@ def _compressed(variant: str, **changes: Any) -> tuple[str, Measure]:
     return variant, _control(lambda subject, workshop: subject.compressed(workshop, variant, **changes))
 
 
+def _shared(**spec: int) -> list[dict[str, Any]]:
+    return [{"keys": spec, "values": spec, "shared": True}]
+
+
 def _popularity(subject: ClickSubject, workshop: Workshop) -> Result:
     trial = _trial(subject, workshop)
     return {"bytes_per_event": 0, **trial.figures(trial.popularity)}
@@ -98,10 +102,9 @@ ALL_VARIANTS = _PAIR | dict(
         ("int8", _int8),
         ("longer", _control(ClickSubject.longer)),
         _compressed("k-means", distill_epochs=0),
-        _compressed(
-            "private-only", codes=[{side: {"stages": 0, "private": 2} for side in ("keys", "values")}]
-        ),
-        _compressed("pool-only", codes=[{side: {"stages": 2} for side in ("keys", "values")}]),
+        _compressed("private-only", codes=_shared(stages=0, private=4)),
+        _compressed("pool-only", codes=_shared(stages=4)),
+        _compressed("separate", codes=[{"keys": {"private": 1}, "values": {"stages": 2}}]),
     ]
 )
 _MODELS: dict[str, dict[str, Any]] = {
@@ -118,6 +121,8 @@ _DATA = {
     "kuairand-pure-2w": ClickSettings(epochs=4, patience=1, epoch_impressions=60_000, holdout_users=5000),
     "ml-1m": ClickSettings(epochs=4, patience=1, epoch_impressions=160_000, holdout_users=300),
 }
+# On KuaiRand's validation period, distillation did not improve on the k-means start.
+_DISTILLING = {"kuairand-pure-2w": {"distill_epochs": 0}, "ml-1m": {"epoch_impressions": 40_000}}
 
 
 def suite_of(plan: Sequence[tuple[ClickSubject, dict[str, Measure]]]) -> Suite:
@@ -132,7 +137,7 @@ def suite_of(plan: Sequence[tuple[ClickSubject, dict[str, Measure]]]) -> Suite:
 SUITE = suite_of(
     [
         (
-            ClickSubject(data, name, replace(settings, budget=0.008, **model)),
+            ClickSubject(data, name, replace(settings, budget=0.008, **model), _DISTILLING.get(data, {})),
             ALL_VARIANTS if f"click/{data}/{name}" == click_tables.CONTROLLED else _PAIR,
         )
         for data, settings in _DATA.items()

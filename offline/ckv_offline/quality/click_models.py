@@ -1,7 +1,7 @@
 """The click benchmark's models: what each is, and how it is made or found in the work folder."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class ClickSubject:
     data: str
     name: str
     settings: ClickSettings
+    distilling: dict[str, Any] = field(default_factory=dict)  # Settings that differ once it is trained.
 
     def log(self, workshop: Workshop) -> Impressions:
         return impressions_of(self.data, workshop)
@@ -46,17 +47,20 @@ class ClickSubject:
         )
 
     def compressed(self, workshop: Workshop, variant: str, **changes: Any) -> Bundle:
-        full, settings = self.full(workshop), replace(self.settings, **changes)
+        full, settings = self.full(workshop), replace(self.settings, **self.distilling | changes)
+        continues, codes = _continues(full, "collective", settings), settings.layer_codes(full.config)
         return workshop.bundle(
             self._path(variant),
-            _continues(full, "collective", settings),
+            lambda bundle: continues(bundle) and bundle.config.codes == codes,
             lambda out: compress_bundle(full, self.log(workshop), settings, workshop.device, out),
         )
 
     def longer(self, workshop: Workshop) -> Bundle:
         """The full model after distillation's epochs, rate and schedule, on the labels alone."""
         full = self.full(workshop)
-        settings = replace(self.settings, learning_rate=self.settings.distill_learning_rate)
+        settings = replace(
+            self.settings, learning_rate=self.settings.distill_learning_rate, **self.distilling
+        )
 
         def make(out: Path) -> None:
             model = ClickModel(full.config, settings.distill_dropout)

@@ -24,8 +24,9 @@ _CONTROLS = {
     "int8": "int8 K and V",
     "collective": "Collective, the default",
     "k-means": "The default code, not distilled",
-    "pool-only": "Pool only: two indices each for K and V",
-    "private-only": "Private values only: two each",
+    "pool-only": "Pool only: four indices",
+    "separate": "Separate codes for K and V, as for the next item",
+    "private-only": "Private values only: four",
     "no-history": "No history: trained without any",
     "popularity": "Popularity",
 }

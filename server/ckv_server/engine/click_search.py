@@ -77,7 +77,8 @@ class ClickSearch(ItemSearch):
         zero = torch.zeros(1, dtype=torch.int32, device=query.device)
         span = Spans(zero[None], zero, zero + len(window), self._model.config.window)
         scoring = Scoring(self._model.blocks[layer].softmax, lag_bias.contiguous())
-        codes = window.keys[layer], window.values[layer]
+        shared = self._model.blocks[layer].shares_code
+        codes = (window.values if shared else window.keys)[layer], window.values[layer]
         return ops.attend_candidates(query, *codes, keys, values, span, scoring, self._backend).flatten(1)[
             None
         ]
