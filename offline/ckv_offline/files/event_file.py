@@ -28,7 +28,7 @@ class EventFile:
         self._staged = stage(connection, table, self._columns, options)
         self.rules = self._staged.rules
         self._order = "time, tie, row" if "order" in self._columns.roles else "time, row"
-        connection.execute("CREATE VIEW events AS SELECT rowid AS row, * FROM rows WHERE skip = 0")
+        connection.execute("CREATE VIEW events AS SELECT * FROM rows WHERE skip = 0")
         if not connection.sql("FROM events LIMIT 1").fetchall():
             [(skip,)] = connection.sql("SELECT mode(skip) FROM rows").fetchall()
             why = f": its rows are skipped ({REASONS[skip - 1]})" if skip else ""
@@ -73,7 +73,7 @@ class EventFile:
             )
         with explained(self._path):
             self._connection.execute(
-                "CREATE OR REPLACE VIEW shown AS SELECT rowid AS row, * FROM rows"
+                "CREATE OR REPLACE VIEW shown AS SELECT * FROM rows"
                 f" WHERE skip = 0 OR (skip = {len(REASONS)} AND labelled)"
             )
             ids = {}
@@ -109,8 +109,8 @@ class EventFile:
             cursor = self._connection.cursor().execute(
                 f"""SELECT user_id, item_id, time, if(event_id <> '', event_id,
                     left(md5(json_array(user_id, item_id, time, type, occurrence)::VARCHAR), 24)), event_type
-                FROM (SELECT rowid AS row, *,
-                        row_number() OVER (PARTITION BY user_id, item_id, time, type ORDER BY rowid)
+                FROM (SELECT *,
+                        row_number() OVER (PARTITION BY user_id, item_id, time, type ORDER BY row)
                         AS occurrence
                     FROM rows WHERE skip = 0 OR skip >= {BY_RULE})
                 WHERE skip = 0 OR {keep_all} ORDER BY user_id, {self._order}"""

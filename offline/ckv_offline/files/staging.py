@@ -75,7 +75,7 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     words = " ".join(f"WHEN '{word}' THEN '{number}'" for word, number in _WORDS.items())
     number = f"TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE)"
     connection.execute(
-        f"""CREATE TABLE rows AS SELECT user_id, item_id, moment AS time, type, event_id, tie,
+        f"""CREATE TABLE rows AS SELECT row, user_id, item_id, moment AS time, type, event_id, tie,
             if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
                 if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
             (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
@@ -89,7 +89,10 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
 
 
 def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
-    """The one pass over the file. A row's `rowid` is its place in the file, here and in `rows`."""
+    """The one pass over the file. `row` is a row's place in the file, here and in `rows`.
+
+    `rowid` would not do: when threads fill a table, its blocks now and then land out of order.
+    """
     roles = columns.roles
     text = {role: as_text(table, name) for role, name in roles.items()}
     for role in roles.keys() & {"user", "item", "event_id"}:
@@ -109,14 +112,14 @@ def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
     name = literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"
     value = f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"
     connection.execute(
-        f"""CREATE TABLE cells AS SELECT user_id, item_id, event_id,
+        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id,
             if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
             TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
             labelled AND NOT {own} AS carried, {name} AS label_name, {value} AS label
         FROM (SELECT *,
                 if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
-            FROM (SELECT {", ".join(ids)}, {time}, {label}, {order} FROM source)
-            AS given (user_id, item_id, kind, event_id, time, label, tie))"""
+            FROM (SELECT row_number() OVER () - 1, {", ".join(ids)}, {time}, {label}, {order} FROM source)
+            AS given (row, user_id, item_id, kind, event_id, time, label, tie))"""
     )
     if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
         raise InputError(
@@ -162,15 +165,15 @@ def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes
 
 def _check(connection: Connection, columns: Columns, notes: list[str]) -> None:
     def cell(name: str, row: int) -> str:
-        return f"row {row + 1} has {str(_first(connection, f'{name} FROM cells WHERE rowid = {row}'))[:60]!r}"
+        return f"row {row + 1} has {str(_first(connection, f'{name} FROM cells WHERE row = {row}'))[:60]!r}"
 
     sound = f"(skip = 0 OR skip >= {BY_RULE})"
     unreadable = f"skip = {REASONS.index('an unreadable time') + 1}"
     lengths = "greatest(strlen(user_id), strlen(item_id), strlen(event_id), strlen(event_type))"
     [(events, bad_times, bad_time, bad_label, too_long)] = connection.sql(
         f"""SELECT count(*) FILTER ({sound}), count(*) FILTER ({unreadable}),
-            min(rowid) FILTER ({unreadable}), min(rowid) FILTER ({sound} AND bad_label),
-            min(rowid) FILTER ({sound} AND {lengths} > {MAX_ID_BYTES})
+            min(row) FILTER ({unreadable}), min(row) FILTER ({sound} AND bad_label),
+            min(row) FILTER ({sound} AND {lengths} > {MAX_ID_BYTES})
         FROM rows"""
     ).fetchall()
     if bad_times:

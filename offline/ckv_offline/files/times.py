@@ -23,7 +23,7 @@ _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y 
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
-_SAMPLE = "(SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(rowid) LIMIT 20000)"
+_SAMPLE = "(SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(row) LIMIT 20000)"
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
 # The commonest spelling, read without the slow time zone library.
 _IN_UTC = """if(time LIKE '____-__-__%' AND (suffix(time, 'Z') OR suffix(time, '+00') OR strlen(time) = 10
