@@ -23,6 +23,7 @@ from engine_harness import Harness, in_float64
         ("sdim", "full", {}),
         ("hstu", "full", {}),
         ("hstu", "paper", {"attention": "codes"}),
+        ("hstu", "default", {"attention": "codes"}),
     ],
 )
 def test_cached_equals_recomputed_through_late_events_and_restarts(variant, code, options):
