@@ -56,7 +56,8 @@ def methods(
     data = events.resolve().parent.name
     try:
         run.check_inputs(full, chosen, out, docs)
-        results = run.contest(Arena(full, read_log(events, reading), settings, users, out), chosen, test)
+        arena = Arena(full, events, read_log(events, reading), settings, users, out)
+        results = run.contest(arena, chosen, test)
         table = run.write_results(results, data, out)
         if docs:
             run.redraw(results, data, docs)

@@ -28,6 +28,8 @@ from ckv_offline.studies.options import StudyOptions
 
 log = logging.getLogger(__name__)
 
+Saved = tuple[dict[str, Tensor], dict[str, Any]]
+
 _DISTILLING = (
     *("seed", "weight_decay", "batch_events", "negatives", "teacher_weight", "commitment"),
     *("distill_epochs", "distill_learning_rate", "distill_dropout"),
@@ -44,8 +46,10 @@ class Outcome:
 
 
 class Arena:
-    def __init__(self, full: Bundle, histories: Histories, settings: Settings, users: int, out: Path) -> None:
-        self.full, self.settings, self._out = full, settings, out
+    def __init__(
+        self, full: Bundle, events: Path, histories: Histories, settings: Settings, users: int, out: Path
+    ) -> None:
+        self.full, self.events, self.settings, self.out = full, events, settings, out
         self.split = split_of(full, histories)
         self.cases = {name: _thinned(getattr(self.split, name), users) for name in ("validation", "test")}
         self._identity = {"teacher": full.version, "events": histories.fingerprint(), "users": users}
@@ -100,20 +104,26 @@ class Arena:
         """The weights are saved too, given a `blank` to load them into. If not, the teacher stands in."""
         if name in self._outcomes:
             return self._outcomes[name]
-        checkpoint = Checkpoint(self._out / "runs" / f"{name}.safetensors", self._identity | job)
-        if not (saved := checkpoint.load()):
-            log.info("methods: running %s", name)
+
+        def measured() -> Saved:
             began = time.process_time()
             model, facts = run()
             facts["cpu_seconds"] = time.process_time() - began
-            weights = model.state_dict() if blank else {}
-            checkpoint.save(*(saved := (weights | self._outputs(model.eval()), facts)))
-        tensors, facts = saved
+            return (model.state_dict() if blank else {}) | self._outputs(model.eval()), facts
+
+        tensors, facts = self.saved(name, job, measured)
         vectors = {part: tensors.pop(part) for part in (*self.cases, "items")}
         if blank:
             blank.load_state_dict(tensors)
         self._outcomes[name] = Outcome(blank or self.full.model, vectors, facts, job)
         return self._outcomes[name]
+
+    def saved(self, name: str, job: dict[str, Any], run: Callable[[], Saved]) -> Saved:
+        checkpoint = Checkpoint(self.out / "runs" / f"{name}.safetensors", self._identity | job)
+        if not (saved := checkpoint.load()):
+            log.info("methods: running %s", name)
+            checkpoint.save(*(saved := run()))
+        return saved
 
     def _outputs(self, model: SequenceModel) -> dict[str, Tensor]:
         vectors = {"items": model.item_vectors.detach().clone()}

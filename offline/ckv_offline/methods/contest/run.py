@@ -8,7 +8,7 @@ from typing import Any
 
 from ckv_models.bundle import MANIFEST, Bundle
 from ckv_models.errors import InputError
-from ckv_offline.methods.contest import distilling, spending
+from ckv_offline.methods.contest import categories, distilling, spending
 from ckv_offline.methods.contest.arena import Arena
 from ckv_offline.methods.contest.row import Row
 from ckv_offline.methods.contest.table import draw
@@ -24,6 +24,7 @@ CONTESTS: dict[str, Callable[[Arena], Iterator[Row]]] = {
     "hard-events": spending.hard_events,
     "sinks": spending.sinks,
     "private-dropout": distilling.private_dropout,
+    "category-dropout": categories.category_dropout,
     "private-clip": distilling.private_clip,
 }
 _START, _END = "<!-- methods -->\n", "<!-- end -->"
