@@ -46,14 +46,8 @@ def catalogue_vectors(full: SequenceModel) -> tuple[Tensor, Tensor] | None:
     """The first layer's key and value for every item, if a pool could hold them all."""
     if full.config.items > MAX_POOL_SIZE:
         return None
-    return first_layer(full, torch.arange(full.config.items))
-
-
-@torch.no_grad()
-def first_layer(model: SequenceModel, items: Tensor) -> tuple[Tensor, Tensor]:
-    """The first layer's exact keys and values, on the host. They depend on the item alone."""
-    key, value = model.first_layer(items)
-    return key.cpu(), value.cpu()
+    keys, values = full.first_layer(torch.arange(full.config.items))
+    return keys.cpu(), values.cpu()
 
 
 @torch.no_grad()

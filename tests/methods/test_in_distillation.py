@@ -84,7 +84,7 @@ def test_a_bad_table_is_refused_by_name(tmp_path, full, text, message):
 
 
 def test_a_run_with_every_method_resumes_exactly(full, log, tmp_path, monkeypatch):
-    methods = Methods(0.5, 0.1, 0.01, "index", 0.1, 0.5, "spice", 0.25, 0.0, 0.01)
+    methods = Methods(0.5, 0.1, 0.01, "index", 0.1, 0.5, "spice", 0.25, private_clip=0.01)
     settings = replace(SMALL, distill_epochs=2, teacher_weight=0, methods=methods)
     unbroken, save = compress(full, log, settings, CPU), Checkpoint.save
     assert unbroken.training["collective"]["best_epoch"] == 2
