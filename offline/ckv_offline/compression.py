@@ -47,6 +47,7 @@ def compress(
 
     log.info("compress: starting the pools with k-means")
     student = start_student(teacher, codes, split.train, settings)
+    split = narrowed(full, student, split, settings)
     job = {"teacher": full.version, **job_identity(histories, settings)}
     checkpoint = checkpoints.phase("distil", job) if checkpoints else None
     fitting = distil(full, student, split, settings, checkpoint, keep_last=settings.methods.trades_accuracy)
@@ -74,6 +75,12 @@ def start_student(
     return student
 
 
+def narrowed(full: Bundle, student: SequenceModel, split: Split, settings: Settings) -> Split:
+    """`split`, with only the users to distil on."""
+    train = chosen_users(student, _plain(full, settings), split.train, settings.methods, settings.seed)
+    return replace(split, train=train)
+
+
 def distil(
     full: Bundle,
     student: SequenceModel,
@@ -85,14 +92,11 @@ def distil(
 ) -> Fitting:
     """`full`'s model must be on the student's device."""
     counts = full.popularity.to(student.item_vectors.device)
-    loss = SoftmaxLoss(counts, settings.negatives)
-    plain = Distillation(loss, full.model, settings.teacher_weight, settings.commitment)
-    train = chosen_users(student, plain, split.train, settings.methods, settings.seed)
     fitting = Fitting(
         "distil",
         student,
-        ExtendedDistillation(plain, student, settings.methods, counts),
-        replace(split, train=train),
+        ExtendedDistillation(_plain(full, settings), student, settings.methods, counts),
+        split,
         settings,
         learning_rate=settings.distill_learning_rate,
         include_seen=full.rules.include_seen,
@@ -101,3 +105,8 @@ def distil(
     # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
     fitting.run(settings.distill_epochs, checkpoint, anneal=True)
     return fitting
+
+
+def _plain(full: Bundle, settings: Settings) -> Distillation:
+    loss = SoftmaxLoss(full.popularity.to(full.model.item_vectors.device), settings.negatives)
+    return Distillation(loss, full.model, settings.teacher_weight, settings.commitment)

@@ -17,7 +17,7 @@ from ckv_models.config import choose_codes
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.checkpoint import Checkpoint
-from ckv_offline.compression import distil, start_student
+from ckv_offline.compression import distil, narrowed, start_student
 from ckv_offline.histories import Cases, Histories, sample_users
 from ckv_offline.methods.options import Methods
 from ckv_offline.ranking import user_vectors
@@ -81,7 +81,9 @@ class Arena:
         def run() -> tuple[SequenceModel, dict[str, Any]]:
             student = self._blank(code)
             student.load_state_dict(start.model.state_dict())
-            return distil(self.full, student, split, settings, keep_last=True).best, {}
+            chosen = narrowed(self.full, student, split, settings)
+            model = distil(self.full, student, chosen, settings, keep_last=True).best
+            return model, {"event_share": float(chosen.train.lengths.sum() / split.train.lengths.sum())}
 
         job = start.job | {name: getattr(settings, name) for name in _DISTILLING}
         return self.outcome(_name(f"distilled{draw}", code, methods), job, run, self._blank(code))

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _RATE = 0.25
-_EPOCHS = 4
+_EPOCHS = 3
 
 
 def category_dropout(arena: Arena) -> Iterator[Row]:

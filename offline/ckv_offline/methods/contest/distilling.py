@@ -14,14 +14,17 @@ from ckv_offline.studies.lab.lab import Lab
 from ckv_offline.studies.options import StudyOptions
 
 _TENTH = 0.1
-_RANDOM_TENTHS = 3
+_DRAWS = 3
 _AUDIT_SAMPLE = 32_768
 
 
 def noise(arena: Arena) -> Iterator[Row]:
-    """Not a method: how far two plain runs differ."""
+    """Not methods: how far two plain runs differ, and what distillation does at all."""
     names = "Another seed", "plain distillation", "default"
     yield ranking_row(arena, names, arena.distilled("default", draw=1), arena.distilled("default"))
+    for code in ("default", "paper"):
+        names = "No distillation", "plain distillation", code
+        yield ranking_row(arena, names, arena.start(code), arena.distilled(code))
 
 
 def structure(arena: Arena) -> Iterator[Row]:
@@ -69,14 +72,18 @@ def popularity(arena: Arena) -> Iterator[Row]:
 
 
 def users(arena: Arena) -> Iterator[Row]:
+    """Choosing users also chooses how many events there are, so one control has as many."""
     methods = {"user_share": _TENTH, "user_choice": "spice"}
     ours = arena.distilled("default", 0, **methods)
-    tenths = [arena.distilled("default", draw, user_share=_TENTH) for draw in range(_RANDOM_TENTHS)]
-    share = min(1.0, max(_TENTH, round(_seconds(ours) / _seconds(arena.distilled("default")), 2)))
-    as_long = arena.distilled("default", user_share=share)
-    method = f"{_shown(methods)} ({_seconds(ours):.0f} s)"
-    for name, controls in ((f"{_RANDOM_TENTHS} random tenths", tenths), (f"a random {share:.0%}", [as_long])):
-        control = f"{name} ({sum(map(_seconds, controls)) / len(controls):.0f} s)"
+    events = ours.facts["event_share"]
+    method = f"{_shown(methods)} ({events:.0%} of events, {_seconds(ours):.0f} s)"
+    as_long = _seconds(ours) / _seconds(arena.distilled("default"))
+    for wanted, draws in ((_TENTH, _DRAWS), (as_long, 1), (events, _DRAWS)):
+        share = min(1.0, max(0.01, round(wanted, 2)))
+        controls = [
+            arena.distilled("default", draw, user_share=share, user_choice="random") for draw in range(draws)
+        ]
+        control = f"a random {share:.0%} ({sum(map(_seconds, controls)) / draws:.0f} s)"
         yield ranking_row(arena, (method, control, "default"), ours, *controls)
 
 
