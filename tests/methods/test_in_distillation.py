@@ -60,8 +60,9 @@ def objective(full):
 
 
 def test_the_config_file_sets_methods(tmp_path):
-    (file := tmp_path / "c.toml").write_text('seed = 1\n[methods]\nstructure = 1\nuser_choice = "spice"')
-    assert Settings.load(file) == Settings(seed=1, methods=Methods(structure=1, user_choice="spice"))
+    (file := tmp_path / "c.toml").write_text("seed = 1\n[methods]\nstructure = 1\nuser_share = 0.5")
+    assert Settings.load(file) == Settings(seed=1, methods=Methods(1, user_share=0.5, user_choice="spice"))
+    assert Methods.from_table({"user_share": 0.5, "user_choice": "random"}).user_choice == "random"
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ def test_the_config_file_sets_methods(tmp_path):
         ("[methods]\npopularity = nan", "methods.popularity must be a number"),
         ("[methods]\nuser_share = 0", "above zero"),
         ("[methods]\nprivate_dropout = 1", "below 1"),
+        ("[methods]\ncategory_dropout = 0.1", "only to a click model"),
         ("[methods]\nuser_choice = []", "random or spice"),
         ("codes = [{keys = {}, values = {}}]\n[methods]\nbottleneck = 0.1", "these codes have none"),
     ],

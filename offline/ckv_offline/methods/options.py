@@ -53,7 +53,8 @@ class Methods:
             raise InputError(
                 f"the [methods] table has an unknown setting: {min(unknown)}; other settings go above it"
             )
-        return cls(**table)
+        implied: dict[str, Any] = {"user_choice": "spice"} if "user_share" in table else {}
+        return cls(**implied | table)
 
 
 def _unmet(name: str, value: Any) -> str | None:

@@ -20,11 +20,13 @@ _AUDIT_SAMPLE = 32_768
 
 def noise(arena: Arena) -> Iterator[Row]:
     """Not methods: how far two plain runs differ, and what distillation does at all."""
-    names = "Another seed", "plain distillation", "default"
-    yield ranking_row(arena, names, arena.distilled("default", draw=1), arena.distilled("default"))
-    for code in ("default", "paper"):
-        names = "No distillation", "plain distillation", code
-        yield ranking_row(arena, names, arena.start(code), arena.distilled(code))
+    for name, code, ours in (
+        ("Another seed", "default", arena.distilled("default", draw=1)),
+        ("No distillation", "default", arena.start("default")),
+        ("No distillation", "paper", arena.start("paper")),
+    ):
+        row = ranking_row(arena, (name, "plain distillation", code), ours, arena.distilled(code))
+        yield replace(row, verdict="reference")
 
 
 def structure(arena: Arena) -> Iterator[Row]:
@@ -36,11 +38,12 @@ def structure(arena: Arena) -> Iterator[Row]:
 def bottleneck(arena: Arena) -> Iterator[Row]:
     plain = arena.distilled("paper")
     before = _audit(arena, plain)
-    for methods in (
+    trials: tuple[dict[str, Any], ...] = (
         {"bottleneck": 0.01},
         {"bottleneck": 0.01, "bottleneck_prior": "index"},
         {"bottleneck": 0.1},
-    ):
+    )
+    for methods in trials:
         ours = arena.distilled("paper", 0, **methods)
         after = _audit(arena, ours)
         change, reach = after["mean"] - before["mean"], math.hypot(after["reach"], before["reach"])
