@@ -9,6 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from ckv_models.blocks import Block
 from ckv_models.config import ModelConfig
 from ckv_vllm.codec import LayerCodec
+from ckv_vllm.limits import check_backend
 
 
 class CodedAttention(Attention):
@@ -28,6 +29,7 @@ class CodedAttention(Attention):
             per_layer_sliding_window=config.window,
             prefix=prefix,
         )
+        check_backend(self.attn_backend.get_name())
         self.codec: LayerCodec | None = None  # None for a full cache.
         self._slot_codes: Tensor | None = None
 

@@ -93,6 +93,7 @@ def _config(bundle: Bundle, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         "architectures": [ARCHITECTURE],
         "model_type": MODEL_TYPE,
         "dtype": "float16",
+        "alibi": True,
         "vocab_size": config.items,
         "hidden_size": config.width,
         "num_hidden_layers": config.layers,

@@ -7,11 +7,18 @@ from ckv_models.errors import InputError
 
 _RELEASE = "0.31."  # A connector leans on internals, where a change can be silently wrong.
 
+# Others, FlashInfer among them, accept ALiBi slopes and then ignore them. CUSTOM is a platform's own.
+_ALIBI_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN", "ROCM_ATTN", "ROCM_AITER_FA", "CUSTOM")
+
+
+def check_backend(name: str) -> None:
+    fault = f"the attention backend {name}; add --attention-backend TRITON_ATTN"
+    _refuse("an exported SASRec", {fault: name not in _ALIBI_BACKENDS})
+
 
 def check_model_settings(config: VllmConfig) -> None:
     faults = {
-        "tensor, pipeline or context parallelism; run replicas instead": config.parallel_config.world_size
-        > 1,
+        "tensor or pipeline parallelism; run replicas instead": config.parallel_config.world_size > 1,
         "--enable-prompt-embeds": config.model_config.enable_prompt_embeds,
         "--quantization": config.model_config.quantization is not None,
         "--load-format dummy": config.load_config.load_format == "dummy",

@@ -103,19 +103,15 @@ class Planner:
         while self._withheld:  # Had `match` set this, vLLM would have ignored its answer.
             self._withheld.pop().skip_reading_prefix_cache = True
         for request_id, count in step.num_scheduled_tokens.items():
-            if (visit := self._visits.get(request_id)) and visit.saves:
-                request = visit.request
-                if (
-                    request.num_computed_tokens
-                    < (end := request.num_prompt_tokens)
-                    <= request.num_computed_tokens + count
-                ):
-                    [blocks] = step.kv_connector_block_state.get_block_ids(request_id)
-                    start, fingerprint = (
-                        self._first_held(end - 1),
-                        visit.owner.fingerprint(request.prompt_token_ids),
-                    )
-                    plan.saves.append(Save(visit.owner, fingerprint, start, self._slots(blocks, start, end)))
+            visit = self._visits.get(request_id)
+            if not (visit and visit.saves):
+                continue
+            tokens = visit.request.prompt_token_ids
+            if 0 < len(tokens) - visit.request.num_computed_tokens <= count:
+                [blocks] = step.kv_connector_block_state.get_block_ids(request_id)
+                start = self._first_held(len(tokens) - 1)
+                slots = self._slots(blocks, start, len(tokens))
+                plan.saves.append(Save(visit.owner, visit.owner.fingerprint(tokens), start, slots))
         return plan
 
     def finish(self, request: Request) -> dict[str, Any] | None:

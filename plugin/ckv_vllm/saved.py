@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import struct
 import time
 from collections.abc import Mapping, Sequence
@@ -76,7 +77,8 @@ class PromptCache:
         """`settings` is the connector's `kv_connector_extra_config`."""
         if odd := settings.keys() - {"store", "saved_codes_bytes"}:
             raise InputError(f"kv_connector_extra_config has no setting {min(odd)!r}")
-        location, self._capacity = settings.get("store"), settings.get("saved_codes_bytes", _CAPACITY_BYTES)
+        location = settings.get("store", os.environ.get("CKV_STORE"))
+        self._capacity = settings.get("saved_codes_bytes", _CAPACITY_BYTES)
         if not location or not isinstance(location, str):
             raise InputError('kv_connector_extra_config needs "store": a directory or a valkey:// URL')
         if type(self._capacity) is not int or self._capacity < 1:

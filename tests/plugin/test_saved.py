@@ -29,6 +29,12 @@ def cache(tmp_path):
         yield cache
 
 
+def test_the_store_may_be_named_in_the_environment(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKV_STORE", str(tmp_path))
+    with closing(PromptCache({}, "m")) as same:
+        assert same.load(OWNER, TOKENS).start == SPAN.start
+
+
 def test_damaged_or_misplaced_codes_are_a_miss(cache, store):
     assert (cache.load(OWNER, [*TOKENS, 3]).codes == SPAN.codes).all()
     data = store.load_prompt_codes("u", "vllm/1/m")
@@ -85,6 +91,7 @@ def test_bad_parameters_are_named(params):
 @pytest.mark.parametrize(
     "settings", [{}, {"store": 1}, {"store": "s", "size": 1}, {"store": "s", "saved_codes_bytes": "1GB"}]
 )
-def test_bad_settings_are_named(settings):
+def test_bad_settings_are_named(settings, monkeypatch):
+    monkeypatch.delenv("CKV_STORE", raising=False)
     with pytest.raises(InputError, match=r"store|size|saved_codes_bytes"):
         PromptCache(settings, "m")

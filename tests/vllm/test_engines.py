@@ -88,6 +88,14 @@ def test_settings_that_could_give_wrong_codes_are_refused(site, settings, cause)
         check_connector_settings(config)
 
 
+def test_a_backend_that_ignores_alibi_is_refused(site):
+    with (
+        mock.patch("torch_platform.attention.TorchBackend.get_name", return_value="FLASHINFER"),
+        pytest.raises(InputError, match="--attention-backend"),
+    ):
+        site.serve(max_num_seqs=2)
+
+
 def test_another_connector_beside_ours_is_refused(site):
     both = {
         "kv_connector": "MultiConnector",
