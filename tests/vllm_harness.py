@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from click.testing import CliRunner
 from vllm import LLM, SamplingParams
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from ckv.main import cli
 from ckv_models.config import ModelConfig, choose_codes
@@ -161,6 +162,7 @@ class Site:
         if self.llm:
             with mock.patch("gc.collect"):  # Collecting is most of the cost of a restart.
                 self.llm.llm_engine.engine_core.shutdown()
+        ensure_kv_transfer_shutdown()  # A start that was refused leaves its connector behind.
         self.llm = self._running = None
 
     def close(self):
