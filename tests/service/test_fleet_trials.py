@@ -1,0 +1,209 @@
+"""Replicas on a real Valkey, behind a real Envoy. LONG_TRIALS=1 runs them at length; add -s."""
+
+import csv
+import itertools
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from ckv_loadtest.local_valkey import free_port
+from ckv_offline.synthetic import write_synthetic_log
+from ckv_store.base import open_store
+from collectivekv import Client, Event
+from collectivekv.v1 import recommender_pb2 as pb
+from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
+from service_harness import (
+    ADMIN,
+    LONG,
+    Server,
+    ckv,
+    events_of,
+    eventually,
+    grows,
+    in_threads,
+    program,
+    refused,
+)
+from valkey_harness import Valkey, fresh
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+@pytest.fixture
+def valkey():
+    with Valkey() as running:
+        running.store = fresh(running.url)
+        yield running
+
+
+@contextmanager
+def envoy(ports, directory):
+    """The shipped configuration, with loopback addresses in place of its own. Yields its target."""
+    port, text = free_port(), (DEPLOY / "envoy.yaml").read_text()
+    ends = [
+        {"endpoint": {"address": {"socket_address": {"address": "127.0.0.1", "port_value": p}}}}
+        for p in ports
+    ]
+    for old, new in {
+        r"0\.0\.0\.0, port_value: 50050": f"127.0.0.1, port_value: {port}",
+        "STRICT_DNS": "STATIC",
+        r"(?s)lb_endpoints:.*?50051}": f"lb_endpoints: {json.dumps(ends)}",
+    }.items():
+        text, count = re.subn(old, new, text)
+        assert count == 1
+    (directory / "envoy.yaml").write_text(text)
+    flags = "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"
+    with subprocess.Popen([program("envoy"), "-c", directory / "envoy.yaml", *flags]) as process:
+        try:
+            with Client(f"127.0.0.1:{port}", timeout=120, retries=200) as client:
+                client.recommend()
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def takes_calls(client, server):
+    client.recommend()
+    return server.metric("ckv_requests_total")
+
+
+def test_replicas_killed_behind_envoy_fail_no_retried_request_and_lose_nothing(bundle_path, valkey, tmp_path):
+    """Three kinds of caller: our client, which retries; one that lets Envoy retry; one without event ids."""
+    kills, rng, ports = 20 if LONG else 2, random.Random(0), [free_port() for _ in range(3)]
+    acknowledged, unanswered, repeats, callers = [], [], [], Counter()
+
+    def send(thread, number):
+        user, item, kind = f"user-{(7 * number + thread) % 60}", f"item-{number % 200}", thread % 3
+        name = f"{thread}/{number}"
+        if kind == 0:
+            [outcome] = client.recommend(user, events=[Event(item_id=item, event_type=name)]).outcomes
+            repeated = outcome.status == "duplicate"
+        else:
+            event = pb.Event(item_id=item, event_type=name, event_id=name if kind == 1 else "")
+            headers = (("x-ckv-user", user), ("x-ckv-idempotent", "true" if kind == 1 else "false"))
+            try:
+                reply = stub.Recommend(pb.RecommendRequest(user_id=user, events=[event]), 120, headers)
+            except grpc.RpcError as error:
+                assert kind == 2 and error.code() == grpc.StatusCode.UNAVAILABLE
+                unanswered.append(name)
+                return
+            repeated = reply.outcomes[0].status == pb.EVENT_STATUS_DUPLICATE
+        acknowledged.append(name)
+        repeats.append(repeated)
+        callers[kind] += 1
+
+    with ExitStack() as stack:
+
+        def start(port):
+            return stack.enter_context(Server(bundle_path, valkey.store, "--port", port))
+
+        replicas = [start(port) for port in ports]
+        target = stack.enter_context(envoy(ports, tmp_path))
+        client = stack.enter_context(Client(target, timeout=120))
+        stub = RecommenderServiceStub(stack.enter_context(grpc.insecure_channel(target)))
+        eventually(lambda: all(takes_calls(client, replica) for replica in replicas))
+
+        for _, user in itertools.product(range(3), range(40)):
+            client.recommend(f"loyal-{user}", events=events_of([1]))
+        residents = [replica.metric("ckv_cache_users") for replica in replicas]
+        assert sum(residents) == 40 and min(residents) > 0  # Each user has been to one replica only.
+
+        with in_threads(12, send):
+            for victim in itertools.islice(itertools.cycle(range(3)), kills):
+                grows(acknowledged, rng.randrange(50, 500 if LONG else 100))
+                replicas[victim].kill()
+                grows(acknowledged, 50)
+                replicas[victim] = start(ports[victim])
+                eventually(lambda victim=victim: replicas[victim].metric("ckv_requests_total"))
+
+    with closing(open_store(valkey.store)) as store:
+        stored = Counter(e.event_type for n in range(60) for e in store.history(f"user-{n}", 10**6))
+    assert set(stored.values()) == {1} and set(acknowledged) <= set(stored) <= {*acknowledged, *unanswered}
+    print(
+        f"{kills} kills: {len(acknowledged)} events acknowledged ({dict(callers)} by kind of caller),",
+        f"{sum(repeats)} stored and then retried; {len(unanswered)} calls without ids failed,",
+        f"of which {len(stored) - len(acknowledged)} had been stored",
+    )
+
+
+def test_readiness_follows_the_store_and_liveness_does_not(bundle_path, valkey):
+    with Server(bundle_path, valkey.store) as server, grpc.insecure_channel(server.target) as channel:
+        client, checks = server.client(), health_pb2_grpc.HealthStub(channel)
+
+        def probes():
+            serving = checks.Check(health_pb2.HealthCheckRequest()).status
+            return (
+                serving == health_pb2.HealthCheckResponse.SERVING,
+                server.get("/readyz")[0],
+                server.get("/livez")[0],
+            )
+
+        before = client.recommend("u", events=events_of([1, 2]))
+        assert probes() == (True, 200, 200)
+        valkey.kill()
+        began = time.monotonic()
+        eventually(lambda: probes() == (False, 503, 200))
+        failing = time.monotonic() - began
+        refused("UNAVAILABLE", client.recommend, "u")
+        valkey.start()
+        began = time.monotonic()
+        eventually(lambda: probes() == (True, 200, 200))
+        print(f"not ready after {failing:.1f} s; ready again after {time.monotonic() - began:.1f} s")
+        assert client.recommend("u").item_ids == before.item_ids
+
+
+@pytest.mark.skipif(not LONG, reason="trains three models")
+def test_the_cron_jobs_script_rolls_out_a_better_model_and_no_other(valkey, tmp_path):
+    """The synthetic log is moved to end now, with each user's last three events in the last hour."""
+    write_synthetic_log(tmp_path / "log.csv", 500)
+    with open(tmp_path / "log.csv") as source, open(tmp_path / "events.csv", "w") as target:
+        header, *rows = csv.reader(source)
+        csv.writer(target).writerow(header)
+        for _, group in itertools.groupby(rows, lambda row: row[0]):
+            for back, (user, item, _) in enumerate(reversed(list(group))):
+                age = 600 * (back + 1) if back < 3 else 86_400 * back
+                csv.writer(target).writerow((user, item, int(time.time()) - age))
+    shape, models = ("--width", 32, "--window", 32), tmp_path / "models"
+    ckv(
+        "train",
+        tmp_path / "events.csv",
+        *shape,
+        "--epochs",
+        1,
+        "--until",
+        int(time.time()) - 2 * 86_400,
+        "--out",
+        models / "first",
+    )
+    ckv("ingest", tmp_path / "events.csv", "--store", valkey.store)
+
+    def retrain(*arguments):
+        env = {"CKV_STORE": valkey.store, "CKV_TARGET": one.target, "CKV_TOKEN": ADMIN, "MODELS": str(models)}
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        script = DEPLOY / "helm" / "collectivekv" / "files" / "retrain.sh"
+        return subprocess.run(["sh", script, *arguments], env=os.environ | env).returncode
+
+    with (
+        Server(models / "first", valkey.store, "--admin-token", ADMIN) as one,
+        Server(models / "first", valkey.store) as other,
+    ):
+        first = other.client().recommend().model_version
+        assert retrain("--epochs", "15") == 0
+        second = one.client(token=ADMIN).get_model()
+        assert second.previous_model_version == first != second.model_version
+        eventually(lambda: other.client().recommend("user-1").model_version == second.model_version)
+        (tmp_path / "ruinous.toml").write_text("learning_rate = 5.0")
+        assert retrain("--epochs", "1", "--config", tmp_path / "ruinous.toml") == 3
+        assert one.client(token=ADMIN).get_model() == second
+    assert [path.name for path in models.iterdir()] == ["first"]
