@@ -7,7 +7,7 @@ name: collectivekv
 
 services:
   server:
-    build: {context: .., target: cpu}
+    build: ..
     image: collectivekv
     environment:
       CKV_APP_TOKEN: ${CKV_APP_TOKEN:?choose a token for your apps}

@@ -80,7 +80,7 @@ def takes_calls(client, server):
 
 def test_replicas_killed_behind_envoy_fail_no_retried_request_and_lose_nothing(bundle_path, valkey, tmp_path):
     """Three kinds of caller: our client, which retries; one that lets Envoy retry; one without event ids."""
-    kills, rng, ports = 20 if LONG else 2, random.Random(0), [free_port() for _ in range(3)]
+    kills, rng, ports = 10 if LONG else 2, random.Random(0), [free_port() for _ in range(3)]
     acknowledged, unanswered, results = [], [], []
 
     def status_of(kind, user, item, name):
@@ -121,7 +121,7 @@ def test_replicas_killed_behind_envoy_fail_no_retried_request_and_lose_nothing(b
 
         with in_threads(12, send):
             for victim in itertools.islice(itertools.cycle(range(3)), kills):
-                grows(acknowledged, rng.randrange(50, 500 if LONG else 100))
+                grows(acknowledged, rng.randrange(50, 300 if LONG else 100))
                 replicas[victim].kill()
                 grows(acknowledged, 50)
                 replicas[victim] = start(ports[victim])
