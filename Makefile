@@ -12,8 +12,12 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+# Two at once, without xdist: each of its workers would spend half a minute importing vLLM.
+VLLM_PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -q
+VLLM_BENCHMARK := tests/vllm/test_step_benchmark.py
 test-vllm: .venv-vllm/.installed
-	OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -q --numprocesses=2 --dist=loadfile tests/vllm
+	$(VLLM_PYTEST) $(VLLM_BENCHMARK) & $(VLLM_PYTEST) --ignore=$(VLLM_BENCHMARK) tests/vllm; \
+		status=$$?; wait $$! && exit $$status
 
 lint: install
 	$(BIN)/ruff check .
