@@ -43,9 +43,16 @@ def category_dropout(arena: Arena) -> Iterator[Row]:
 
     aim, quality = contrast("validation", "without", chance=0.5), contrast("validation", "with")
     yield Row(
-        *(f"`category_dropout = {_RATE}`", "no dropout", f"{ClickSettings.model}, full cache"),
-        *("AUC − 0.5 with no categories", aim, "AUC", quality, None),
-        *(verdict(aim, quality, None), contrast("test", "with")),
+        method=f"`category_dropout = {_RATE}`",
+        control="no dropout",
+        code=f"{ClickSettings.model}, full cache",
+        aim_name="AUC − 0.5 with no categories",
+        aim=aim,
+        quality_name="AUC",
+        quality=quality,
+        divergence=None,
+        verdict=verdict(aim, quality, None),
+        test=contrast("test", "with"),
     )
 
 
