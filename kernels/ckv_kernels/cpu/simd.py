@@ -170,7 +170,11 @@ def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
 def join(_: Any, first: Any, second: Any) -> Any:
     """Two vectors of one length, end to end."""
     order = list(range(2 * first.lanes))
-    return Vector(len(order))(first, second), lambda _, builder, __, args: _shuffle(builder, *args, order)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[1], order)
+
+    return Vector(len(order))(first, second), emit
 
 
 @intrinsic
