@@ -65,8 +65,8 @@ class Settings:
     distill_dropout: float = 0.1
     teacher_weight: float = 0.7
     commitment: float = 0.1
-    peak_weight: float = 0.1
-    balance_weight: float = 0.1
+    peak_weight: float = 0.01
+    balance_weight: float = 1.0
 
     methods: Methods = field(default_factory=Methods)
 
