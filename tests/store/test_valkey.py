@@ -163,6 +163,7 @@ def test_saved_codes_expire_and_give_way_to_events():
         while works(lambda: store.append([Event("u", "x" * 50_000)] * 4)):
             stored += 4
         assert saved() == 0 and stored * 50_000 > 7e6
+        server.ask("CONFIG", "SET", "maxmemory", "7mb")  # At the very edge, a freed buffer could let one in.
         result = store.exchange([Event("u", "x" * 50_000)], {"user-0": Known(0, 1)})
         assert "is full" in str(result.failures["u"]) and result.advances["user-0"].earlier
         store.ping()
