@@ -50,9 +50,9 @@ bench: install .venv-rectools/.installed .venv-vllm/.installed
 	$(BIN)/python -m ckv_loadtest.bench.figures docs
 
 FLAGS_attention-hstu := --model hstu
-FLAGS_step := --vllm-python .venv-vllm/bin/python
 FLAGS_step-1 := --batch 1
-FLAGS_step-default := --batch 1 --shape default --rectools-python .venv-rectools/bin/python
+FLAGS_step-default := --batch 1 --shape default --rectools-python .venv-rectools/bin/python \
+	--vllm-python .venv-vllm/bin/python
 
 docs/benchmarks/%.json:
 	$(BIN)/ckv bench $(firstword $(subst -, ,$*)) $(FLAGS_$*) --device cpu --json > $@.partial

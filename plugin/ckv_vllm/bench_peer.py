@@ -12,6 +12,7 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+import torch
 
 _DISTINCT = 4
 _SPARE_EVENTS = 256  # Room in vLLM's blocks for each user's new events.
@@ -23,6 +24,7 @@ def main() -> None:
     from vllm import SamplingParams
     from vllm.platforms import current_platform
 
+    torch.set_flush_denormal(True)  # As our engine does.
     llm, rng = _start(job), np.random.default_rng(0)
     if current_platform.device_type != job["device"]:
         sys.exit(f"this vLLM runs on {current_platform.device_type}, and our engine on {job['device']}")

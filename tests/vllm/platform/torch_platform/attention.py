@@ -46,7 +46,7 @@ class TorchAttention(CPUAttentionBackendImpl):
             asking = torch.arange(length - (rows.stop - rows.start), length)
             first = max(0, int(asking[0]) - self.sliding_window + 1) // size
             blocks = attn_metadata.block_table_tensor[request, first : -(-length // size)]
-            held = kv_cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[:, : length - first * size]
+            held = kv_cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[:, : length - first * size]
             lags = asking[:, None] - torch.arange(first * size, length)
             outside = torch.where((lags < 0) | (lags >= self.sliding_window), -torch.inf, 0.0)
             bias = torch.addcmul(outside, self.alibi_slopes[:, None, None], lags.float(), value=-1)
