@@ -12,7 +12,7 @@ from ckv_kernels.cpu import candidates, codes, vectors
 from ckv_kernels.cpu.linear import IDENTITY, Linear, multiply_into, pack
 from ckv_kernels.layout import Codebook, CodeSpec, Scoring, Spans
 
-_PACKED: WeakKeyDictionary[Codebook, tuple[Linear, Linear]] = WeakKeyDictionary()
+_PACKED: WeakKeyDictionary[Codebook, dict[bool, Linear]] = WeakKeyDictionary()
 
 
 def lanes_dividing(size: int) -> tuple[int, ...]:
@@ -57,20 +57,21 @@ def attend_codes(
     queries, heads, size = query.shape
     table, mass = (np.empty((heads * queries, book.spec.entries), np.float32) for book in (keys, values))
     out = np.empty((queries, heads * size), np.float32)
-    multiply_into(table, query.contiguous().numpy().reshape(out.shape), queries, _packed(keys)[0], IDENTITY)
+    rows = query.contiguous().numpy().reshape(out.shape)
+    multiply_into(table, rows, queries, _packed(keys, transposed=False), IDENTITY)
     specs = spec_tuple(keys.spec), spec_tuple(values.spec)
     codes.weigh_entries(
         mass, table, key_codes.numpy(), value_codes.numpy(), *specs, *_query_arguments(spans, scoring)
     )
-    multiply_into(out, mass, queries, _packed(values)[1], IDENTITY)
+    multiply_into(out, mass, queries, _packed(values, transposed=True), IDENTITY)
     return torch.from_numpy(out.reshape(queries, heads, size))
 
 
-def _packed(book: Codebook) -> tuple[Linear, Linear]:
-    """As keys, and as values."""
-    if book not in _PACKED:
-        _PACKED[book] = pack(book.by_head.numpy()), pack(book.by_head_transposed.numpy())
-    return _PACKED[book]
+def _packed(book: Codebook, *, transposed: bool) -> Linear:
+    layouts = _PACKED.setdefault(book, {})
+    if transposed not in layouts:
+        layouts[transposed] = pack((book.by_head_transposed if transposed else book.by_head).numpy())
+    return layouts[transposed]
 
 
 def attend_candidates(
