@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests run against. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-vllm install lint proto bench gpu
+.PHONY: demo test test-vllm install lint freeze proto bench gpu
 
 demo: install
 	$(BIN)/ckv demo
@@ -24,6 +24,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Adds this commit's stored files, answers and names to tests/releases. It needs valkey-server.
+freeze: install
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m releases.frozen
 
 install: $(VENV)/.installed
 
