@@ -7,8 +7,6 @@ from torch import Tensor
 from ckv_models.blocks import Block
 from ckv_models.clock import gap_buckets
 
-_MASKED = -1e9  # Finite, so that a padding row gives numbers and SiLU gives zero.
-
 
 def attend_banded(
     block: Block,
@@ -38,14 +36,19 @@ def attend_banded(
             gaps = gap_buckets(query_times[:, rows, None], key_times[:, None, columns], config.time_buckets)
             bias = bias + block.time_bias.gather(0, gaps.flatten()).view(gaps.shape)[:, None]
         if valid is not None:
-            bias = bias + _MASKED * (~valid[:, None, None, columns]).to(bias.dtype)
+            bias = bias + _masked(bias.dtype) * (~valid[:, None, None, columns]).to(bias.dtype)
         outputs.append(_attend(block, query[:, :, rows], key[:, :, columns], value[:, :, columns], bias))
     return torch.cat(outputs, dim=2).transpose(1, 2).flatten(2)
 
 
+def _masked(dtype: torch.dtype) -> float:
+    """Finite even when two masks add up, so that a padding row gives numbers and SiLU gives zero."""
+    return max(-1e9, torch.finfo(dtype).min / 4)
+
+
 def _band(lag_bias: Tensor, rows: int, columns: int) -> Tensor:
     """[1, heads, rows, columns]: the lag bias slid along the diagonal, masked outside the window."""
-    line = F.pad(lag_bias.T, (rows - 1, rows - 1), value=_MASKED)
+    line = F.pad(lag_bias.T, (rows - 1, rows - 1), value=_masked(lag_bias.dtype))
     return line[:, -(rows + columns - 1) :].unfold(1, columns, 1).flip(1).contiguous()[None]
 
 

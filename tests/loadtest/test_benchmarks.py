@@ -12,6 +12,7 @@ from ckv.main import cli
 from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
 from ckv_loadtest.bench.harness import K
 from ckv_models.config import ModelConfig
+from ckv_models.synthetic import random_bundle
 
 SMALL = [
     "--shape",
@@ -54,12 +55,23 @@ def test_the_steps_speedup_is_over_the_full_cache(model):
     assert result["speedup_over_recompute"] == medians["recompute"] / medians["collective"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half], ids=["as on a cpu", "as on a gpu"])
+@pytest.mark.parametrize("kind", ["sasrec", "hstu"])
 @pytest.mark.parametrize("baseline", [EagerFullCache, Recompute])
-def test_the_torch_baselines_do_the_whole_job(baseline):
-    contender = baseline(ModelConfig(items=300, window=50), 4, 2, torch.device("cpu"))
+def test_the_torch_baselines_do_the_whole_job(baseline, kind, dtype):
+    contender = baseline(ModelConfig(300, kind, window=50), 4, 2, torch.device("cpu"), dtype)
     for users in ([0, 1], [2, 3], [0, 1]):
         for row, history in zip(contender(), contender._histories[users], strict=True):
             assert len(row.unique()) == K and not torch.isin(row, history).any()
+
+
+@pytest.mark.parametrize("kind", ["sasrec", "hstu"])
+def test_in_fp16_padding_is_masked_as_in_fp32(kind):
+    model = random_bundle(ModelConfig(300, kind, window=8)).model
+    items, valid = torch.arange(40).view(2, 20), torch.arange(20) >= torch.tensor([[0], [17]])
+    expected, found = model(items, valid=valid), model.half()(items, valid=valid)
+    assert found.isfinite().all()
+    torch.testing.assert_close(found[valid].float(), expected[valid], rtol=0, atol=0.05)
 
 
 def test_memory_scaling_and_search_report_their_figures():

@@ -10,13 +10,11 @@ from ckv_models.synthetic import random_bundle
 
 
 class _Baseline:
-    """On a GPU it runs in fp16. On a CPU fp32 is the faster."""
-
-    def __init__(self, config: ModelConfig, users: int, batch: int, device: torch.device) -> None:
+    def __init__(
+        self, config: ModelConfig, users: int, batch: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.batch, self._users, self._turn = batch, users - users % batch, 0
-        self._model = random_bundle(config).model.to(
-            device, torch.float32 if device.type == "cpu" else torch.half
-        )
+        self._model = random_bundle(config).model.to(device, dtype)
         self._histories = torch.randint(config.items, (users, config.window), device=device)
 
     def _next_users(self) -> slice:
@@ -43,8 +41,10 @@ class Recompute(_Baseline):
 class EagerFullCache(_Baseline):
     """A contiguous ring buffer of K and V. A batch's users are neighbours, so nothing is gathered."""
 
-    def __init__(self, config: ModelConfig, users: int, batch: int, device: torch.device) -> None:
-        super().__init__(config, users, batch, device)
+    def __init__(
+        self, config: ModelConfig, users: int, batch: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(config, users, batch, device, dtype)
         shape = config.layers, 2, users, config.heads, config.window, config.head_size
         one_user = torch.randn(shape[3:]).to(self._model.item_vectors)
         self._cache = one_user.expand(shape).contiguous()

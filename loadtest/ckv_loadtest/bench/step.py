@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+
 from ckv_loadtest.bench import peers
 from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
 from ckv_loadtest.bench.harness import Options, collective, speedup, time_side_by_side
@@ -26,8 +28,9 @@ def run(options: Options) -> dict[str, Any]:
     contenders |= {f"{name}_without_search": partial(e.encode, batch) for name, e in engines.items()}
     per = dict.fromkeys(contenders, batch)
     few = min(batch, max(1, _CPU_RECOMPUTE_EVENTS // config.window) if device.type == "cpu" else 32)
-    contenders["eager_torch"], per["eager_torch"] = EagerFullCache(config, users, batch, device), batch
-    contenders["recompute"], per["recompute"] = Recompute(config, users, few, device), few
+    dtype = torch.float32 if device.type == "cpu" else torch.half  # The faster on each.
+    contenders["eager_torch"], per["eager_torch"] = EagerFullCache(config, users, batch, device, dtype), batch
+    contenders["recompute"], per["recompute"] = Recompute(config, users, few, device, dtype), few
     others = ["eager_torch", "recompute"]
     with ExitStack() as stack:
         for name, request in peers.start(stack, options, batch, users).items():
