@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ckv_offline.histories import Histories
-from ckv_offline.settings import Settings
+from ckv_offline.data.histories import Histories
+from ckv_offline.training.settings import Settings
 
 CPU = torch.device("cpu")
 TINY = Settings(

@@ -5,9 +5,9 @@ import torch
 
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
-from ckv_offline.histories import Histories
-from ckv_offline.studies.lab.lab import Lab
-from ckv_offline.studies.options import StudyOptions
+from ckv_offline.data.histories import Histories
+from ckv_offline.research.studies.lab.lab import Lab
+from ckv_offline.research.studies.options import StudyOptions
 
 WIDTH = 32
 QUERY, KEY, VALUE = (slice(part * WIDTH, (part + 1) * WIDTH) for part in range(3))

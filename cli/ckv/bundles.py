@@ -13,7 +13,7 @@ from ckv_offline.files.options import ReadOptions
 
 if TYPE_CHECKING:
     from ckv_models.bundle import Bundle
-    from ckv_offline.histories import Histories
+    from ckv_offline.data.histories import Histories
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from ckv.bundles import describe_bundle
 from ckv.options import table
 from ckv_models.bundle import Bundle, check_destination
 from ckv_models.errors import InputError
-from ckv_offline.clicks import pipeline
-from ckv_offline.clicks.gate import check_quality
-from ckv_offline.clicks.impressions import Impressions
-from ckv_offline.clicks.settings import ClickSettings
+from ckv_offline.data.impressions import Impressions
 from ckv_offline.files.categories import read_categories
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.pipeline import check_plan
+from ckv_offline.tasks.click import pipeline
+from ckv_offline.tasks.click.gate import check_quality
+from ckv_offline.tasks.click.settings import ClickSettings
 
 log = logging.getLogger(__name__)
 

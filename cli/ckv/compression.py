@@ -10,7 +10,7 @@ from ckv import options
 from ckv.bundles import describe_bundle, fitting_options, read_log
 from ckv.options import PATH, report
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.studies.options import NAMES, StudyOptions, chosen_budgets, chosen_names
+from ckv_offline.research.studies.options import NAMES, StudyOptions, chosen_budgets, chosen_names
 
 _GATE_FAILED = 3
 
@@ -49,11 +49,11 @@ def compress(
 
     from ckv_models.bundle import Bundle, check_destination
     from ckv_models.devices import prepare
-    from ckv_offline.gate import check_quality
+    from ckv_offline.compression.plan import read_plan
     from ckv_offline.pipeline import compress_bundle
-    from ckv_offline.processes import join, leads
-    from ckv_offline.settings import Settings
-    from ckv_offline.studies.plan import read_plan
+    from ckv_offline.tasks.next_item.gate import check_quality
+    from ckv_offline.training.processes import join, leads
+    from ckv_offline.training.settings import Settings
 
     chosen, full = prepare(device, threads), Bundle.load(bundle)
     if full.config.click and not plan:
@@ -128,7 +128,7 @@ def study(
 
     from ckv_models.bundle import Bundle
     from ckv_models.devices import keep_freed_memory, use_threads
-    from ckv_offline.studies import run
+    from ckv_offline.research.studies import run
 
     use_threads(threads)
     keep_freed_memory()

@@ -13,11 +13,11 @@ from ckv_loadtest.local_server import LocalServer
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
 from ckv_models.devices import prepare
-from ckv_offline.evaluation import evaluate
+from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.files.event_file import read_events
 from ckv_offline.pipeline import train_bundle
-from ckv_offline.settings import Settings
-from ckv_offline.synthetic import write_synthetic_log
+from ckv_offline.tasks.next_item.evaluation import evaluate
+from ckv_offline.training.settings import Settings
 from ckv_server.engine.footprint import footprint
 from ckv_store.base import open_store
 from collectivekv import Client, Event

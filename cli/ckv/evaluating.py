@@ -10,8 +10,8 @@ from ckv import options
 from ckv.bundles import read_log
 from ckv.options import PATH, report, table
 from ckv_models.errors import InputError
+from ckv_offline.data.moments import parse_moment
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.moments import parse_moment
 
 _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
 
@@ -56,7 +56,7 @@ def evaluate(
 
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
-    from ckv_offline import evaluation
+    from ckv_offline.tasks.next_item import evaluation
 
     chosen, new = prepare(device, threads), Bundle.load(bundle)
     old = Bundle.load(incumbent) if incumbent else None
@@ -64,7 +64,7 @@ def evaluate(
         raise InputError(f"a {new.config.task} model cannot be compared with a {old.config.task} model")
     if new.config.click:
         from ckv import clicks
-        from ckv_offline.clicks.evaluation import evaluate as evaluate_clicks
+        from ckv_offline.tasks.click.evaluation import evaluate as evaluate_clicks
 
         impressions = clicks.read_impressions(events, reading)
         result = evaluate_clicks(new, impressions, chosen, after=cut, incumbent=old, max_drop=max_drop)
@@ -140,7 +140,7 @@ def top_k(
     """Write every user's recommendations to a Parquet file."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
-    from ckv_offline.top_k import check_output, write_top_k
+    from ckv_offline.insights.top_k import check_output, write_top_k
 
     when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
     chosen, model = prepare(device, threads), Bundle.load(bundle).for_next_item("ckv top-k")

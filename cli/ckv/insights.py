@@ -11,8 +11,8 @@ import click
 from ckv import options
 from ckv.bundles import read_log
 from ckv.options import PATH, report, table
+from ckv_offline.data.moments import parse_moment
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.moments import parse_moment
 
 _ITEMS_SHOWN = 4
 _AUDIT_FAILED = 3

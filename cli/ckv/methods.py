@@ -45,9 +45,9 @@ def methods(
     from ckv_models.bundle import Bundle
     from ckv_models.devices import keep_freed_memory, use_threads
     from ckv_models.errors import InputError
-    from ckv_offline.methods.contest import run
-    from ckv_offline.methods.contest.arena import Arena
-    from ckv_offline.settings import Settings
+    from ckv_offline.research.ablations import run
+    from ckv_offline.research.ablations.arena import Arena
+    from ckv_offline.training.settings import Settings
 
     use_threads(threads)
     keep_freed_memory()

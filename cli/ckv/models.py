@@ -74,10 +74,10 @@ def train(
     """Train a model on an event log. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
-    from ckv_offline.clicks.settings import ClickSettings, asks_for_clicks
     from ckv_offline.pipeline import check_plan, train_bundle
-    from ckv_offline.processes import join
-    from ckv_offline.settings import Settings
+    from ckv_offline.tasks.click.settings import ClickSettings, asks_for_clicks
+    from ckv_offline.training.processes import join
+    from ckv_offline.training.settings import Settings
 
     parent = Bundle.load(warm_start).for_next_item("--warm-start") if warm_start else None
     if asks_for_clicks(config, task, flags["model"]):

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories, sample_users
+from ckv_offline.data.histories import Histories, sample_users
 from collectivekv import Client, Event
 
 _K, _EVENTS_PER_CALL, _MOST_PROBES = 10, 1000, 500

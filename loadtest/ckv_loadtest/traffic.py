@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckv_offline.histories import Histories
+from ckv_offline.data.histories import Histories
 from ckv_store.events import RESERVED_PREFIX
 from collectivekv.v1 import recommender_pb2 as pb
 

@@ -8,14 +8,14 @@ import torch
 from ckv_models.bundle import Bundle, check_destination
 from ckv_models.devices import keep_freed_memory
 from ckv_models.errors import InputError
-from ckv_offline.checkpoint import Checkpoints
-from ckv_offline.compression import compress
-from ckv_offline.histories import Histories
-from ckv_offline.insights.drift_reference import with_drift_reference
-from ckv_offline.processes import leads
-from ckv_offline.search_plan import with_search_plan
-from ckv_offline.settings import Settings
-from ckv_offline.training import train_full, train_with_pools
+from ckv_offline.data.histories import Histories
+from ckv_offline.tasks.next_item.compression import compress
+from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
+from ckv_offline.tasks.next_item.search_plan import with_search_plan
+from ckv_offline.tasks.next_item.training import train_full, train_with_pools
+from ckv_offline.training.checkpoint import Checkpoints
+from ckv_offline.training.processes import leads
+from ckv_offline.training.settings import Settings
 
 
 def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:

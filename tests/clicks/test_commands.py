@@ -7,10 +7,10 @@ from click.testing import CliRunner
 from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.clicks.evaluation import model_logits
-from ckv_offline.clicks.periods import Periods
+from ckv_offline.data.periods import Periods
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
+from ckv_offline.tasks.click.evaluation import model_logits
 from click_harness import chances, click_bundle, synthetic_rows, write_rows
 from collectivekv import Event
 from service_harness import ADMIN, Server, ckv, events_of, refused, scored, small_bundle

@@ -9,14 +9,14 @@ import torch
 
 from ckv_models.errors import InputError
 from ckv_models.rules import Rules
-from ckv_offline.clicks import pieces
-from ckv_offline.clicks.evaluation import compare, model_logits
-from ckv_offline.clicks.impressions import Impressions
-from ckv_offline.clicks.metrics import AUC, metrics
-from ckv_offline.clicks.periods import Periods
+from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.periods import Periods
 from ckv_offline.files.categories import read_categories
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
+from ckv_offline.metrics.clicks import AUC, metrics
+from ckv_offline.tasks.click import pieces
+from ckv_offline.tasks.click.evaluation import compare, model_logits
 from click_harness import ITEMS, chances, click_bundle, synthetic_rows, write_rows
 
 

@@ -8,8 +8,8 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.faiss_search import SearchPlan
 from ckv_models.synthetic import random_bundle
-from ckv_offline import search_plan
-from ckv_offline.search_plan import TARGET_RECALL, calibrate, exact_top
+from ckv_offline.tasks.next_item import search_plan
+from ckv_offline.tasks.next_item.search_plan import TARGET_RECALL, calibrate, exact_top
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter, ItemSearch

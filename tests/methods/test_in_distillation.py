@@ -12,18 +12,18 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
-from ckv_offline.activations import sample_activations
-from ckv_offline.batches import pieces_at
-from ckv_offline.checkpoint import Checkpoint, Checkpoints
-from ckv_offline.compression import compress, start_student
 from ckv_offline.files.event_file import read_histories
-from ckv_offline.methods.contest.run import CONTESTS
-from ckv_offline.methods.options import Methods
-from ckv_offline.methods.tail_clip import clip_private
-from ckv_offline.methods.user_choice import chosen_users, pool_gradients
-from ckv_offline.objectives import Distillation, SoftmaxLoss
-from ckv_offline.settings import Settings
-from ckv_offline.training import train_full
+from ckv_offline.research.ablations.run import CONTESTS
+from ckv_offline.tasks.next_item.activations import sample_activations
+from ckv_offline.tasks.next_item.batches import pieces_at
+from ckv_offline.tasks.next_item.compression import compress, start_student
+from ckv_offline.tasks.next_item.methods.tail_clip import clip_private
+from ckv_offline.tasks.next_item.methods.user_choice import chosen_users, pool_gradients
+from ckv_offline.tasks.next_item.objectives import Distillation, SoftmaxLoss
+from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.training.checkpoint import Checkpoint, Checkpoints
+from ckv_offline.training.methods import Methods
+from ckv_offline.training.settings import Settings
 from offline_logs import CPU, same_weights
 
 SMALL = Settings(width=8, window=20, epochs=1, distill_epochs=1, code="paper")
@@ -104,7 +104,7 @@ def test_a_run_with_every_method_resumes_exactly(full, log, tmp_path, monkeypatc
 
 
 def test_sketches_keep_the_geometry_of_each_users_pool_gradient(student, objective, log, monkeypatch):
-    monkeypatch.setattr("ckv_offline.methods.user_choice._SKETCH", 4096)
+    monkeypatch.setattr("ckv_offline.tasks.next_item.methods.user_choice._SKETCH", 4096)
     users, rows = np.arange(8), [pool.rows for pool in student.modules() if isinstance(pool, Pool)]
     for pool in student.modules():
         if isinstance(pool, Pool):
@@ -123,7 +123,7 @@ def test_sketches_keep_the_geometry_of_each_users_pool_gradient(student, objecti
 
 @pytest.mark.parametrize("choice", ["random", "spice"])
 def test_the_share_of_users_is_kept_whole(student, objective, log, choice, monkeypatch):
-    monkeypatch.setattr("ckv_offline.methods.user_choice._BLOCK_USERS", 20)
+    monkeypatch.setattr("ckv_offline.tasks.next_item.methods.user_choice._BLOCK_USERS", 20)
     chosen = chosen_users(student, objective, log, Methods(user_share=0.2, user_choice=choice), 0)
     assert (chosen.lengths == log.lengths).sum() == 8
     assert (chosen.lengths == 0).sum() == 32

@@ -10,15 +10,15 @@ from ckv_kernels.layout import CodeSpec
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.synthetic import random_bundle
-from ckv_offline.methods.bottleneck import Bottleneck, divergence
-from ckv_offline.methods.contest.verdict import Contrast, verdict
-from ckv_offline.methods.high_band import band_energy, band_errors
-from ckv_offline.methods.missing_inputs import withheld
-from ckv_offline.methods.popularity import club, fit_critic, popularity_information
-from ckv_offline.methods.structure import StructureLoss, moments
-from ckv_offline.methods.tail_clip import tail_reach
-from ckv_offline.methods.user_choice import select
-from ckv_offline.methods.variable_rate import ExactSinks, HardEvents, threshold_for
+from ckv_offline.research.ablations.variable_rate import ExactSinks, HardEvents, threshold_for
+from ckv_offline.research.ablations.verdict import Contrast, verdict
+from ckv_offline.tasks.next_item.methods.bottleneck import Bottleneck, divergence
+from ckv_offline.tasks.next_item.methods.high_band import band_energy, band_errors
+from ckv_offline.tasks.next_item.methods.popularity import club, fit_critic, popularity_information
+from ckv_offline.tasks.next_item.methods.structure import StructureLoss, moments
+from ckv_offline.tasks.next_item.methods.tail_clip import tail_reach
+from ckv_offline.tasks.next_item.methods.user_choice import select
+from ckv_offline.training.missing_inputs import withheld
 
 
 @pytest.fixture(autouse=True)

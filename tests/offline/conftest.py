@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from ckv_offline.compression import compress
+from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.files.event_file import read_histories
-from ckv_offline.synthetic import write_synthetic_log
-from ckv_offline.training import train_full
+from ckv_offline.tasks.next_item.compression import compress
+from ckv_offline.tasks.next_item.training import train_full
 from offline_logs import CPU, TINY
 
 

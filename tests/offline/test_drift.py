@@ -8,11 +8,11 @@ from prometheus_client import CollectorRegistry
 from ckv_models.bundle import Bundle
 from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
+from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.files.event_file import read_histories
-from ckv_offline.insights.drift_reference import with_drift_reference
 from ckv_offline.pipeline import compress_bundle, train_bundle
-from ckv_offline.ranking import user_vectors
-from ckv_offline.synthetic import write_synthetic_log
+from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
+from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_server.drift import FEWEST_USERS, MOST_USERS, DriftGauges, DriftMonitor
 from ckv_store.events import RESERVED_PREFIX
 from offline_logs import BRIEF, CPU, histories_of, random_users

@@ -11,9 +11,10 @@ from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.rules import Rules
 from ckv_models.synthetic import random_bundle
-from ckv_offline import ranking, top_k
-from ckv_offline.comparison import compare
-from ckv_offline.evaluation import evaluate
+from ckv_offline.insights import top_k
+from ckv_offline.metrics.comparison import compare
+from ckv_offline.tasks.next_item import ranking
+from ckv_offline.tasks.next_item.evaluation import evaluate
 from offline_logs import CPU, at, histories_of, random_users
 
 KNOWN = 24  # Of the log's 30 items.

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
-from ckv_offline.batches import Epoch
-from ckv_offline.objectives import SoftmaxLoss
+from ckv_offline.tasks.next_item.batches import Epoch
+from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from offline_logs import CPU, histories_of, random_users
 
 ITEMS = 30

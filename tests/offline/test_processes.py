@@ -9,10 +9,10 @@ import sys
 import torch
 
 from ckv_models.bundle import Bundle
+from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.pipeline import train_bundle
-from ckv_offline.settings import Settings
-from ckv_offline.synthetic import write_synthetic_log
+from ckv_offline.training.settings import Settings
 from offline_logs import CPU
 
 # With nothing drawn at random and a linear loss, the processes' shares add up to the very same step.

@@ -12,17 +12,17 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
-from ckv_offline.activations import sample_activations
-from ckv_offline.batches import Epoch
-from ckv_offline.compression import compress
-from ckv_offline.evaluation import evaluate
-from ckv_offline.histories import Histories
-from ckv_offline.objectives import SoftmaxLoss
-from ckv_offline.paper_loss import PaperLoss, balance_loss, peak_loss
+from ckv_offline.compression.pool_start import start_collective
+from ckv_offline.data.histories import Histories
 from ckv_offline.pipeline import check_plan, train_bundle
-from ckv_offline.pool_start import start_collective
-from ckv_offline.ranking import user_vectors
-from ckv_offline.settings import Settings
+from ckv_offline.tasks.next_item.activations import sample_activations
+from ckv_offline.tasks.next_item.batches import Epoch
+from ckv_offline.tasks.next_item.compression import compress
+from ckv_offline.tasks.next_item.evaluation import evaluate
+from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
+from ckv_offline.tasks.next_item.paper_loss import PaperLoss, balance_loss, peak_loss
+from ckv_offline.tasks.next_item.ranking import user_vectors
+from ckv_offline.training.settings import Settings
 from engine_harness import Harness
 from offline_logs import CPU, TINY, histories_of
 

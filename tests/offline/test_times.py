@@ -3,9 +3,9 @@ import re
 import pytest
 
 from ckv_models.errors import InputError
+from ckv_offline.data.moments import parse_moment, show_moment
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.moments import parse_moment, show_moment
 
 DAY = 1717113600 * 10**6  # 2024-05-31
 MOMENT = DAY + (14 * 3600 + 5 * 60) * 10**6

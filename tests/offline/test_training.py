@@ -6,15 +6,15 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.checkpoint import Checkpoint, Checkpoints
-from ckv_offline.compression import compress
-from ckv_offline.evaluation import evaluate
+from ckv_offline.data.splits import split_of
 from ckv_offline.pipeline import check_plan, train_bundle
-from ckv_offline.ranking import metrics, model_ranks
-from ckv_offline.settings import Settings
-from ckv_offline.splits import split_of
-from ckv_offline.training import train_full
-from ckv_offline.warm_start import grown_model
+from ckv_offline.tasks.next_item.compression import compress
+from ckv_offline.tasks.next_item.evaluation import evaluate
+from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
+from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.training.checkpoint import Checkpoint, Checkpoints
+from ckv_offline.training.settings import Settings
+from ckv_offline.training.warm_start import grown_model
 from offline_logs import BRIEF, CPU, START, TINY, histories_of, random_users, same_weights
 
 NOISE = histories_of(random_users())

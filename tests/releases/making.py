@@ -6,7 +6,7 @@ from contextlib import chdir, closing
 
 import valkey
 
-from ckv_offline.synthetic import write_synthetic_log
+from ckv_offline.data.synthetic import write_synthetic_log
 from click_harness import synthetic_rows, write_rows
 from collectivekv import Event, ItemUpdate
 from service_harness import ADMIN, Server, ckv

@@ -18,7 +18,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ckv_loadtest.local_valkey import free_port
-from ckv_offline.synthetic import write_synthetic_log
+from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_store.base import open_store
 from collectivekv import Client, ClientError, Event
 from collectivekv.v1 import recommender_pb2 as pb

@@ -7,15 +7,15 @@ import pytest
 import torch
 from pytest import approx
 
-from ckv_offline.studies import svd
-from ckv_offline.studies.estimators.intervals import bootstrap, event_mean
-from ckv_offline.studies.frequency_bands import band_energy
-from ckv_offline.studies.gray_wyner import split_error
-from ckv_offline.studies.headroom import blahut_arimoto, gaussian_distortion, water_filling
-from ckv_offline.studies.norm_balance import private_share
-from ckv_offline.studies.pool_health import collapse, perplexity
-from ckv_offline.studies.residual_modes import mode_errors
-from ckv_offline.studies.sinks import attention_shares, lift
+from ckv_offline.metrics.intervals import bootstrap, event_mean
+from ckv_offline.research.studies import svd
+from ckv_offline.research.studies.frequency_bands import band_energy
+from ckv_offline.research.studies.gray_wyner import split_error
+from ckv_offline.research.studies.headroom import blahut_arimoto, gaussian_distortion, water_filling
+from ckv_offline.research.studies.norm_balance import private_share
+from ckv_offline.research.studies.pool_health import collapse, perplexity
+from ckv_offline.research.studies.residual_modes import mode_errors
+from ckv_offline.research.studies.sinks import attention_shares, lift
 
 SPECTRUM = torch.tensor([4, 1, 0.25])
 

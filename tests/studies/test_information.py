@@ -8,15 +8,15 @@ import pytest
 import torch
 from pytest import approx
 
-from ckv_offline.studies import pid
-from ckv_offline.studies.estimators.infobridge import infobridge
-from ckv_offline.studies.estimators.infonce import infonce_anchor
-from ckv_offline.studies.estimators.networks import Pairs
-from ckv_offline.studies.gray_wyner import saved_bits
-from ckv_offline.studies.head_roles import explained, score_bits
-from ckv_offline.studies.pool_browser import telling_items
-from ckv_offline.studies.readout import read_items
-from ckv_offline.studies.self_test import gaussian_pair, sliced_information
+from ckv_offline.research.studies import pid
+from ckv_offline.research.studies.estimators.infobridge import infobridge
+from ckv_offline.research.studies.estimators.infonce import infonce_anchor
+from ckv_offline.research.studies.estimators.networks import Pairs
+from ckv_offline.research.studies.gray_wyner import saved_bits
+from ckv_offline.research.studies.head_roles import explained, score_bits
+from ckv_offline.research.studies.pool_browser import telling_items
+from ckv_offline.research.studies.readout import read_items
+from ckv_offline.research.studies.self_test import gaussian_pair, sliced_information
 
 
 def halves(*problems):

@@ -23,11 +23,11 @@ from ckv_models.bundle import Bundle
 from ckv_models.devices import keep_freed_memory
 from ckv_models.drift import DriftReference
 from ckv_models.synthetic import random_bundle
+from ckv_offline.data.histories import Histories
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.histories import Histories
-from ckv_offline.insights.drift_reference import with_drift_reference
-from ckv_offline.ranking import user_vectors
+from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
+from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_server.drift import MOST_USERS, DriftMonitor
 from ckv_server.engine.options import EngineOptions
 from ckv_server.jobs import RecommendJob, Wanted

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckv_loadtest.bench.harness import K, Options, time_side_by_side
 from ckv_models.errors import InputError
-from ckv_offline.search_plan import calibrate
+from ckv_offline.tasks.next_item.search_plan import calibrate
 from ckv_server.engine.retrieval import Filter, ItemSearch
 
 _CALIBRATION, _MEASURED = 256, 128

@@ -16,7 +16,7 @@ from ckv_loadtest.transports import Transport
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_models.synthetic import random_bundle
-from ckv_offline.histories import Histories
+from ckv_offline.data.histories import Histories
 
 
 def full_window_histories(config: ModelConfig, users: int) -> Histories:

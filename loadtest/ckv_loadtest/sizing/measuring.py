@@ -14,7 +14,7 @@ from ckv_loadtest.sizing.plan import Figures
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories
+from ckv_offline.data.histories import Histories
 from ckv_server.engine.footprint import footprint
 from collectivekv._channel import Endpoint
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ckv_models.errors import InputError
-from ckv_offline.clicks.impressions import Impressions
+from ckv_offline.data.histories import Histories
+from ckv_offline.data.impressions import Impressions
 from ckv_offline.files.categories import categories_in
 from ckv_offline.files.columns import choose_columns
 from ckv_offline.files.options import ReadOptions
@@ -16,7 +17,6 @@ from ckv_offline.files.sql import Connection, scratch_database
 from ckv_offline.files.staging import BY_RULE, REASONS, stage
 from ckv_offline.files.summary import Summary, summarise
 from ckv_offline.files.tables import explained, open_source
-from ckv_offline.histories import Histories
 from ckv_store.events import Event
 
 

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from ckv_offline.data.moments import show_moment
 from ckv_offline.files.columns import MISSING, Columns
 from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.staging import REASONS, Staged
-from ckv_offline.moments import show_moment
 
 _ROLES = ("user", "item", "date", "time", "order", "type", "label", "event_id")
 _1973 = 10**14

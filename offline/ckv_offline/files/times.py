@@ -5,8 +5,8 @@ from typing import NamedTuple
 import duckdb
 
 from ckv_models.errors import InputError
+from ckv_offline.data.moments import UNITS
 from ckv_offline.files.sql import Connection, literal
-from ckv_offline.moments import UNITS
 
 _SHORT_UNITS = dict(zip(("s", "ms", "us", "ns"), UNITS, strict=True))
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}

@@ -1,1 +1,1 @@
-"""What a trained model can tell apps and operators: explanations, onboarding questions and drift."""
+"""Using a bundle offline: everyone's top k, explanations and onboarding questions."""

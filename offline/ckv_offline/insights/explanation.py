@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories
-from ckv_offline.ranking import user_vectors
+from ckv_offline.data.histories import Histories
+from ckv_offline.tasks.next_item.ranking import user_vectors
 
 
 def explain(

@@ -9,7 +9,7 @@ from scipy import special
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories
+from ckv_offline.data.histories import Histories
 from ckv_offline.insights.tastes import Answers, Tastes, learn_tastes
 
 _PLAUSIBLE = 200  # Questions come from this many of the items that are likeliest to get a yes.

@@ -12,10 +12,10 @@ import numpy as np
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories, sample_users
+from ckv_offline.data.histories import Histories, sample_users
 from ckv_offline.insights.onboarding import choose_questions
 from ckv_offline.insights.tastes import Tastes, learn_tastes
-from ckv_offline.ranking import user_vectors
+from ckv_offline.tasks.next_item.ranking import user_vectors
 
 _MOST_QUESTIONS = 10
 _WAYS = ("request", "shortlist_order", "events_only")

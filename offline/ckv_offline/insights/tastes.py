@@ -13,7 +13,7 @@ from scipy import sparse, special
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.histories import Histories, sample_users
+from ckv_offline.data.histories import Histories, sample_users
 
 Answers = Mapping[int, bool]
 """Whether the user said yes to each item asked about, by the model's item number, in the order asked."""

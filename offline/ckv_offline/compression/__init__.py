@@ -1,0 +1,1 @@
+"""Fitting pools, and the plans that say how large they are."""

@@ -1,0 +1,1 @@
+"""Logs as arrays, and their splits."""

@@ -1,0 +1,71 @@
+"""The time split: training, then validation, then test, cut at the same moments for all users."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckv_models.bundle import Bundle
+from ckv_models.errors import InputError
+from ckv_offline.data.histories import sample_users
+from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.moments import parse_moment, show_moment
+
+
+@dataclass(frozen=True)
+class Periods:
+    validate_after: int
+    test_after: int
+    timed: bool  # If not, the two are places in the file.
+
+    @classmethod
+    def choose(cls, log: Impressions, until: str | None) -> "Periods":
+        """The last tenth is the test, unless `until` says where it starts. The ninth before it validates."""
+        if until is None:
+            test_after = _cut(log.times, 0.9)
+        elif not log.timed:
+            raise InputError("--until needs a log with times, and this one has none")
+        elif (test_after := parse_moment(until, "until")) < (first := int(log.times.min())):
+            raise InputError(f"--until {until} is before the log's first event, at {show_moment(first)}")
+        past = log.times[log.times <= test_after]
+        return cls(_cut(past, 8 / 9), int(past.max()), log.timed)
+
+    @classmethod
+    def of(cls, bundle: Bundle, log: Impressions) -> "Periods":
+        if "periods" not in bundle.training:
+            raise InputError(f"model {bundle.version} does not say which events it was trained on")
+        periods = cls(**bundle.training["periods"])
+        if periods.timed != log.timed:
+            had, has = ("had", "none") if periods.timed else ("had no", "them")
+            raise InputError(f"the log that the bundle was trained on {had} times, and this one has {has}")
+        return periods
+
+    def training(self, log: Impressions) -> Impressions:
+        return _with_both_labels(log.take((log.times <= self.validate_after) & (log.items >= 0)), "training")
+
+    def validation(self, log: Impressions, most_users: int) -> Impressions:
+        held = log.take((log.times > self.validate_after) & (log.times <= self.test_after))
+        users = sample_users(log.clicks, np.unique(held.users), most_users)
+        return _with_both_labels(held.take(np.isin(held.users, users)), "validation")
+
+    def test(self, log: Impressions) -> Impressions:
+        return _with_both_labels(log.take(log.times > self.test_after), "test")
+
+
+def _cut(times: NDArray[np.int64], share: float) -> int:
+    """The time that ends about `share` of the impressions, and leaves some after it."""
+    earlier = times[times < times.max(initial=0)]
+    if not len(earlier):
+        raise InputError(
+            "the log has too few distinct times to split; pass --time-col none to split it by its rows' order"
+        )
+    return int(min(np.quantile(times, share, method="lower"), earlier.max()))
+
+
+def _with_both_labels(log: Impressions, period: str) -> Impressions:
+    if not 0 < (clicks := int(log.clicked.sum())) < len(log):
+        raise InputError(
+            f"the {period} period has {len(log):,} impressions, of which {clicks:,} are clicks; "
+            "it needs both clicks and others"
+        )
+    return log

@@ -1,7 +1,0 @@
-"""Every task that the benchmark covers."""
-
-from ckv_offline.quality.cells import Suite
-from ckv_offline.quality.click_cells import SUITE as CLICK
-from ckv_offline.quality.next_item import SUITE as NEXT_ITEM
-
-SUITES: tuple[Suite, ...] = (NEXT_ITEM, CLICK)

@@ -1,0 +1,146 @@
+"""The click cells. Every model has seed 0, and every choice is made on validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckv_models.bundle import Bundle
+from ckv_offline.metrics.clicks import metrics
+from ckv_offline.research.quality import click_tables
+from ckv_offline.research.quality.cells import Cell, Result, Suite
+from ckv_offline.research.quality.click_models import ClickSubject
+from ckv_offline.research.quality.click_scores import ClickTrial
+from ckv_offline.research.quality.next_item_models import Int8, with_int8_cache
+from ckv_offline.research.quality.workshop import Workshop
+from ckv_offline.tasks.click.settings import ClickSettings
+
+Measure = Callable[[ClickSubject, Workshop], Result]
+
+
+def _trial(subject: ClickSubject, workshop: Workshop) -> ClickTrial:
+    return ClickTrial(workshop, subject.full(workshop), subject.log(workshop))
+
+
+def _described(workshop: Workshop, bundle: Bundle) -> Result:
+    phase = next(
+        bundle.training[name] for name in ("longer", "collective", "full") if name in bundle.training
+    )
+    return {
+        "model_version": bundle.version,
+        "adopted": workshop.adopted(bundle),
+        **{name: phase[name] for name in ("epochs", "best_epoch", "validation")},
+        "fp16_bytes_per_event": bundle.config.full_kv_bytes_per_event,
+        **workshop.sizes(bundle),
+    }
+
+
+def _full(subject: ClickSubject, workshop: Workshop) -> Result:
+    full, trial = subject.full(workshop), _trial(subject, workshop)
+    # Where K and V depend on the item alone, this model is its own item-id baseline.
+    id_bytes = -(-(full.config.items - 1).bit_length() // 8) if full.config.layers == 1 else None
+    return {
+        **_described(workshop, full),
+        **trial.figures(trial.full),
+        "item_id_bytes": id_bytes,
+        "popularity": metrics(trial.popularity, trial.test),
+        "history_hidden": metrics(trial.logits(full, history=False), trial.test),
+    }
+
+
+def _collective(subject: ClickSubject, workshop: Workshop) -> Result:
+    bundle, trial = subject.compressed(workshop, "collective"), _trial(subject, workshop)
+    logits = trial.logits(bundle)
+    parts = {"by_length": trial.by_length(logits), "hard": trial.hard(logits)}
+    return _described(workshop, bundle) | trial.figures(logits) | parts
+
+
+def _control(make: Callable[[ClickSubject, Workshop], Bundle]) -> Measure:
+    def measure(subject: ClickSubject, workshop: Workshop) -> Result:
+        bundle, trial = make(subject, workshop), _trial(subject, workshop)
+        return _described(workshop, bundle) | trial.figures(trial.logits(bundle))
+
+    return measure
+
+
+def _compressed(variant: str, **changes: Any) -> tuple[str, Measure]:
+    return variant, _control(lambda subject, workshop: subject.compressed(workshop, variant, **changes))
+
+
+def _shared(**spec: int) -> list[dict[str, Any]]:
+    return [{"keys": spec, "values": spec, "shared": True}]
+
+
+def _popularity(subject: ClickSubject, workshop: Workshop) -> Result:
+    trial = _trial(subject, workshop)
+    return {"bytes_per_event": 0, **trial.figures(trial.popularity)}
+
+
+def _no_history(subject: ClickSubject, workshop: Workshop) -> Result:
+    bundle = subject.trained(workshop, "no-history", subject.log(workshop).without_history())
+    trial = _trial(subject, workshop)
+    figures = trial.figures(trial.logits(bundle, history=False))
+    return {"bytes_per_event": 0, "validation": bundle.training["full"]["validation"], **figures}
+
+
+def _int8(subject: ClickSubject, workshop: Workshop) -> Result:
+    full, trial = subject.full(workshop), _trial(subject, workshop)
+    return {
+        "bytes_per_event": Int8().encode(torch.ones(2 * full.config.layers, full.config.kv_width)).nbytes,
+        "fp16_bytes_per_event": full.config.full_kv_bytes_per_event,
+        **trial.figures(trial.logits(with_int8_cache(full))),
+    }
+
+
+_PAIR: dict[str, Measure] = {"full": _full, "collective": _collective}
+ALL_VARIANTS = _PAIR | dict(
+    [
+        ("popularity", _popularity),
+        ("no-history", _no_history),
+        ("int8", _int8),
+        ("longer", _control(ClickSubject.longer)),
+        _compressed("k-means", distill_epochs=0),
+        _compressed("private-only", codes=_shared(stages=0, private=4)),
+        _compressed("pool-only", codes=_shared(stages=4)),
+        _compressed("separate", codes=[{"keys": {"private": 1}, "values": {"stages": 2}}]),
+    ]
+)
+_MODELS: dict[str, dict[str, Any]] = {
+    "twin": {"model": "twin"},
+    "sim-hard": {"model": "sim", "search": "hard"},
+    "sim-soft": {"model": "sim"},
+    "eta": {"model": "eta"},
+    "sdim": {"model": "sdim"},
+    "hstu": {"model": "hstu"},
+}
+# Short runs on samples, so that all the cells take about half an hour on one core.
+_DATA = {
+    "ml-100k": ClickSettings(epochs=5, patience=1),
+    "kuairand-pure-2w": ClickSettings(epochs=4, patience=1, epoch_impressions=60_000, holdout_users=5000),
+    "ml-1m": ClickSettings(epochs=4, patience=1, epoch_impressions=160_000, holdout_users=300),
+}
+# On KuaiRand's validation period, distillation did not improve on the k-means start.
+_DISTILLING = {"kuairand-pure-2w": {"distill_epochs": 0}, "ml-1m": {"epoch_impressions": 40_000}}
+
+
+def suite_of(plan: Sequence[tuple[ClickSubject, dict[str, Measure]]]) -> Suite:
+    cells = [
+        Cell(f"click/{subject.data}/{subject.name}/{variant}", partial(measure, subject))
+        for subject, variants in plan
+        for variant, measure in variants.items()
+    ]
+    return Suite("click", cells, click_tables.TABLES, click_tables.plot)
+
+
+SUITE = suite_of(
+    [
+        (
+            ClickSubject(data, name, replace(settings, budget=0.008, **model), _DISTILLING.get(data, {})),
+            ALL_VARIANTS if f"click/{data}/{name}" == click_tables.CONTROLLED else _PAIR,
+        )
+        for data, settings in _DATA.items()
+        for name, model in _MODELS.items()
+    ]
+)

@@ -1,0 +1,44 @@
+"""Measures the chosen cells, and reports on all that the work folder holds."""
+
+import json
+import logging
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from ckv_models.errors import InputError
+from ckv_offline.research.quality.cells import Cell, Results, Suite
+from ckv_offline.research.quality.workshop import Workshop, write_whole
+
+log = logging.getLogger(__name__)
+
+
+def choose_cells(suites: Sequence[Suite], patterns: Sequence[str]) -> list[Cell]:
+    """In the order of the shell-style `patterns`. With none, every cell."""
+    chosen: dict[str, Cell] = {}
+    for pattern in patterns or ["*"]:
+        found = {c.name: c for suite in suites for c in suite.cells if fnmatchcase(c.name, pattern)}
+        if not found:
+            raise InputError(f"no cell's name matches {pattern!r}; --list shows them")
+        chosen |= found
+    return list(chosen.values())
+
+
+def measure(cells: Sequence[Cell], workshop: Workshop) -> None:
+    """Skips the data sets that are absent, unless all are."""
+    wanted = {cell.data for cell in cells}
+    absent = {name for name in wanted if not (workshop.data / name).is_dir()}
+    if absent:
+        message = f"{workshop.data} has no folder named {' or '.join(sorted(absent))}"
+        if absent == wanted:
+            raise InputError(message)
+        log.warning(f"warning: {message}, so those cells are skipped")
+    for cell in cells:
+        if cell.data not in absent:
+            log.info(f"quality: {cell.name}")
+            result = json.dumps(cell.measure(workshop), allow_nan=False)
+            write_whole(workshop.out / "cells" / f"{cell.name}.json", result.encode())
+
+
+def gather(suites: Sequence[Suite], workshop: Workshop) -> Results:
+    paths = {c.name: workshop.out / "cells" / f"{c.name}.json" for suite in suites for c in suite.cells}
+    return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}

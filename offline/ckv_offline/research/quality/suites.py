@@ -1,0 +1,7 @@
+"""Every task that the benchmark covers."""
+
+from ckv_offline.research.quality.cells import Suite
+from ckv_offline.research.quality.click_cells import SUITE as CLICK
+from ckv_offline.research.quality.next_item import SUITE as NEXT_ITEM
+
+SUITES: tuple[Suite, ...] = (NEXT_ITEM, CLICK)

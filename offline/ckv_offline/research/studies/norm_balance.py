@@ -1,0 +1,76 @@
+"""Whether private values are on a scale that matters beside the pooled part, and that int8 holds."""
+
+import torch
+from torch import Tensor
+
+from ckv_kernels.layout import CodeSpec
+from ckv_models.pool import PRIVATE_LIMIT
+from ckv_offline.metrics.intervals import Estimate, bootstrap
+from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.lab.lab import Lab
+from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.lab.trace import decode
+
+QUESTION = "Are the private and pooled parts in balance?"
+
+_MOST_CLIPPED = 0.01
+_LEAST_LEVELS = 4  # The standard deviation of the stored integers. Below it, rounding adds over 0.5%.
+
+
+def run(lab: Lab) -> Finding:
+    figures, control = {}, {}
+    own = [slot for slot in lab.slots if slot.pool(lab.compressed).spec.private]
+    for slot in own or lab.slots:
+        if own:
+            pool, codes = slot.pool(lab.compressed), lab.compressed_held.codes(slot)
+        else:
+            pool = lab.ladders[slot].pool(CodeSpec(1, min(256, lab.options.max_pool), 1))
+            codes = pool.encode(lab.held[slot])
+        pooled, private = decode(pool, codes)
+        stored, share = pool.spec.unpack(codes)[1].float(), private_share(pooled, private, lab.held.user)
+        figures[str(slot)] = {
+            "variance_share": share.value,
+            "even_share": pool.spec.private / lab.config.width,
+            "clipped": float((stored.abs() >= PRIVATE_LIMIT).float().mean()),
+            "levels": float(stored.std(0).min()),
+        }
+        control[str(slot)] = {"variance_share": share}
+    clipped = [name for name, found in figures.items() if found["clipped"] > _MOST_CLIPPED]
+    coarse = [
+        name
+        for name, found in figures.items()
+        if found["levels"] < _LEAST_LEVELS and found["variance_share"] > 1e-4
+    ]
+    changes = [
+        f"{verb} the step in {listed(names)}."
+        for verb, names in (("Double", clipped), ("Halve", coarse))
+        if names
+    ]
+
+    def across(name: str, form: str) -> str:
+        return spread((found[name] for found in figures.values()), form)
+
+    subject = (
+        "Private values carry"
+        if own
+        else "This code has no private values; one beside a single stage would carry"
+    )
+    return Finding(
+        (
+            f"{subject} {across('variance_share', '.1%')} of a stored vector's variance, where an even share "
+            f"of the directions is {across('even_share', '.1%')}.",
+            f"Their int8 values have a standard deviation of {across('levels', '.0f')} steps, and "
+            f"{across('clipped', '.2%')} of them are clipped.",
+        ),
+        figures,
+        control,
+        Bars.of(
+            "share of variance", figures, {"variance_share": "private values", "even_share": "an even share"}
+        ),
+        proposal=" ".join(changes) or "Keep the private scale.",
+    )
+
+
+def private_share(pooled: Tensor, private: Tensor, user: Tensor) -> Estimate:
+    shared, own = (user.bincount((part - part.mean(0)).square().sum(1)) for part in (pooled, private))
+    return bootstrap(own, shared + own + TINY, statistic=torch.div)

@@ -1,0 +1,174 @@
+"""The plan: each code's measured cost in KL, and the best way to spend a budget across the layers."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckv_kernels.layout import MAX_PRIVATE, MAX_STAGES, CodeSpec
+from ckv_offline.compression.plan import describe, describe_codes
+from ckv_offline.metrics.intervals import bootstrap
+from ckv_offline.research.studies.estimators.allocation import (
+    Choice,
+    Costs,
+    cheapest,
+    cheapest_uniform,
+    with_size,
+)
+from ckv_offline.research.studies.finding import Finding, Lines
+from ckv_offline.research.studies.lab.lab import Lab, codes_of
+from ckv_offline.research.studies.lab.probe import Probe, Swap
+from ckv_offline.research.studies.lab.trace import Slot
+
+log = logging.getLogger(__name__)
+
+QUESTION = "How do bytes buy accuracy?"
+
+_SHORTLIST = 2  # Codes of each size that each slot nominates, by squared error.
+_FINALISTS = 3  # Whole plans that are run, and as many uniform codes.
+_EXACT = 1e-6
+_EVENTS_PER_ROW = 12
+
+
+def run(lab: Lab) -> Finding:
+    held, scoring = (Probe(lab.full, lab.panels[name], lab.scored_items) for name in ("held", "scoring"))
+    costs = _costs_alone(lab, held)
+    choosing, checking = _joint(lab, held), _joint(lab, scoring)
+    contests = {budget: _contest(costs, budget, choosing, checking) for budget in lab.options.budgets}
+    budget = lab.options.budgets[0]
+    plan, result = contests[budget]
+    gain = result["less_kl"]
+    comparison = f"{abs(gain.value):.0%} {'less' if gain.value >= 0 else 'more'} than"
+    if abs(gain.value) < 0.005:
+        comparison = "the same as"
+    headline = (
+        f"With up to {budget} bytes per event and layer, the plan's KL from the full model is "
+        f"{result['kl']:.4f} nats, {comparison} the best code that treats all layers alike."
+    )
+    return Finding(
+        (
+            headline,
+            f"The plan was chosen on {len(lab.users['held']):,} users and scored on "
+            f"{len(lab.users['scoring']):,} others, and both codes are k-means starts, before distillation.",
+        ),
+        figures={
+            "budgets": {str(size): found for size, (_, found) in contests.items()},
+            "kl_alone": {
+                str(slot): {describe(spec): cost for spec, cost in found.items()}
+                for slot, found in zip(lab.slots, costs, strict=True)
+            },
+        },
+        control={"less_kl": {str(size): found["less_kl"] for size, (_, found) in contests.items()}},
+        plot=Lines(
+            "bytes per event",
+            "KL with only this compressed (nats)",
+            {str(slot): _frontier(found) for slot, found in zip(lab.slots, costs, strict=True)},
+            log_y=True,
+        ),
+        proposal="; ".join(f"Layer {i}: {code}" for i, code in enumerate(result["plan"], 1)) + ".",
+        verdict=headline,
+        codes=codes_of(plan),
+    )
+
+
+def candidates(lab: Lab) -> list[CodeSpec]:
+    """A pool takes all the rows that its index's bytes, the sample and `max_pool` allow."""
+    budget, items = max(lab.options.budgets), lab.config.items
+    most = min(budget * lab.config.layers - len(lab.slots) + 1, 2 * budget)
+    large = 1 << (max(len(lab.fitting.item) // _EVENTS_PER_ROW, 1).bit_length() - 1)
+    if items <= lab.options.max_pool:
+        large = max(large, 1 << (items - 1).bit_length())
+    sizes = sorted({min(size, lab.options.max_pool) for size in (256, max(large, 256))})
+    specs = [
+        CodeSpec(stages, size, private)
+        for size in sizes
+        for stages in range(size != sizes[0], MAX_STAGES + 1)
+        for private in range(stages == 0, min(MAX_PRIVATE, lab.config.width) + 1)
+    ]
+    return [spec for spec in specs if spec.nbytes <= most]
+
+
+def _costs_alone(lab: Lab, probe: Probe) -> Costs:
+    """KL with one slot compressed. Every layer tries every layer's nominees, as a uniform code needs."""
+    specs, errors = candidates(lab), {}
+    for slot in lab.slots:
+        log.info("  fitting %d codes to %s", len(specs), slot)
+        errors[slot] = _errors(lab, slot, specs)
+    nominees: dict[str, set[CodeSpec]] = {"key": set(), "value": set()}
+    for slot, found in errors.items():
+        for size in {spec.nbytes for spec in specs}:
+            rivals = [spec for spec in specs if spec.nbytes == size]
+            nominees[slot.side].update(sorted(rivals, key=found.__getitem__)[:_SHORTLIST])
+    costs = []
+    for slot in lab.slots:
+        log.info("  measuring %d codes in %s", len(nominees[slot.side]), slot)
+        cost = {spec: 0.0 for spec in specs if spec in nominees[slot.side]}
+        for spec in cost:
+            if errors[slot][spec] > _EXACT:
+                cost[spec] = float(probe.divergence({slot: _looked_up(lab, slot, spec)}).mean())
+        costs.append(cost)
+    return costs
+
+
+def _errors(lab: Lab, slot: Slot, specs: list[CodeSpec]) -> dict[CodeSpec, float]:
+    """Once a code is exact, so are those that extend it, and they need no fitting."""
+    errors: dict[CodeSpec, float] = {}
+    for spec in specs:
+        errors[spec] = 0.0 if _exact_prefix(errors, spec) else lab.ladders[slot].error(spec)
+    return errors
+
+
+def _exact_prefix(errors: dict[CodeSpec, float], spec: CodeSpec) -> bool:
+    shorter = (CodeSpec(stages, spec.pool_size) for stages in range(1, spec.stages + 1))
+    return any(errors.get(prefix, 1.0) <= _EXACT for prefix in shorter)
+
+
+def _looked_up(lab: Lab, slot: Slot, spec: CodeSpec) -> Swap:
+    """For a first layer, or for the held users while the layers below are exact."""
+    restored = lab.ladders[slot].restored(spec)
+    if slot.layer:
+        return lambda batch, exact: restored[batch.rows[:, -exact.shape[1] :]]
+    return lambda batch, _: restored[torch.searchsorted(lab.held_items, batch.items.contiguous())]
+
+
+def _joint(lab: Lab, probe: Probe) -> Callable[[Choice], Tensor]:
+    """Each user's KL with every slot compressed."""
+
+    def swap(slot: Slot, spec: CodeSpec) -> Swap:
+        if not slot.layer:
+            return _looked_up(lab, slot, spec)
+        pool = lab.ladders[slot].pool(spec)
+        return lambda _, exact: torch.cat([pool(x) for x in exact.flatten(0, 1).split(256)]).view(exact.shape)
+
+    return cache(
+        lambda choice: probe.divergence(dict(zip(lab.slots, map(swap, lab.slots, choice), strict=True)))
+    )
+
+
+def _contest(
+    costs: Costs, budget: int, choosing: Callable[[Choice], Tensor], checking: Callable[[Choice], Tensor]
+) -> tuple[Choice, dict[str, Any]]:
+    """The uniform code is picked on the scoring users themselves, so any luck favours it."""
+    log.info("  comparing plans of %d bytes", budget)
+    uniform = cheapest_uniform(costs, budget, _FINALISTS)
+    finalists = cheapest(costs, budget * len(costs) // 2, _FINALISTS) + uniform[:1]
+    plan = min(finalists, key=lambda choice: with_size(float(choosing(choice).mean()), choice))
+    rival = min(uniform, key=lambda choice: float(checking(choice).mean()))
+    ours, theirs = checking(plan), checking(rival)
+    return plan, {
+        "plan": describe_codes(codes_of(plan)),
+        "kl": float(ours.mean()),
+        "uniform": describe_codes(codes_of(rival))[0],
+        "uniform_kl": float(theirs.mean()),
+        "less_kl": bootstrap(ours, theirs, statistic=lambda a, b: (b - a) / (b + _EXACT)),
+    }
+
+
+def _frontier(costs: Mapping[CodeSpec, float]) -> tuple[list[int], list[float]]:
+    sizes = sorted({spec.nbytes for spec in costs})
+    return sizes, [
+        max(1e-5, min(cost for spec, cost in costs.items() if spec.nbytes <= size)) for size in sizes
+    ]

@@ -1,0 +1,121 @@
+"""A click bundle's quality on the impressions after its training, beside baselines."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ckv_models.bundle import Bundle
+from ckv_models.click_model import ClickModel
+from ckv_models.errors import InputError
+from ckv_models.sequence import Cache
+from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.moments import show_moment
+from ckv_offline.data.periods import Periods
+from ckv_offline.metrics.clicks import auc, auc_interval, metrics
+from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP
+from ckv_offline.tasks.click.pieces import Pieces
+
+log = logging.getLogger(__name__)
+
+_BATCH = 2048
+_FEWEST_USERS = 30  # Below this, an interval from resampling users cannot be trusted.
+
+
+def click_model(bundle: Bundle) -> ClickModel:
+    if not isinstance(bundle.model, ClickModel):
+        raise InputError(f"model {bundle.version} predicts the next item, and this needs a click model")
+    return bundle.model
+
+
+def popularity_logits(model: ClickModel, known: Impressions) -> NDArray[np.float32]:
+    """Each item's click rate in training. An unknown item, which a server leaves unscored, gets the mean."""
+    prior = model.prior.cpu().numpy()
+    return np.append(prior, prior.mean())[known.items]
+
+
+@torch.no_grad()
+def model_logits(model: ClickModel, known: Impressions, cache: Cache | None = None) -> NDArray[np.float32]:
+    """What a server would answer. `known` is in the model's numbering."""
+    logits, scorable = popularity_logits(model, known), known.items >= 0
+    places = np.flatnonzero(scorable)
+    for batch in Pieces(known.take(scorable), model.config, _BATCH, model.prior.device):
+        found = model.logits(batch.candidates, model.remember(batch.history, batch.known, cache))
+        logits[places[batch.places[batch.real].cpu().numpy()]] = found[batch.real].cpu().numpy()
+    return logits
+
+
+def evaluate(
+    bundle: Bundle,
+    impressions: Impressions,
+    device: torch.device,
+    *,
+    after: int | None = None,
+    incumbent: Bundle | None = None,
+    max_drop: float = DEFAULT_MAX_DROP,
+) -> dict[str, Any]:
+    """Tests on the impressions later than `after`, or else on those that the bundle's training left out."""
+    periods = Periods.of(bundle, impressions)
+    if after is not None and not periods.timed:
+        raise InputError("--after needs a log with times, and this one has none")
+    periods = periods if after is None else replace(periods, test_after=after)
+    test = periods.test(impressions)
+    model, known = click_model(bundle).to(device), test.known_to(bundle.item_index)
+    if (known.items < 0).all():
+        raise InputError(f"nothing to evaluate: model {bundle.version} knows none of the test's items")
+    logits = model_logits(model, known)
+    result: dict[str, Any] = {
+        "task": "click",
+        "split": "time",
+        "after": show_moment(periods.test_after) if periods.timed else f"row {periods.test_after + 1:,}",
+        "users": len(np.unique(test.users)),
+        "cases": len(test),
+        "click_rate": float(test.clicked.mean()),
+        **_facts("the bundle", bundle, known, periods),
+        "model": metrics(logits, test),
+        "no_history": metrics(model_logits(model, known.without_history()), test),
+        "popularity": metrics(popularity_logits(model, known), test),
+    }
+    if incumbent:
+        old_model, known = click_model(incumbent).to(device), test.known_to(incumbent.item_index)
+        if replace(incumbent.rules, include_seen=False) != replace(bundle.rules, include_seen=False):
+            log.warning("warning: the bundles' rules differ; both are given the new one's labels")
+        old = model_logits(old_model, known)
+        facts = _facts("the incumbent", incumbent, known, periods)
+        result["incumbent"] = metrics(old, test)
+        result["comparison"] = compare(logits, old, test, max_drop) | {
+            f"incumbent_{name}": fact for name, fact in facts.items()
+        }
+        result["passed"] = result["comparison"]["holds"] and not result["trained_on_test"]
+    return result
+
+
+def compare(new: NDArray, old: NDArray, test: Impressions, max_drop: float) -> dict[str, Any]:
+    """`new` holds unless it is clearly worse, or loses more than `max_drop` of `old`'s AUC above chance."""
+    before = auc(old, test.clicked)
+    difference, interval, verdict = auc(new, test.clicked) - before, None, "too few users"
+    if len(np.unique(test.users)) >= _FEWEST_USERS:
+        interval = auc_interval(new, old, test)
+        verdict = "better" if interval[0] > 0 else "worse" if interval[1] < 0 else "no clear difference"
+    return {
+        "metric": "auc",
+        "difference": difference,
+        "interval_95": interval,
+        "verdict": verdict,
+        "max_drop": max_drop,
+        "holds": verdict in ("better", "no clear difference")
+        and difference >= -max_drop * max(0.0, before - 0.5),
+    }
+
+
+def _facts(name: str, bundle: Bundle, known: Impressions, periods: Periods) -> dict[str, Any]:
+    if seen := Periods.of(bundle, known).test_after > periods.test_after:
+        log.warning(f"warning: {name} was trained on the test period, so its figures may be too high")
+    return {
+        "model_version": bundle.version,
+        "unknown_targets": int((known.items < 0).sum()),
+        "trained_on_test": seen,
+    }

@@ -1,0 +1,112 @@
+"""Batches in which all the impressions of a stretch of time are queries on one copy of its history."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ckv_models.config import ModelConfig
+from ckv_offline.data.impressions import Impressions
+from ckv_offline.tasks.next_item.batches import group_by_length
+
+_PIECE_EVENTS = 128  # Impressions and clicks together, for each layer: a deeper history costs more to repeat.
+_MOST_PIECE_EVENTS = 1024
+_EVENTS_PER_IMPRESSION = 4  # Of history, for about the same work.
+
+
+@dataclass(frozen=True)
+class ClickBatch:
+    """Each row is a piece, padded on the right."""
+
+    history: Tensor  # [batch, n]
+    candidates: Tensor  # [batch, m]
+    known: Tensor  # [batch, m]: the events of `history` that precede each candidate.
+    clicked: Tensor  # [batch, m]
+    real: Tensor  # [batch, m]: not padding.
+    places: Tensor  # [batch, m]: in the impressions.
+    weight: float  # Its impressions over the mean batch's, so that every impression counts the same.
+
+    def rows(self, part: slice) -> "ClickBatch":
+        tensors = self.history, self.candidates, self.known, self.clicked, self.real, self.places
+        history, candidates, known, clicked, real, places = (tensor[part] for tensor in tensors)
+        return ClickBatch(history, candidates, known, clicked, real, places, self.weight)
+
+
+class Pieces:
+    """One pass over impressions whose items the model knows.
+
+    With `rng`, as for training, they are cut at other places each time, shuffled, thinned to about `most`,
+    and have one window before them. Without, each has its whole receptive field, as when it is served.
+    """
+
+    def __init__(
+        self,
+        log: Impressions,
+        config: ModelConfig,
+        size: int,
+        device: torch.device,
+        rng: np.random.Generator | None = None,
+        most: int | None = None,
+    ) -> None:
+        self._log, self._device = log, device
+        firsts = _piece_starts(
+            log, config.layers * min(max(_PIECE_EVENTS, config.window // 2), _MOST_PIECE_EVENTS), rng
+        )
+        counts = np.diff(firsts, append=len(log))
+        if rng:
+            order = rng.permutation(len(firsts))
+            order = order[np.cumsum(counts[order]) - counts[order] < (most or len(log))]
+            firsts, counts = firsts[order], counts[order]
+        context = config.window if rng else config.receptive_field
+        self._firsts, self._counts = firsts, counts
+        self._starts = log.ends[firsts] - np.minimum(log.history_lengths[firsts], context)
+        self._lengths = log.ends[firsts + counts - 1] - self._starts
+        self._groups = list(self._alike(size))
+        if rng:
+            self._groups = [self._groups[index] for index in rng.permutation(len(self._groups))]
+
+    def _alike(self, size: int) -> Iterator[NDArray[np.intp]]:
+        """Groups with little padding either way."""
+        bands = np.ceil(2 * np.log2(self._counts))
+        for band in np.unique(bands):
+            members = np.flatnonzero(bands == band)
+            work = self._counts[members].max() + self._lengths[members] // _EVENTS_PER_IMPRESSION
+            yield from (members[group] for group in group_by_length(work, size))
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __iter__(self) -> Iterator[ClickBatch]:
+        log, mean = self._log, self._counts.sum() / max(1, len(self))
+        items = log.clicks.items if len(log.clicks.items) else np.zeros(1, np.int32)
+        for group in self._groups:
+            counts, starts, lengths = (x[group, None] for x in (self._counts, self._starts, self._lengths))
+            columns = np.arange(counts.max())
+            places = self._firsts[group, None] + np.minimum(columns, counts - 1)
+            positions = starts + np.minimum(np.arange(max(1, lengths.max())), lengths - 1)
+            arrays = (
+                items[positions].astype(np.int64),
+                log.items[places].astype(np.int64),
+                log.ends[places] - starts,
+                log.clicked[places],
+                columns < counts,
+                places,
+            )
+            history, candidates, known, clicked, real, at = (
+                torch.from_numpy(x).to(self._device) for x in arrays
+            )
+            yield ClickBatch(history, candidates, known, clicked, real, at, float(counts.sum() / mean))
+
+
+def _piece_starts(log: Impressions, size: int, rng: np.random.Generator | None) -> NDArray[np.intp]:
+    firsts = np.flatnonzero(np.diff(log.users, prepend=-1))
+    counts = np.diff(firsts, append=len(log))
+    progress = np.arange(len(log)) + log.ends
+    progress -= np.repeat(progress[firsts], counts)
+    if rng:
+        long = progress[firsts + counts - 1] >= size
+        progress += np.repeat(np.where(long, rng.integers(size, size=len(firsts)), 0), counts)
+    return np.flatnonzero(np.diff(log.users, prepend=-1) | np.diff(progress // size, prepend=-1))

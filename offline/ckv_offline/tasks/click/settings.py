@@ -1,0 +1,91 @@
+"""A click model's training settings: those of a next-item model that apply, with their own defaults."""
+
+import tomllib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ckv_models.config import CLICK_KINDS, KINDS, ClickConfig, LayerCode, ModelConfig
+from ckv_models.errors import InputError
+from ckv_offline.training.methods import Methods
+from ckv_offline.training.settings import Settings
+
+_AS_FOR_NEXT_ITEM = (
+    *("kv", "width", "layers", "heads", "window", "seed", "holdout_users", "until", "include_seen"),
+    *("budget", "codes", "methods"),
+)
+
+
+@dataclass(frozen=True)
+class ClickSettings(Settings):
+    """docs/clicks.md explains each one."""
+
+    task: str = "click"
+    model: str = "twin"
+    search: str = "soft"
+    search_k: int = 32
+
+    split: str = "time"
+    epochs: int = 10
+    patience: int = 2
+    epoch_impressions: int | None = None
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.05
+    dropout: float = 0.1
+    batch_events: int = 2048
+
+    code: str = "default"
+    distill_epochs: int = 1
+    distill_learning_rate: float = 3e-4
+    distill_dropout: float = 0.0
+    teacher_weight: float = 0.9
+    commitment: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, choices in (("task", ["click"]), ("split", ["time"]), ("search", ["soft", "hard"])):
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"a click model's {name} must be {' or '.join(choices)}, not {value!r}")
+        for setting in fields(self):
+            if setting.name not in _APPLYING and getattr(self, setting.name) != setting.default:
+                raise InputError(f"{setting.name} does not apply to a click model")
+        if replace(self.methods, category_dropout=0.0) != Methods():
+            raise InputError("of the [methods], only category_dropout applies to a click model")
+
+    def record(self) -> dict[str, Any]:
+        chosen = {name: value for name, value in asdict(self).items() if name in _APPLYING}
+        return chosen | {"methods": {"category_dropout": self.methods.category_dropout}}
+
+    def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
+        return self.click_config(items, categories=0)
+
+    def click_config(self, items: int, categories: int) -> ModelConfig:
+        click = ClickConfig(categories, self.search == "hard", self.search_k)
+        layers = self.layers if self.model == "hstu" else 1
+        return ModelConfig(items, self.model, self.width, layers, self.heads, self.window, click=click)
+
+    def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        codes = super().layer_codes(config)
+        share = replace(config, codes=codes).kv_bytes_per_event / config.full_kv_bytes_per_event
+        if self.budget is not None and share > self.budget:
+            raise InputError(
+                f"these codes and the categories take {share:.5g} of the full cache, "
+                f"over the budget of {self.budget:g}"
+            )
+        return codes
+
+
+_APPLYING = {*_AS_FOR_NEXT_ITEM, *ClickSettings.__annotations__}
+
+
+def asks_for_clicks(file: Path | None, task: str | None, model: str | None) -> bool:
+    """The flags decide, and then the config file. A model that only predicts clicks implies the task."""
+    chosen: dict[str, Any] = {}
+    with suppress(OSError, ValueError):  # `Settings.load` explains it.
+        chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
+    task, model = task or chosen.get("task"), model or chosen.get("model")
+    clicks_only = model in CLICK_KINDS and model not in KINDS
+    if task == "next-item" and clicks_only:
+        raise InputError(f"{model} predicts clicks, so its task cannot be next-item")
+    return task == "click" or clicks_only

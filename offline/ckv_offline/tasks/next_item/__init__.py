@@ -1,0 +1,1 @@
+"""Training, compressing and evaluating models that predict a user's next item."""

@@ -1,0 +1,58 @@
+"""The optimisation loop for next-item prediction, which training and distillation share."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckv_models.sequence import SequenceModel
+from ckv_offline.data.histories import Cases, Split
+from ckv_offline.tasks.next_item.batches import Epoch, TrainingBatch
+from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
+from ckv_offline.training import processes
+from ckv_offline.training.settings import Settings
+from ckv_offline.training.trainer import Loop
+
+Objective = Callable[[SequenceModel, TrainingBatch], Tensor]
+
+_MIN_STEPS_PER_EPOCH = 50
+_MIN_BATCH_EVENTS = 256
+
+
+class Fitting(Loop[SequenceModel, TrainingBatch]):
+    headline = "ndcg@10"
+
+    def __init__(
+        self,
+        name: str,
+        model: SequenceModel,
+        objective: Objective,
+        split: Split,
+        settings: Settings,
+        *,
+        learning_rate: float,
+        include_seen: bool,
+        keep_last: bool = False,
+    ) -> None:
+        super().__init__(name, model, objective, settings, learning_rate=learning_rate, keep_last=keep_last)
+        self._split, self._include_seen = split, include_seen
+
+    def _batches(self, rng: np.random.Generator) -> Epoch:
+        train, model = self._split.train, self._model
+        tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
+        tokens = min(self._settings.batch_events, tokens)
+        return Epoch(train, model.config.window, tokens, rng, model.item_vectors.device)
+
+    def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:
+        share = batch.rows(processes.own_part(len(batch.items)))
+        return share, len(share.targets) / len(batch.targets)
+
+    def _judge(self, candidate: SequenceModel) -> tuple[float, dict[str, float]]:
+        cases = self._split.validation
+        part = processes.own_part(len(cases))
+        cases = Cases(cases.histories, cases.users[part], cases.targets[part])
+        own = [model_ranks(candidate, cases, self._include_seen)] if len(cases) else []
+        ranks = torch.cat([found for each in processes.from_all(own) for found in each])
+        # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
+        return (1 / torch.log2(ranks + 2)).mean().item(), metrics(ranks)

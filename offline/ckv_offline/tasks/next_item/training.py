@@ -1,0 +1,134 @@
+"""Training a model: with a full cache, or with its pools if the recipe is the paper's."""
+
+import logging
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckv_models.bundle import Bundle
+from ckv_models.clock import buckets_to_cover
+from ckv_models.errors import InputError
+from ckv_models.rules import REPEAT_THRESHOLD
+from ckv_models.sequence import SequenceModel
+from ckv_offline.data.histories import Cases, Histories
+from ckv_offline.data.moments import parse_moment, show_moment
+from ckv_offline.data.splits import Holdout
+from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
+from ckv_offline.tasks.next_item.paper_loss import PaperLoss
+from ckv_offline.tasks.next_item.trainer import Fitting
+from ckv_offline.training.checkpoint import Checkpoints
+from ckv_offline.training.settings import Settings
+from ckv_offline.training.warm_start import grown_model
+
+log = logging.getLogger(__name__)
+
+# A checkpoint outlives a change to these, so that a stopped run can be given more or fewer epochs.
+_STOPPING = ("epochs", "distill_epochs", "patience")
+
+
+def job_identity(histories: Histories, settings: Settings) -> dict[str, Any]:
+    chosen = {name: value for name, value in asdict(settings).items() if name not in _STOPPING}
+    return {"events": histories.fingerprint(), **chosen}
+
+
+def train_full(
+    histories: Histories,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None = None,
+    parent: Bundle | None = None,
+) -> Bundle:
+    """`parent` is a bundle to start from. All its items are kept, even those that the log has lost."""
+    return _train(histories, replace(settings, recipe="distill"), device, checkpoints, parent)
+
+
+def train_with_pools(
+    histories: Histories, settings: Settings, device: torch.device, checkpoints: Checkpoints | None = None
+) -> Bundle:
+    """The paper's recipe."""
+    return _train(histories, replace(settings, recipe="paper"), device, checkpoints, None)
+
+
+def _train(
+    histories: Histories,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None,
+    parent: Bundle | None,
+) -> Bundle:
+    holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
+    assert settings.dropout is not None
+    item_index = histories.until(holdout.until).items_in_use(parent.item_ids if parent else ())
+    same = list(item_index) == histories.item_ids
+    split = holdout.apply(histories if same else histories.known_to(item_index))
+    repeats = split.train.repeat_share()
+    include_seen = repeats > REPEAT_THRESHOLD if settings.include_seen is None else settings.include_seen
+    popularity = torch.from_numpy(split.train.item_counts()).float()
+    log.info(
+        f"train: on {split.train.lengths.sum():,} events, validating on {len(split.validation):,}; "
+        f"{repeats:.1%} repeat an item, and seen items are {'kept' if include_seen else 'filtered'}; "
+        f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
+    )
+    job = job_identity(histories, settings)
+    record: dict[str, Any] = {
+        "events": job["events"],
+        **holdout.record(),
+        "last_time": _last_time(split.validation, holdout.new_after),
+        "repeat_share": repeats,
+    }
+
+    torch.manual_seed(settings.seed)
+    pooled = settings.recipe == "paper"
+    if parent:
+        model = grown_model(parent, len(item_index), settings.dropout)
+        new_items = len(item_index) - len(parent.item_ids)
+        job["warm_start"] = record["warm_start"] = {"model_version": parent.version, "new_items": new_items}
+        log.info(f"train: starting from model {parent.version}, with {new_items:,} new items")
+    else:
+        buckets = _time_buckets(split.train) if settings.model == "hstu" else 1
+        config = settings.model_config(len(item_index), buckets)
+        codes = settings.layer_codes(config) if pooled else None
+        model = SequenceModel(replace(config, codes=codes), settings.dropout)
+    loss = SoftmaxLoss(popularity.to(device), settings.negatives)
+    fitting = Fitting(
+        "train",
+        model.to(device),
+        PaperLoss(loss, settings.peak_weight, settings.balance_weight) if pooled else loss,
+        split,
+        settings,
+        learning_rate=settings.learning_rate,
+        include_seen=include_seen,
+    )
+    fitting.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
+    record["collective" if pooled else "full"] = {"settings": asdict(settings), **asdict(fitting.progress)}
+    rules = replace(histories.rules, include_seen=include_seen)
+    return Bundle(fitting.best.cpu(), list(item_index), popularity, rules, record)
+
+
+def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) -> Holdout:
+    until = None if settings.until is None else parse_moment(settings.until, "until")
+    if until is not None and not histories.times.any():
+        raise InputError("--until needs a log with times, and this one has none")
+    if until is not None and until < (first := int(histories.times.min())):
+        raise InputError(f"--until {settings.until} is before the log's first event, at {show_moment(first)}")
+    seen_until = parent.training.get("last_time") if parent else None
+    return Holdout(settings.split, settings.holdout_users, until, seen_until)
+
+
+def _last_time(validation: Cases, inherited: int | None) -> int:
+    """The latest event that the model or its ancestors may have learned from.
+
+    Times in the future are left out, or one bad clock would mark every later test period as seen.
+    """
+    times = validation.histories.times[validation.histories.positions()]
+    return max(int(times[times <= time.time() * 1e6].max(initial=0)), inherited or 0)
+
+
+def _time_buckets(train: Histories) -> int:
+    """Enough buckets for the gaps that training sees, so that a longer one gets a trained bias."""
+    active = train.lengths > 0
+    spans = train.times[train.ends[active] - 1] - train.times[train.starts[active]]
+    return buckets_to_cover(float(np.quantile(spans, 0.98)) / 1e6)

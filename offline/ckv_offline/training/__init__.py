@@ -1,0 +1,1 @@
+"""The optimisation loop, its settings and checkpoints, and what a task must supply."""

@@ -1,0 +1,162 @@
+"""Training settings: the defaults, a TOML file over them, and flags over that."""
+
+import math
+import tomllib
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self, get_args, get_type_hints
+
+from ckv_models.bundle import Bundle
+from ckv_models.config import LayerCode, ModelConfig, choose_codes
+from ckv_models.errors import InputError
+from ckv_offline.data.histories import Histories
+from ckv_offline.data.moments import parse_moment
+from ckv_offline.training.methods import Methods
+from ckv_offline.training.warm_start import inherited_settings
+
+_MAY_BE_ZERO = {
+    "seed",
+    "dropout",
+    "distill_dropout",
+    "weight_decay",
+    "distill_epochs",
+    "teacher_weight",
+    "commitment",
+    "peak_weight",
+    "balance_weight",
+}
+_BELOW_ONE = {"dropout", "distill_dropout"}
+_AT_MOST_ONE = {"teacher_weight", "budget"}
+
+WEIGHT_DECAY = 0.05
+_SPARSE_ITEMS, _SPARSE_EVENTS_PER_ITEM = 2000, 25
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/training.md explains each one."""
+
+    model: str = "sasrec"
+    kv: str = "collective"
+    width: int = 128
+    layers: int = 2
+    heads: int = 2
+    window: int = 200
+
+    seed: int = 0
+    epochs: int = 40
+    patience: int = 4
+    learning_rate: float = 2e-3
+    weight_decay: float | None = None
+    dropout: float | None = None
+    batch_events: int = 4096
+    negatives: int = 1024
+    holdout_users: int = 25_000
+    split: str = "leave-one-out"
+    until: str | None = None
+    include_seen: bool | None = None
+
+    recipe: str = "distill"
+    code: str = "default"
+    budget: float | None = None
+    codes: list | None = None
+    distill_epochs: int = 2
+    distill_learning_rate: float = 1e-3
+    distill_dropout: float = 0.1
+    teacher_weight: float = 0.7
+    commitment: float = 0.1
+    peak_weight: float = 0.01
+    balance_weight: float = 1.0
+
+    methods: Methods = field(default_factory=Methods)
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(type(self)).items():
+            _check(name, getattr(self, name), get_args(hint) or (hint,))
+        if self.kv not in ("collective", "full"):
+            raise InputError(f"kv must be collective or full, not {self.kv!r}")
+        if self.split not in ("leave-one-out", "time"):
+            raise InputError(f"split must be leave-one-out or time, not {self.split!r}")
+        if self.recipe not in ("distill", "paper"):
+            raise InputError(f"recipe must be distill or paper, not {self.recipe!r}")
+        if self.recipe == "paper" and (self.kv == "full" or self.methods != Methods()):
+            raise InputError(
+                "the paper's recipe trains its pools from scratch: it has no full cache or [methods]"
+            )
+        if self.methods.category_dropout and type(self) is Settings:
+            raise InputError("methods.category_dropout applies only to a click model")
+        if self.until is not None:
+            parse_moment(self.until, "until")
+        if self.seed >= 2**63:
+            raise InputError("seed must be below 2^63")
+
+    @classmethod
+    def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> Self:
+        """A flag that is None was not given. `parent` is the bundle that training starts from."""
+        try:
+            chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read the config file {file}: {error}") from error
+        if unknown := chosen.keys() - {setting.name for setting in fields(cls)}:
+            raise InputError(f"the config file {file} has an unknown setting: {min(unknown)}")
+        if "methods" in chosen:
+            chosen["methods"] = Methods.from_table(chosen["methods"])
+        chosen |= {name: value for name, value in flags.items() if value is not None}
+        if parent and chosen.get("recipe") == "paper":
+            raise InputError("the paper's recipe trains from scratch, so it cannot start from a bundle")
+        implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
+        return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
+
+    def suited_to(self, histories: Histories) -> "Settings":
+        """Chooses the regularisation that was not set. Many items with few events each need far more."""
+        counts = histories.item_counts()
+        items = int((counts > 0).sum())
+        sparse = items > _SPARSE_ITEMS and counts.sum() < _SPARSE_EVENTS_PER_ITEM * items
+        dropout, weight_decay = (0.5, 1.0) if sparse else (0.2, WEIGHT_DECAY)
+        return replace(
+            self,
+            dropout=dropout if self.dropout is None else self.dropout,
+            weight_decay=weight_decay if self.weight_decay is None else self.weight_decay,
+        )
+
+    def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
+        return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)
+
+    def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        codes = self._layer_codes(config)
+        self.methods.check_codes(codes)
+        if self.recipe != "paper":
+            if any(code.router != "nearest" for code in codes):
+                raise InputError('only recipe = "paper" trains a linear router')
+            return codes
+        if any(code.shared or (code.keys.stages, code.values.stages) != (1, 1) for code in codes):
+            raise InputError("the paper's recipe needs separate codes for K and V, of one stage each")
+        return tuple(replace(code, router="linear") for code in codes)
+
+    def _layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        if self.codes is None:
+            return choose_codes(config, "paper" if self.recipe == "paper" else self.code, self.budget)
+        try:
+            codes = tuple(LayerCode.from_dict(code) for code in self.codes)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"each entry of codes needs valid keys and values tables: {error}") from error
+        codes = codes * config.layers if len(codes) == 1 else codes
+        share = sum(code.nbytes for code in codes) / config.full_kv_bytes_per_event
+        if self.budget is not None and share > self.budget:
+            raise InputError(
+                f"these codes take {share:.5g} of the full cache, over the budget of {self.budget:g}"
+            )
+        return codes
+
+
+def _check(name: str, value: Any, types: tuple[type, ...]) -> None:
+    if type(value) not in types and not (float in types and type(value) is int):
+        raise InputError(f"{name} must be of type {types[0].__name__}, not {value!r}")
+    if type(value) not in (int, float):
+        return
+    if not math.isfinite(value) or value < 0 or (value == 0 and name not in _MAY_BE_ZERO):
+        raise InputError(
+            f"{name} must be {'zero or more' if name in _MAY_BE_ZERO else 'above zero'}, not {value}"
+        )
+    if (name in _BELOW_ONE and value >= 1) or (name in _AT_MOST_ONE and value > 1):
+        raise InputError(f"{name} must be {'below' if name in _BELOW_ONE else 'at most'} 1, not {value}")
