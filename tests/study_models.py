@@ -6,7 +6,7 @@ import torch
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.histories import Histories
-from ckv_offline.research.studies.lab.lab import Lab
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.options import StudyOptions
 
 WIDTH = 32

@@ -16,9 +16,9 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from ckv.main import cli
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.synthetic import random_bundle
-from ckv_server.engine.arena import Records
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.paged_cache import Records
 from ckv_server.engine.state import Snapshot
 from ckv_store.base import open_store
 from ckv_vllm.saved import Owner, PromptCache

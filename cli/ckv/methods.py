@@ -46,7 +46,7 @@ def methods(
     from ckv_models.devices import keep_freed_memory, use_threads
     from ckv_models.errors import InputError
     from ckv_offline.research.ablations import run
-    from ckv_offline.research.ablations.arena import Arena
+    from ckv_offline.research.ablations.context import Arena
     from ckv_offline.training.settings import Settings
 
     use_threads(threads)

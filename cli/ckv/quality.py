@@ -38,9 +38,9 @@ def quality(
     """
     from ckv_models.devices import keep_freed_memory, prepare
     from ckv_models.errors import InputError
+    from ckv_offline.research.artifacts import Workshop
     from ckv_offline.research.quality import page, run
     from ckv_offline.research.quality.suites import SUITES
-    from ckv_offline.research.quality.workshop import Workshop
 
     cells = run.choose_cells(SUITES, only)
     if list_only:

@@ -99,7 +99,7 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
 @options.as_json
 def fetch(store: str, out: Path, as_json: bool) -> None:
     """Copy out the model that a store's servers serve, to retrain it or to compare with it."""
-    from ckv_server.deployment import save_wanted
+    from ckv_server.control.deployment import save_wanted
     from ckv_store.base import open_store
 
     with closing(open_store(store, create=False)) as opened:

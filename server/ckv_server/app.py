@@ -19,25 +19,25 @@ from prometheus_client.registry import Collector
 
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
-from ckv_server.deployment import Deployment
-from ckv_server.drift import DriftGauges
+from ckv_server.control.deployment import Deployment
+from ckv_server.control.swaps import Swapper, starting_model, wanted_model
+from ckv_server.control.upkeep import Upkeep
 from ckv_server.engine.options import EngineOptions
-from ckv_server.health import Health
+from ckv_server.handlers.access import check_exposure, server_credentials
+from ckv_server.handlers.management import AdminService, CatalogueService
+from ckv_server.handlers.parsing import Parser
+from ckv_server.handlers.recommender import RecommenderService
 from ckv_server.listening import Probes, address, announce, check_free, listening, metrics_endpoint
 from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
-from ckv_server.model import ServedModel
-from ckv_server.recommender import Recommender
-from ckv_server.rpc.dispatch import Dispatcher, SideThread
-from ckv_server.rpc.management import AdminService, CatalogueService
-from ckv_server.rpc.methods import Methods
-from ckv_server.rpc.parsing import Parser
-from ckv_server.rpc.security import check_exposure, server_credentials
-from ckv_server.rpc.service import RecommenderService
-from ckv_server.saved_codes import CodeSaver
+from ckv_server.rpc.health import Health
+from ckv_server.rpc.routes import Methods
+from ckv_server.scheduler.dispatch import Dispatcher, SideThread
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.drift import DriftGauges
+from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
-from ckv_server.swaps import Swapper, starting_model, wanted_model
-from ckv_server.upkeep import Upkeep
 from ckv_store.base import Store, open_store
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
 

@@ -138,6 +138,6 @@ def open_store(location: str | Path, *, create: bool = True) -> Store:
         from ckv_store.valkey.store import ValkeyStore
 
         return ValkeyStore(str(location), create=create)
-    from ckv_store.sqlite import SqliteStore
+    from ckv_store.embedded.sqlite import SqliteStore
 
     return SqliteStore(store_directory(location), create=create)

@@ -7,9 +7,9 @@ import torch
 from ckv.quality import _sizes
 from ckv_models.rules import Rules
 from ckv_offline.data.impressions import Impressions
+from ckv_offline.research.artifacts import Workshop
 from ckv_offline.research.quality import click_cells, click_models, click_scores, run
 from ckv_offline.research.quality.page import write_report
-from ckv_offline.research.quality.workshop import Workshop
 from ckv_offline.tasks.click.settings import ClickSettings
 from click_harness import ITEMS, synthetic_rows
 

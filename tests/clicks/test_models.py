@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ckv_models.bundle import Bundle
-from ckv_server.engine.arena import event_bytes
+from ckv_server.engine.paged_cache import event_bytes
 from click_harness import ITEMS, VARIANTS, chances, click_bundle
 
 

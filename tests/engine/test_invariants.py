@@ -9,9 +9,9 @@ from ckv_kernels import ops
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
-from ckv_server.engine.arena import event_bytes
 from ckv_server.engine.core import MAX_STEP_EVENTS, Update
 from ckv_server.engine.footprint import pool_bytes
+from ckv_server.engine.paged_cache import event_bytes
 from ckv_server.engine.state import SPARE_EVENTS
 from engine_harness import ITEMS, Harness, bundle_of, in_float64, recompute
 

@@ -1,8 +1,8 @@
 import pytest
 
 from ckv_kernels import reference
+from ckv_models import kv_formats
 from ckv_models.errors import InputError
-from ckv_server.engine import formats
 from engine_harness import Harness, bundle_of
 
 
@@ -22,7 +22,9 @@ def test_attention_that_is_slightly_wrong_is_refused(monkeypatch):
 
 
 def test_a_wrong_router_is_refused(monkeypatch):
-    sound = formats.CollectiveFormat.encode
-    monkeypatch.setattr(formats.CollectiveFormat, "encode", lambda self, key, value: sound(self, -key, value))
+    sound = kv_formats.CollectiveFormat.encode
+    monkeypatch.setattr(
+        kv_formats.CollectiveFormat, "encode", lambda self, key, value: sound(self, -key, value)
+    )
     with pytest.raises(InputError, match="layer 0's keys"):
         Harness(bundle_of("sasrec", "default"), backend="torch").engine.warm_up()

@@ -13,7 +13,7 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.pipeline import compress_bundle, train_bundle
 from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from ckv_server.drift import FEWEST_USERS, MOST_USERS, DriftGauges, DriftMonitor
+from ckv_server.serving.drift import FEWEST_USERS, MOST_USERS, DriftGauges, DriftMonitor
 from ckv_store.events import RESERVED_PREFIX
 from offline_logs import BRIEF, CPU, histories_of, random_users
 from service_harness import small_bundle

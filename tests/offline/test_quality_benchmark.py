@@ -13,11 +13,11 @@ from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.metrics.bootstrap import interval
+from ckv_offline.research.artifacts import Workshop, same_settings
 from ckv_offline.research.quality import suites
 from ckv_offline.research.quality.next_item import ALL_VARIANTS, suite_of
 from ckv_offline.research.quality.next_item_models import Int8, Subject
 from ckv_offline.research.quality.next_item_scores import Trial
-from ckv_offline.research.quality.workshop import Workshop, same_settings
 from ckv_offline.tasks.next_item.evaluation import evaluate
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.trainer import Loop

@@ -7,15 +7,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from ckv_server.batcher import Batcher
+from ckv_server.control.swaps import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Overloaded
-from ckv_server.jobs import Lane, RecommendJob, Wanted
 from ckv_server.metrics import Metrics
-from ckv_server.recommender import Recommender
-from ckv_server.saved_codes import CodeSaver
+from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.jobs import Lane, RecommendJob, Wanted
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
-from ckv_server.swaps import prepare_model
 from ckv_store.base import open_store
 from ckv_store.events import Event
 from service_harness import eventually, small_bundle

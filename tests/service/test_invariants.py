@@ -13,12 +13,12 @@ from ckv_models.rules import Rules
 from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import pool_bytes
 from ckv_server.engine.options import EngineOptions
-from ckv_server.jobs import DeleteJob, IngestJob, RecommendJob, Wanted
 from ckv_server.metrics import Metrics
-from ckv_server.model import ServedModel
-from ckv_server.recommender import Recommender
-from ckv_server.saved_codes import CodeSaver
-from ckv_server.snapshots import layout_name
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, Wanted
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
+from ckv_server.serving.snapshots import layout_name
 from ckv_store.base import open_store
 from ckv_store.embedded import erasure
 from ckv_store.events import Event, SavedCodes, Status

@@ -7,7 +7,7 @@ import pytest
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_server.deployment import Deployment, Record, keep_copy
+from ckv_server.control.deployment import Deployment, Record, keep_copy
 from ckv_store.base import open_store
 from collectivekv import ItemUpdate, ModelStatus
 from service_harness import ADMIN, NotStarted, Server, ckv, events_of, eventually, scored, small_bundle

@@ -8,8 +8,8 @@ from pytest import approx
 
 from ckv_kernels.layout import CodeSpec
 from ckv_offline.research.studies import rate_distortion
+from ckv_offline.research.studies.context import specs_of
 from ckv_offline.research.studies.estimators.allocation import cheapest, cheapest_uniform
-from ckv_offline.research.studies.lab.lab import specs_of
 from study_models import catalogue_model, lab_of, low_rank_model
 
 

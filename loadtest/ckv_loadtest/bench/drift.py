@@ -28,13 +28,13 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from ckv_server.drift import MOST_USERS, DriftMonitor
+from ckv_server.control.swaps import prepare_model
 from ckv_server.engine.options import EngineOptions
-from ckv_server.jobs import RecommendJob, Wanted
 from ckv_server.metrics import Metrics
-from ckv_server.recommender import Recommender
-from ckv_server.saved_codes import CodeSaver
-from ckv_server.swaps import prepare_model
+from ckv_server.scheduler.jobs import RecommendJob, Wanted
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.drift import MOST_USERS, DriftMonitor
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store, open_store
 from ckv_store.events import Event
 

@@ -11,10 +11,10 @@ from ckv_kernels.problems import random_codes
 from ckv_loadtest.bench.harness import K
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
-from ckv_server.engine.arena import Records
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.paged_cache import Records
 from ckv_server.engine.retrieval import Filter, Ranking
 from ckv_server.engine.state import SPARE_EVENTS, Snapshot
 

@@ -12,11 +12,11 @@ from ckv_loadtest.local_valkey import LocalValkey
 from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
-from ckv_server.jobs import Job, RecommendJob, Wanted
 from ckv_server.metrics import Metrics
-from ckv_server.model import ServedModel
-from ckv_server.recommender import Recommender
-from ckv_server.saved_codes import CodeSaver
+from ckv_server.scheduler.jobs import Job, RecommendJob, Wanted
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store, open_store
 from ckv_store.events import Event
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView
 
-from ckv_server.engine.arena import Arena
+from ckv_server.engine.paged_cache import Arena
 from ckv_server.engine.state import UserState
 
 

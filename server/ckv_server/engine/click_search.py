@@ -11,10 +11,10 @@ from ckv_kernels.layout import Scoring, Spans
 from ckv_models.click_blocks import Past, Question
 from ckv_models.click_model import ClickModel, Read
 from ckv_models.config import ModelConfig
+from ckv_models.kv_formats import format_of
 from ckv_models.pool import Pool
-from ckv_server.engine.arena import Records
-from ckv_server.engine.click_step import open_window
-from ckv_server.engine.formats import format_of
+from ckv_server.engine.click_forward import open_window
+from ckv_server.engine.paged_cache import Records
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
 
 SHORTLIST = 1024

@@ -14,19 +14,19 @@ from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
-from ckv_server.engine.arena import Arena, event_bytes
+from ckv_server.engine.batch import Tokens, gather_tokens
 from ckv_server.engine.cache import UserCache
+from ckv_server.engine.click_forward import ClickStep, open_window
 from ckv_server.engine.click_search import ClickSearch
-from ckv_server.engine.click_step import ClickStep, open_window
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
-from ckv_server.engine.graph_step import GraphStep
+from ckv_server.engine.graph_forward import GraphStep
 from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.paged_cache import Arena, event_bytes
 from ckv_server.engine.retrieval import Filter, Items, ItemSearch
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, Step, UserState
-from ckv_server.engine.tokens import Tokens, gather_tokens
-from ckv_server.engine.torch_step import TorchStep
+from ckv_server.engine.torch_forward import TorchStep
 
 MAX_STEP_EVENTS = 32
 """The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
@@ -96,10 +96,10 @@ class Engine:
             step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
             return ClickStep(step, self.model, self.arena)
         if backend == "numba" and not (options.backend or faiss or expand):
-            from ckv_server.engine import cpu_step
+            from ckv_server.engine import cpu_forward
 
-            if cpu_step.suits(self.config):
-                return cpu_step.CpuStep(self.model, self.arena)
+            if cpu_forward.suits(self.config):
+                return cpu_forward.CpuStep(self.model, self.arena)
         step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
         if backend == "triton" and not (faiss or expand):  # FAISS waits for the host, which no graph can.
             return GraphStep(step, self.arena, self._most_pages, self.config.uses_time)

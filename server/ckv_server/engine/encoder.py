@@ -10,9 +10,9 @@ from torch import Tensor
 from ckv_kernels.ops import Backend
 from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
+from ckv_models.kv_formats import Pair, format_of
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.arena import Records
-from ckv_server.engine.formats import Pair, format_of
+from ckv_server.engine.paged_cache import Records
 from ckv_server.engine.state import SPARE_EVENTS, Snapshot, Step
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.arena import event_bytes
+from ckv_server.engine.paged_cache import event_bytes
 from ckv_server.engine.state import SPARE_EVENTS, UserState
 
 

@@ -11,7 +11,7 @@ from ckv_models.clock import ticks
 from ckv_models.errors import InputError
 from ckv_models.pool import HalfPrecision, Pool
 from ckv_models.sequence import Cache, SequenceModel
-from ckv_server.engine.arena import Records
+from ckv_server.engine.paged_cache import Records
 
 _EVENTS = 150  # Several pages, and more than one block of any kernel.
 _CANDIDATES = 41

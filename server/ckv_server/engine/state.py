@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ckv_server.engine.arena import Records
+from ckv_server.engine.paged_cache import Records
 
 SPARE_EVENTS = 16
 """How many events a late one may precede without a rebuild. That many are kept beyond the window."""

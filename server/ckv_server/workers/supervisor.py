@@ -16,10 +16,10 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from ckv_models.errors import InputError
+from ckv_server.handlers.access import check_exposure
 from ckv_server.listening import announce, metrics_endpoint, take_port
 from ckv_server.logs import use_json_logs
 from ckv_server.process_metrics import ProcessMetrics
-from ckv_server.rpc.security import check_exposure
 from ckv_server.settings import ServerSettings
 from ckv_server.workers.messages import Orders
 from ckv_server.workers.relay import Caller

@@ -9,11 +9,11 @@ from torch import Tensor
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import auc, auc_interval
-from ckv_offline.research.ablations.arena import Arena, Saved
+from ckv_offline.research.ablations.context import Arena, Saved
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.verdict import Contrast, verdict
+from ckv_offline.research.artifacts import Workshop
 from ckv_offline.research.quality.click_data import impressions_of
-from ckv_offline.research.quality.workshop import Workshop
 from ckv_offline.tasks.click.evaluation import click_model, model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.training import click_job, train_full

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckv_offline.research.ablations.arena import Arena, Outcome
+from ckv_offline.research.ablations.context import Arena, Outcome
 from ckv_offline.research.ablations.row import Row, contrasts, ranking_row
 from ckv_offline.research.ablations.scoring import discount_for, score
 from ckv_offline.research.ablations.verdict import Contrast, verdict
 from ckv_offline.research.studies import readout
-from ckv_offline.research.studies.lab.lab import Lab
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.options import StudyOptions
 
 _TENTH = 0.1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckv_offline.research.ablations.arena import Arena, Outcome
+from ckv_offline.research.ablations.context import Arena, Outcome
 from ckv_offline.research.ablations.scoring import mean_scores, score
 from ckv_offline.research.ablations.verdict import MARGIN, Contrast, verdict
 

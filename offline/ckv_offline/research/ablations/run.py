@@ -9,10 +9,10 @@ from typing import Any
 from ckv_models.bundle import MANIFEST, Bundle
 from ckv_models.errors import InputError
 from ckv_offline.research.ablations import categories, distilling, spending
-from ckv_offline.research.ablations.arena import Arena
+from ckv_offline.research.ablations.context import Arena
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.table import draw
-from ckv_offline.research.quality.workshop import write_whole
+from ckv_offline.research.artifacts import write_whole
 
 FORMAT_VERSION = 1
 CONTESTS: dict[str, Callable[[Arena], Iterator[Row]]] = {

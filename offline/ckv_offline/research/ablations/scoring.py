@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckv_offline.research.ablations.arena import Arena, Outcome
+from ckv_offline.research.ablations.context import Arena, Outcome
 from ckv_offline.tasks.next_item.ranking import case_parts, target_ranks
 
 _K = 10

@@ -12,12 +12,12 @@ from ckv_kernels.layout import CodeSpec
 from ckv_models.blocks import Block
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_offline.research.ablations.arena import Arena, Outcome
+from ckv_offline.research.ablations.context import Arena, Outcome
 from ckv_offline.research.ablations.row import Row, ranking_row
 from ckv_offline.research.ablations.variable_rate import ExactSinks, HardEvents
 from ckv_offline.research.ablations.verdict import FORMAT_MARGIN
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.trace import Slot, record
+from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.sampling.trace import Slot, record
 
 _SIDES = ("key", "value")
 _Recode = Callable[[Lab, int, Block], float]

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from ckv_offline.research.quality.workshop import Workshop
+from ckv_offline.research.artifacts import Workshop
 
 Result = dict[str, Any]
 Results = dict[str, Result]  # By the cell's name. A cell that has not been measured is absent.

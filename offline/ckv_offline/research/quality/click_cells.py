@@ -9,12 +9,12 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_offline.metrics.clicks import metrics
+from ckv_offline.research.artifacts import Workshop
 from ckv_offline.research.quality import click_tables
 from ckv_offline.research.quality.cells import Cell, Result, Suite
 from ckv_offline.research.quality.click_models import ClickSubject
 from ckv_offline.research.quality.click_scores import ClickTrial
 from ckv_offline.research.quality.next_item_models import Int8, with_int8_cache
-from ckv_offline.research.quality.workshop import Workshop
 from ckv_offline.tasks.click.settings import ClickSettings
 
 Measure = Callable[[ClickSubject, Workshop], Result]

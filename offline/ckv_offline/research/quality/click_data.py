@@ -9,7 +9,7 @@ from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import one_file, scratch_database
 from ckv_offline.files.tables import explained
-from ckv_offline.research.quality.workshop import Workshop
+from ckv_offline.research.artifacts import Workshop
 
 _FIRST_GENRE = 5  # Of the columns of `u.item`.
 

@@ -8,8 +8,8 @@ from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.bootstrap import interval
 from ckv_offline.metrics.clicks import auc, auc_interval, losses, metrics
+from ckv_offline.research.artifacts import Workshop
 from ckv_offline.research.quality.cells import Result
-from ckv_offline.research.quality.workshop import Workshop
 from ckv_offline.tasks.click.evaluation import click_model, model_logits, popularity_logits
 
 BANDS = {"0 to 9": (0, 10), "10 to 49": (10, 50), "50 to 199": (50, 200), "200 or more": (200, 2**62)}

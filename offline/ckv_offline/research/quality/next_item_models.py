@@ -15,7 +15,7 @@ from ckv_offline.data.splits import split_of
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.pipeline import compress_bundle, train_bundle
-from ckv_offline.research.quality.workshop import Workshop, same_settings
+from ckv_offline.research.artifacts import Workshop, same_settings
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.trainer import Fitting
 from ckv_offline.training.settings import Settings

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_offline.data.histories import Histories
 from ckv_offline.metrics.bootstrap import interval
+from ckv_offline.research.artifacts import Workshop
 from ckv_offline.research.quality.cells import Result
-from ckv_offline.research.quality.workshop import Workshop
 from ckv_offline.tasks.next_item.evaluation import Served, own_cases
 from ckv_offline.tasks.next_item.ranking import metrics
 

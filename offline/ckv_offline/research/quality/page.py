@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
 from ckv_models.errors import InputError
+from ckv_offline.research.artifacts import write_whole
 from ckv_offline.research.quality.cells import Results, Suite
-from ckv_offline.research.quality.workshop import write_whole
 
 _MARKED = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

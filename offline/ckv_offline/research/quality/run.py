@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ckv_models.errors import InputError
+from ckv_offline.research.artifacts import Workshop, write_whole
 from ckv_offline.research.quality.cells import Cell, Results, Suite
-from ckv_offline.research.quality.workshop import Workshop, write_whole
 
 log = logging.getLogger(__name__)
 

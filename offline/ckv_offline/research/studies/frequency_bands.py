@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from scipy.fft import dct
 from torch import Tensor
 
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "Does compression smooth away changes of interest?"
 

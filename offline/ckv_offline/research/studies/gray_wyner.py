@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ckv_offline.compression.pool_start import assign, fit_stage
 from ckv_offline.metrics.intervals import event_mean
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.trace import Slot
+from ckv_offline.research.studies.sampling.trace import Slot
 
 QUESTION = "Should K and V share an index?"
 

@@ -8,9 +8,9 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.trace import Trace
+from ckv_offline.research.studies.sampling.trace import Trace
 
 QUESTION = "Do the heads keep their roles?"
 

@@ -8,9 +8,9 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from ckv_kernels.layout import CodeSpec
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.svd import spectrum
 
 QUESTION = "Could a better quantiser do much more with these bits?"

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import event_mean
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
 from ckv_offline.research.studies.finding import Bars, Finding
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "How much information survives compression?"
 

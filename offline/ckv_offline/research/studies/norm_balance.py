@@ -6,10 +6,10 @@ from torch import Tensor
 from ckv_kernels.layout import CodeSpec
 from ckv_models.pool import PRIVATE_LIMIT
 from ckv_offline.metrics.intervals import Estimate, bootstrap
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
-from ckv_offline.research.studies.lab.trace import decode
+from ckv_offline.research.studies.sampling.ladder import TINY
+from ckv_offline.research.studies.sampling.trace import decode
 
 QUESTION = "Are the private and pooled parts in balance?"
 

@@ -9,8 +9,8 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
 from ckv_offline.research.studies.svd import spectrum
 
 QUESTION = "Do private values add anything?"

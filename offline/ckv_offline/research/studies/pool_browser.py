@@ -5,8 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
 
 QUESTION = "What does each pool entry stand for?"
 

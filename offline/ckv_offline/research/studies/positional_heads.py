@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
 from ckv_offline.metrics.intervals import bootstrap
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.panel import Batch, Panel, make_panel
+from ckv_offline.research.studies.sampling.panel import Batch, Panel, make_panel
 
 QUESTION = "Does one head carry the order of events?"
 

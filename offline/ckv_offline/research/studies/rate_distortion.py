@@ -11,6 +11,7 @@ from torch import Tensor
 from ckv_kernels.layout import MAX_PRIVATE, MAX_STAGES, CodeSpec
 from ckv_offline.compression.plan import describe, describe_codes
 from ckv_offline.metrics.intervals import bootstrap
+from ckv_offline.research.studies.context import Lab, codes_of
 from ckv_offline.research.studies.estimators.allocation import (
     Choice,
     Costs,
@@ -19,9 +20,8 @@ from ckv_offline.research.studies.estimators.allocation import (
     with_size,
 )
 from ckv_offline.research.studies.finding import Finding, Lines
-from ckv_offline.research.studies.lab.lab import Lab, codes_of
-from ckv_offline.research.studies.lab.probe import Probe, Swap
-from ckv_offline.research.studies.lab.trace import Slot
+from ckv_offline.research.studies.sampling.probe import Probe, Swap
+from ckv_offline.research.studies.sampling.trace import Slot
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import event_mean
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.trace import Slot
+from ckv_offline.research.studies.sampling.trace import Slot
 
 QUESTION = "What do the codes reveal?"
 

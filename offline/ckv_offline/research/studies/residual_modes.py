@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.svd import spectrum
 
 QUESTION = "Would a private direction for each pool entry help?"

@@ -18,8 +18,8 @@ from ckv_offline.compression.plan import describe_codes, plan_document
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.splits import split_of
 from ckv_offline.metrics.intervals import Estimate
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Finding
-from ckv_offline.research.studies.lab.lab import Lab
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.research.studies.report.page import render
 

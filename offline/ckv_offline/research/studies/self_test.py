@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
 from ckv_offline.research.studies.finding import Bars, Finding, listed
-from ckv_offline.research.studies.lab.lab import Lab
 
 QUESTION = "Can the information estimators be trusted?"
 

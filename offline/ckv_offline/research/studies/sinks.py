@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ckv_models.clock import gap_buckets
 from ckv_offline.metrics.intervals import Estimate, bootstrap
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab
-from ckv_offline.research.studies.lab.ladder import TINY
+from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "Do a few sink events draw the attention?"
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from ckv_kernels.layout import CodeSpec
 from ckv_offline.compression.plan import describe, describe_codes
 from ckv_offline.metrics.intervals import SHUFFLES, bootstrap
+from ckv_offline.research.studies.context import Lab, codes_of
 from ckv_offline.research.studies.estimators.allocation import cheapest
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
-from ckv_offline.research.studies.lab.lab import Lab, codes_of
-from ckv_offline.research.studies.lab.ladder import TINY
-from ckv_offline.research.studies.lab.trace import Slot
+from ckv_offline.research.studies.sampling.ladder import TINY
+from ckv_offline.research.studies.sampling.trace import Slot
 
 QUESTION = "How much is shared across users?"
 

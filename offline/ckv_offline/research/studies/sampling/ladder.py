@@ -8,7 +8,7 @@ from torch import Tensor
 from ckv_kernels.layout import MAX_PRIVATE, CodeSpec
 from ckv_models.pool import Pool
 from ckv_offline.compression.pool_start import assign, fit_private, fit_stage, set_private
-from ckv_offline.research.studies.lab.trace import decode
+from ckv_offline.research.studies.sampling.trace import decode
 
 TINY = 1e-9  # Keeps a ratio finite where a slot's vectors never vary.
 

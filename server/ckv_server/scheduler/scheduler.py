@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from ckv_server.deletions import MarkIndex
-from ckv_server.drift import DriftMonitor
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
 from ckv_server.engine.state import Step, UserState
-from ckv_server.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
 from ckv_server.metrics import Metrics
-from ckv_server.model import ServedModel
-from ckv_server.saved_codes import CodeSaver
+from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
+from ckv_server.serving.deletions import MarkIndex
+from ckv_server.serving.drift import DriftMonitor
+from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
 from ckv_store.events import Advance, Exchanged, Head, Known, Status, StoreError
 

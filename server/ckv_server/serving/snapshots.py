@@ -7,8 +7,8 @@ from array import array
 import numpy as np
 import torch
 
-from ckv_server.engine.arena import Records
 from ckv_server.engine.core import Engine
+from ckv_server.engine.paged_cache import Records
 from ckv_server.engine.state import Snapshot
 from ckv_store.events import Head
 

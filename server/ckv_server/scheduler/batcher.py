@@ -9,9 +9,9 @@ from time import perf_counter, process_time, sleep
 
 from ckv_models.devices import use_threads
 from ckv_server.errors import Overloaded, Stopping
-from ckv_server.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
 from ckv_server.metrics import Metrics
-from ckv_server.recommender import Recommender
+from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
+from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 

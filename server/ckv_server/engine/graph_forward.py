@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_server.engine.arena import Arena
-from ckv_server.engine.tokens import Tokens
-from ckv_server.engine.torch_step import TorchStep
+from ckv_server.engine.batch import Tokens
+from ckv_server.engine.paged_cache import Arena
+from ckv_server.engine.torch_forward import TorchStep
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 

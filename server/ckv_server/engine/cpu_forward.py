@@ -15,8 +15,8 @@ from ckv_models.clock import bucket_edges
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.arena import Arena
-from ckv_server.engine.tokens import Tokens
+from ckv_server.engine.batch import Tokens
+from ckv_server.engine.paged_cache import Arena
 
 _ITEMS_AT_ONCE = 8192
 _UNUSED = pack(np.zeros((1, 1)))

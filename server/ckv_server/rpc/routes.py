@@ -12,9 +12,9 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 
 from ckv_models.errors import InputError
+from ckv_server.handlers.access import Access, guard_for
+from ckv_server.handlers.replies import ERROR_CODES, status_of
 from ckv_server.metrics import Metrics
-from ckv_server.rpc.replies import ERROR_CODES, status_of
-from ckv_server.rpc.security import Access, guard_for
 from ckv_server.settings import ServerSettings
 
 log = logging.getLogger(__name__)

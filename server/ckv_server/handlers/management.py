@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from ckv_models.errors import InputError
+from ckv_server.control.swaps import Swapper
 from ckv_server.errors import Busy
-from ckv_server.recommender import Recommender
-from ckv_server.rpc.dispatch import SideThread
-from ckv_server.rpc.methods import Methods
-from ckv_server.rpc.parsing import Parser, check_reply
-from ckv_server.rpc.security import Access
-from ckv_server.swaps import Swapper
+from ckv_server.handlers.access import Access
+from ckv_server.handlers.parsing import Parser, check_reply
+from ckv_server.rpc.routes import Methods
+from ckv_server.scheduler.dispatch import SideThread
+from ckv_server.scheduler.scheduler import Recommender
 from ckv_store.base import Store
 from ckv_store.events import ItemUpdate
 from collectivekv.v1 import admin_pb2, catalogue_pb2

@@ -9,13 +9,13 @@ import grpc
 
 from ckv_models.errors import InputError
 from ckv_server.errors import Overloaded
-from ckv_server.jobs import RecommendJob
-from ckv_server.recommender import Recommender
-from ckv_server.rpc import replies
-from ckv_server.rpc.dispatch import Dispatcher, SideThread
-from ckv_server.rpc.methods import Meter, Methods, decode
-from ckv_server.rpc.parsing import Parser, page_token
-from ckv_server.rpc.security import Access
+from ckv_server.handlers import replies
+from ckv_server.handlers.access import Access
+from ckv_server.handlers.parsing import Parser, page_token
+from ckv_server.rpc.routes import Meter, Methods, decode
+from ckv_server.scheduler.dispatch import Dispatcher, SideThread
+from ckv_server.scheduler.jobs import RecommendJob
+from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store
 from collectivekv.v1 import recommender_pb2 as pb

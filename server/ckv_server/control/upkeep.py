@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 
 from ckv_models.devices import use_threads
-from ckv_server.batcher import Batcher
+from ckv_server.control.swaps import Swapper
 from ckv_server.metrics import Metrics
-from ckv_server.recommender import Recommender
-from ckv_server.saved_codes import CodeSaver
+from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
-from ckv_server.swaps import Swapper
 from ckv_store.base import Store
 from ckv_store.events import StoreError
 

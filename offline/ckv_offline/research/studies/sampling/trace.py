@@ -11,7 +11,7 @@ from torch import Tensor
 from ckv_models.banded import attend_banded
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_offline.research.studies.lab.panel import Panel
+from ckv_offline.research.studies.sampling.panel import Panel
 
 EVERYTHING = ("norm", "query", "key", "value", "attended", "key_code", "value_code", "output")
 

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
 
-from ckv_server import snapshots
 from ckv_server.engine.core import MAX_STEP_EVENTS, Engine
 from ckv_server.engine.state import Snapshot
 from ckv_server.metrics import Metrics
+from ckv_server.serving import snapshots
 from ckv_store.base import Store
 from ckv_store.events import Head, SavedCodes, StoreError
 

@@ -15,10 +15,10 @@ from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
 from ckv_offline.compression.pool_start import assign, catalogue_vectors, fit_stage
 from ckv_offline.data.histories import Histories
-from ckv_offline.research.studies.lab.ladder import Ladder
-from ckv_offline.research.studies.lab.panel import make_panel
-from ckv_offline.research.studies.lab.trace import EVERYTHING, Slot, Trace, record
 from ckv_offline.research.studies.options import StudyOptions
+from ckv_offline.research.studies.sampling.ladder import Ladder
+from ckv_offline.research.studies.sampling.panel import make_panel
+from ckv_offline.research.studies.sampling.trace import EVERYTHING, Slot, Trace, record
 
 MIN_USERS = 20
 _MOST_HELD_USERS = 1500

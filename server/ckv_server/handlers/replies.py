@@ -6,7 +6,7 @@ import grpc
 
 from ckv_models.errors import InputError
 from ckv_server import errors
-from ckv_server.jobs import IngestJob, RecommendJob
+from ckv_server.scheduler.jobs import IngestJob, RecommendJob
 from ckv_store.events import Status, StoreError
 from collectivekv.v1 import recommender_pb2 as pb
 

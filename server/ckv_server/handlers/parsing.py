@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.jobs import DeleteJob, IngestJob, RecommendJob, Tags, Wanted
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, Tags, Wanted
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
 from collectivekv.v1 import catalogue_pb2

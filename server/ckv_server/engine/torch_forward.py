@@ -7,10 +7,10 @@ from ckv_kernels.layout import Scoring, Spans
 from ckv_kernels.ops import Backend
 from ckv_models.blocks import Block
 from ckv_models.clock import gap_buckets
+from ckv_models.kv_formats import format_of
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.arena import Arena
-from ckv_server.engine.formats import format_of
-from ckv_server.engine.tokens import Tokens
+from ckv_server.engine.batch import Tokens
+from ckv_server.engine.paged_cache import Arena
 
 
 class TorchStep:

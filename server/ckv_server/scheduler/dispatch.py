@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ckv_models.devices import use_threads
-from ckv_server.batcher import Batcher
 from ckv_server.errors import Overloaded
-from ckv_server.jobs import Job
 from ckv_server.metrics import Metrics
-from ckv_server.recommender import Recommender
+from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.jobs import Job
+from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 

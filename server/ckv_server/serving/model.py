@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ckv_server.catalogue import Catalogue, intersection, union
 from ckv_server.engine.core import Engine
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
 from ckv_server.engine.state import Snapshot, Step
 from ckv_server.errors import NotFound
-from ckv_server.jobs import Wanted
+from ckv_server.scheduler.jobs import Wanted
+from ckv_server.serving.catalogue import Catalogue, intersection, union
 from ckv_store.base import Store
 from ckv_store.events import Action, Event
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from ckv_kernels.layout import Spans
 from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
-from ckv_server.engine.arena import Arena, Records
-from ckv_server.engine.tokens import Tokens
-from ckv_server.engine.torch_step import TorchStep
+from ckv_server.engine.batch import Tokens
+from ckv_server.engine.paged_cache import Arena, Records
+from ckv_server.engine.torch_forward import TorchStep
 
 
 class ClickStep:

@@ -18,7 +18,7 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories, sample_users
 from ckv_offline.data.splits import split_of
-from ckv_offline.research.studies.lab.lab import Lab
+from ckv_offline.research.studies.context import Lab
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.tasks.next_item.compression import distil, narrowed, start_student
 from ckv_offline.tasks.next_item.ranking import user_vectors

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
-from ckv_offline.research.studies.lab.panel import Batch, Panel
-from ckv_offline.research.studies.lab.trace import Slot
+from ckv_offline.research.studies.sampling.panel import Batch, Panel
+from ckv_offline.research.studies.sampling.trace import Slot
 
 Swap = Callable[[Batch, Tensor], Tensor]
 """Given a batch and the exact vectors of its last positions, the vectors to attend to."""

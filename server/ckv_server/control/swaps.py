@@ -10,14 +10,14 @@ from pathlib import Path
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_server.batcher import Batcher
-from ckv_server.deployment import Deployment, Record, keep_copy, load_copy
+from ckv_server.control.deployment import Deployment, Record, keep_copy, load_copy
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
-from ckv_server.model import ServedModel
-from ckv_server.recommender import Recommender
+from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.serving.model import ServedModel
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store
 from ckv_store.events import StoreError

@@ -1,0 +1,1 @@
+"""Changes made in the background: swaps, expiry, and following the store."""

@@ -1,0 +1,1 @@
+"""Each call's work, protobuf in and protobuf out, whatever the transport."""

@@ -1,0 +1,1 @@
+"""Ordering the work: admission, batches, and each request's state."""

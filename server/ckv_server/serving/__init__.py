@@ -1,0 +1,1 @@
+"""One served model: its items, filters, saved codes and drift."""
