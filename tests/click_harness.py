@@ -22,8 +22,8 @@ def click_bundle(variant, code="default", window=9, width=16, categories=4, seed
 @torch.no_grad()
 def chances(model, history, candidates):
     """From the model's own pass over a whole history."""
-    pasts = model.remember(torch.tensor([history or [0]]), torch.tensor([[len(history)]]))
-    return model.logits(torch.tensor([list(candidates)]), pasts)[0].sigmoid()
+    layers = model.prefill(torch.tensor([history or [0]]), torch.tensor([[len(history)]]))
+    return model.logits(torch.tensor([list(candidates)]), layers)[0].sigmoid()
 
 
 def synthetic_rows(users=80, each=40, seed=0):

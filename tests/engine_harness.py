@@ -60,8 +60,8 @@ class Harness:
 
     def _rebuilt(self, update):
         history = self.history(update.user_id)
-        snapshot = self.engine.encoder(update.head, history, [item for _, item in history])
-        return replace(update, start=snapshot, steps=())
+        snapshot = self.engine.encoder(update.history_version, history, [item for _, item in history])
+        return replace(update, start=snapshot, tokens=())
 
     def _advance(self, updates):
         vectors, results = self.engine.advance(updates)

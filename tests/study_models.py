@@ -6,7 +6,7 @@ import torch
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.histories import Histories
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.options import StudyOptions
 
 WIDTH = 32
@@ -27,8 +27,8 @@ def log_of(bundle, items):
     return Histories(names, bundle.item_ids, items.ravel().astype(np.int32), times, starts, starts + length)
 
 
-def lab_of(bundle, log=None, **options):
-    return Lab(bundle, log or random_log(bundle), StudyOptions(**{"sample": 4096, **options}))
+def context_of(bundle, log=None, **options):
+    return StudyContext(bundle, log or random_log(bundle), StudyOptions(**{"sample": 4096, **options}))
 
 
 def blank(items, **shape):

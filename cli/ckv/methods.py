@@ -14,7 +14,7 @@ from ckv_offline.files.options import ReadOptions
 @click.argument("bundle", type=PATH)
 @click.argument("events", type=PATH)
 @click.option("--out", type=PATH, required=True, help="The work folder, which also gets the results.")
-@click.option("--only", metavar="NAME,…", default="", help="Hold only these contests.")
+@click.option("--only", metavar="NAME,…", default="", help="Run only these comparisons.")
 @click.option(
     "--users",
     type=click.IntRange(30),
@@ -46,7 +46,7 @@ def methods(
     from ckv_models.devices import keep_freed_memory, use_threads
     from ckv_models.errors import InputError
     from ckv_offline.research.ablations import run
-    from ckv_offline.research.ablations.context import Arena
+    from ckv_offline.research.ablations.context import AblationContext
     from ckv_offline.training.settings import Settings
 
     use_threads(threads)
@@ -56,8 +56,8 @@ def methods(
     data = events.resolve().parent.name
     try:
         run.check_inputs(full, chosen, out, docs)
-        arena = Arena(full, events, read_log(events, reading), settings, users, out)
-        results = run.contest(arena, chosen, test)
+        context = AblationContext(full, events, read_log(events, reading), settings, users, out)
+        results = run.run_ablations(context, chosen, test)
         table = run.write_results(results, data, out)
         if docs:
             run.redraw(results, data, docs)

@@ -38,7 +38,7 @@ def quality(
     """
     from ckv_models.devices import keep_freed_memory, prepare
     from ckv_models.errors import InputError
-    from ckv_offline.research.artifacts import Workshop
+    from ckv_offline.research.artifacts import ArtifactCache
     from ckv_offline.research.quality import page, run
     from ckv_offline.research.quality.suites import SUITES
 
@@ -48,11 +48,11 @@ def quality(
         return report({"cells": names}, "\n".join(names), as_json)
     if docs:
         page.check_docs(docs)
-    workshop = Workshop(data, out, prepare(device, threads), _sizes)
+    artifacts = ArtifactCache(data, out, prepare(device, threads), _sizes)
     keep_freed_memory()
     try:
-        run.measure(cells, workshop)
-        results = run.gather(SUITES, workshop)
+        run.measure(cells, artifacts)
+        results = run.gather(SUITES, artifacts)
         text = page.write_report(SUITES, results, out)
         if docs:
             page.redraw(SUITES, results, docs)

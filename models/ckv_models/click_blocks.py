@@ -20,7 +20,7 @@ _ETA_BITS = 64
 _SDIM_HASHES, _SDIM_BITS = 16, 3
 
 
-class Past(NamedTuple):
+class LayerKV(NamedTuple):
     """One layer of [batch, n] histories, oldest first, as the cache gives them back."""
 
     key: Tensor
@@ -29,7 +29,7 @@ class Past(NamedTuple):
     known: Tensor  # [batch, candidates or 1]: how many events precede each candidate. It sees no others.
 
 
-class Question(NamedTuple):
+class CandidateQuery(NamedTuple):
     """What [batch, m] candidates bring to one layer."""
 
     query: Tensor  # Already scaled.
@@ -38,10 +38,10 @@ class Question(NamedTuple):
 
 
 class ClickBlock(Block):
-    def ask(self, hidden: Tensor, categories: Tensor) -> Question:
+    def project_query(self, hidden: Tensor, categories: Tensor) -> CandidateQuery:
         raise NotImplementedError
 
-    def read(self, question: Question, past: Past) -> Tensor:
+    def attend(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
         """[batch, m, width], which is zero for a candidate that finds no event."""
         raise NotImplementedError
 
@@ -49,13 +49,13 @@ class ClickBlock(Block):
         rows = slice(part * self.config.width, (part + 1) * self.config.width)
         return F.linear(normed, self.projection.weight[rows], self.projection.bias[rows])
 
-    def _scores(self, question: Question, past: Past) -> Tensor:
+    def _scores(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
         """[heads, batch, m, n]"""
-        scores = self._by_head(question.query) @ self._by_head(past.key).mT
-        return scores.add_(_by_lag(self.lag_bias(), past))
+        scores = self._by_head(candidate.query) @ self._by_head(kv.key).mT
+        return scores.add_(_by_lag(self.lag_bias(), kv))
 
-    def _mix(self, weights: Tensor, past: Past) -> Tensor:
-        return (weights @ self._by_head(past.value)).permute(1, 2, 0, 3).flatten(2)
+    def _mix(self, weights: Tensor, kv: LayerKV) -> Tensor:
+        return (weights @ self._by_head(kv.value)).permute(1, 2, 0, 3).flatten(2)
 
     def _by_head(self, vectors: Tensor) -> Tensor:
         return vectors.unflatten(-1, (self.config.heads, -1)).permute(2, 0, 1, 3)
@@ -64,13 +64,13 @@ class ClickBlock(Block):
 class RankingHSTUBlock(HSTUBlock, ClickBlock):
     """A candidate passes through the history's own layers, but leaves no key or value for another to see."""
 
-    def ask(self, hidden: Tensor, categories: Tensor) -> Question:
+    def project_query(self, hidden: Tensor, categories: Tensor) -> CandidateQuery:
         normed = self.norm(hidden)
         query, gate = (F.silu(self._project(normed, part)) for part in (0, 3))
-        return Question(query * self.config.head_size**-0.5, categories, gate)
+        return CandidateQuery(query * self.config.head_size**-0.5, categories, gate)
 
-    def read(self, question: Question, past: Past) -> Tensor:
-        return self._mix(F.silu(self._scores(question, past)), past) / self.config.window
+    def attend(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
+        return self._mix(F.silu(self._scores(candidate, kv)), kv) / self.config.window
 
 
 class InterestBlock(ClickBlock):
@@ -100,43 +100,43 @@ class SearchBlock(InterestBlock):
     def lag_bias(self) -> Tensor:
         return -self._lags()[:, None] * self.log_slopes.exp()
 
-    def ask(self, hidden: Tensor, categories: Tensor) -> Question:
+    def project_query(self, hidden: Tensor, categories: Tensor) -> CandidateQuery:
         normed = self.norm(hidden)
         query = self._project(normed, 0) * self.config.head_size**-0.5
-        return Question(query, self._probe(normed, categories), hidden[..., :0])
+        return CandidateQuery(query, self._probe(normed, categories), hidden[..., :0])
 
-    def read(self, question: Question, past: Past) -> Tensor:
-        scores = self._scores(question, past)
-        passed_over = self.passed_over(question, past, scores.detach())
+    def attend(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
+        scores = self._scores(candidate, kv)
+        passed_over = self.passed_over(candidate, kv, scores.detach())
         found = 1 - passed_over.amin(-1, keepdim=True)
-        attended = scores.add_(passed_over, alpha=_MASKED).softmax(-1) @ self._by_head(past.value)
+        attended = scores.add_(passed_over, alpha=_MASKED).softmax(-1) @ self._by_head(kv.value)
         return (attended * found).permute(1, 2, 0, 3).flatten(2)
 
     @torch.no_grad()
-    def passed_over(self, question: Question, past: Past, scores: Tensor) -> Tensor:
+    def passed_over(self, candidate: CandidateQuery, kv: LayerKV, scores: Tensor) -> Tensor:
         """[heads or 1, batch, m, n]: 0 for the events that the search picks, and 1 for the rest."""
-        merits = self._merits(question.probe, past, scores)
+        merits = self._merits(candidate.probe, kv, scores)
         least = _kth_largest(merits, min(self._k, merits.shape[-1])).clamp(min=_MASKED / 2)
         return merits.lt_(least)
 
     def _probe(self, normed: Tensor, categories: Tensor) -> Tensor:
         return categories
 
-    def _merits(self, probe: Tensor, past: Past, scores: Tensor) -> Tensor:
+    def _merits(self, probe: Tensor, kv: LayerKV, scores: Tensor) -> Tensor:
         """A new tensor, which is masked wherever an event may not be picked."""
         raise NotImplementedError
 
-    def _newer_first(self, past: Past, step: float) -> Tensor:
-        return _by_lag(-step * self._lags()[:, None].to(past.key.dtype), past)
+    def _newer_first(self, kv: LayerKV, step: float) -> Tensor:
+        return _by_lag(-step * self._lags()[:, None].to(kv.key.dtype), kv)
 
 
 class HardSIMBlock(SearchBlock):
     """The newest events in the candidate's category."""
 
-    def _merits(self, probe: Tensor, past: Past, scores: Tensor) -> Tensor:
-        assert past.categories is not None
-        differ = (probe.to(scores.dtype)[..., None] - past.categories.to(scores.dtype)[:, None]).ne_(0)
-        return torch.add(self._newer_first(past, 1.0), differ, alpha=_MASKED)
+    def _merits(self, probe: Tensor, kv: LayerKV, scores: Tensor) -> Tensor:
+        assert kv.categories is not None
+        differ = (probe.to(scores.dtype)[..., None] - kv.categories.to(scores.dtype)[:, None]).ne_(0)
+        return torch.add(self._newer_first(kv, 1.0), differ, alpha=_MASKED)
 
 
 class SoftSIMBlock(SearchBlock):
@@ -149,13 +149,13 @@ class SoftSIMBlock(SearchBlock):
     def _probe(self, normed: Tensor, categories: Tensor) -> Tensor:
         return self.search(normed) * self.config.width**-0.5
 
-    def _merits(self, probe: Tensor, past: Past, scores: Tensor) -> Tensor:
-        return probe @ past.key.mT + self._newer_first(past, _TIE_BREAK)
+    def _merits(self, probe: Tensor, kv: LayerKV, scores: Tensor) -> Tensor:
+        return probe @ kv.key.mT + self._newer_first(kv, _TIE_BREAK)
 
-    def mean_merit(self, question: Question, past: Past) -> Tensor:
+    def mean_merit(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
         """[batch, m], over the window. A pick has no gradient, so the search learns from a loss on this."""
-        sums = _visible(self.config.window, past) @ past.key
-        return (question.probe * sums).sum(-1) / past.known.clamp(1, self.config.window)
+        sums = _visible(self.config.window, kv) @ kv.key
+        return (candidate.probe * sums).sum(-1) / kv.known.clamp(1, self.config.window)
 
 
 class ETABlock(SearchBlock):
@@ -171,15 +171,15 @@ class ETABlock(SearchBlock):
     def _probe(self, normed: Tensor, categories: Tensor) -> Tensor:
         return (self._project(normed, 1) @ self.planes).sign_()
 
-    def _merits(self, probe: Tensor, past: Past, scores: Tensor) -> Tensor:
-        agreement = probe @ (past.key @ self.planes).sign_().mT  # The bits, less twice the distance.
-        return agreement + self._newer_first(past, 1 / self.config.window)
+    def _merits(self, probe: Tensor, kv: LayerKV, scores: Tensor) -> Tensor:
+        agreement = probe @ (kv.key @ self.planes).sign_().mT  # The bits, less twice the distance.
+        return agreement + self._newer_first(kv, 1 / self.config.window)
 
 
 class TWINBlock(SearchBlock):
     """Each head searches by its own attention score, in which an event's age is the cross feature."""
 
-    def _merits(self, probe: Tensor, past: Past, scores: Tensor) -> Tensor:
+    def _merits(self, probe: Tensor, kv: LayerKV, scores: Tensor) -> Tensor:
         return scores.clone()
 
 
@@ -202,12 +202,12 @@ class SDIMBlock(InterestBlock):
     def lag_bias(self) -> Tensor:
         return self.planes.new_zeros(self.config.window, self.config.heads)
 
-    def ask(self, hidden: Tensor, categories: Tensor) -> Question:
-        return Question(hidden[..., :0], self._buckets(self.norm(hidden)), hidden[..., :0])
+    def project_query(self, hidden: Tensor, categories: Tensor) -> CandidateQuery:
+        return CandidateQuery(hidden[..., :0], self._buckets(self.norm(hidden)), hidden[..., :0])
 
-    def read(self, question: Question, past: Past) -> Tensor:
-        events = torch.cat((past.key, past.value), dim=-1)
-        collisions = (question.probe @ self._buckets(events).mT).mul_(_visible(self.config.window, past))
+    def attend(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
+        events = torch.cat((kv.key, kv.value), dim=-1)
+        collisions = (candidate.probe @ self._buckets(events).mT).mul_(_visible(self.config.window, kv))
         return collisions @ events / _SDIM_HASHES
 
     @torch.no_grad()
@@ -229,17 +229,17 @@ CLICK_BLOCKS: dict[tuple[str, bool], type[ClickBlock]] = {
 """By the kind of model, and whether its search is hard."""
 
 
-def _by_lag(table: Tensor, past: Past, outside: float = _MASKED) -> Tensor:
+def _by_lag(table: Tensor, kv: LayerKV, outside: float = _MASKED) -> Tensor:
     """A [window, columns] table, newest last, laid over each candidate's window: [columns, batch, m, n]."""
-    events, known = past.key.shape[1], past.known
+    events, known = kv.key.shape[1], kv.known
     starts = events + len(table) - known.flatten()
     first, last = int(starts.min()), int(starts.max())
     line = F.pad(table.T, (events, events), value=outside)[:, first : last + events]
     return line.unfold(1, events, 1).index_select(1, starts - first).unflatten(1, known.shape)
 
 
-def _visible(window: int, past: Past) -> Tensor:
-    return _by_lag(past.key.new_ones(window, 1), past, outside=0.0)[0]
+def _visible(window: int, kv: LayerKV) -> Tensor:
+    return _by_lag(kv.key.new_ones(window, 1), kv, outside=0.0)[0]
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from ckv_models.banded import attend_banded
 from ckv_models.blocks import Block
-from ckv_models.click_blocks import CLICK_BLOCKS, ClickBlock, Past, Question
+from ckv_models.click_blocks import CLICK_BLOCKS, CandidateQuery, ClickBlock, LayerKV
 from ckv_models.config import ModelConfig
 from ckv_models.dropout import Dropout
 from ckv_models.errors import InputError
-from ckv_models.sequence import Cache, SequenceModel
+from ckv_models.sequence import KVTransform, SequenceModel
 
 _WIDE_SCALE = 0.25  # So that one step of its many weights moves a logit only a little.
 
-Read = Callable[[int, Question], Tensor]
-"""Given a layer and the candidates' question, what they read from the history."""
+Attend = Callable[[int, CandidateQuery], Tensor]
+"""Given a layer and the candidates' query, what they read from the history."""
 
 
 class ClickModel(SequenceModel):
@@ -59,9 +59,9 @@ class ClickModel(SequenceModel):
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError("this needs a next-item model, and the bundle holds a click model")
 
-    def remember(
-        self, items: Tensor, known: Tensor, cache: Cache | None = None, *, by_item: bool = True
-    ) -> list[Past]:
+    def prefill(
+        self, items: Tensor, known: Tensor, cache: KVTransform | None = None, *, by_item: bool = True
+    ) -> list[LayerKV]:
         """Each layer's keys and values for [batch, n] histories, padded on the right.
 
         The first layer's depend on the item alone, so with `by_item` they are computed, and given to
@@ -71,34 +71,34 @@ class ClickModel(SequenceModel):
         categories = self.categories[items] if self.config.category_bytes else None
         distinct, places = items.unique(return_inverse=True) if by_item else (None, None)
         hidden = self.embed(items if distinct is None else distinct[None])
-        pasts = []
+        layers = []
         for layer, block in enumerate(self.blocks):
             query, key, value, gate = block.project(hidden)
             key, value = cache(layer, key, value)
             spread = places if layer == 0 else None
             key, value = _spread(key, spread), _spread(value, spread)
-            pasts.append(Past(key, value, categories, known))
+            layers.append(LayerKV(key, value, categories, known))
             if block is not self.blocks[-1]:
                 query, gate, hidden = (_spread(part, spread) for part in (query, gate, hidden))
                 attended = attend_banded(
                     block, query, key, value, query_times=no_times, key_times=no_times, valid=None
                 )
                 hidden = block.finish(hidden, attended, gate)
-        return pasts
+        return layers
 
-    def predict(self, candidates: Tensor, read: Read) -> Tensor:
+    def predict(self, candidates: Tensor, attend: Attend) -> Tensor:
         """Logits for [batch, m] candidates, none of which affects another."""
         own = hidden = self.embed(candidates)
         categories = self.categories[candidates]
         for layer, block in enumerate(self.readers):
-            question = block.ask(hidden, categories)
-            hidden = block.finish(hidden, read(layer, question), question.gate)
+            query = block.project_query(hidden, categories)
+            hidden = block.finish(hidden, attend(layer, query), query.gate)
         own = self.norm(own)
         features = torch.cat((own, hidden, own * hidden), dim=-1)
         return self.prior[candidates] + (self.head(features) + self.wide(features) * _WIDE_SCALE)[..., 0]
 
-    def logits(self, candidates: Tensor, pasts: list[Past]) -> Tensor:
-        return self.predict(candidates, lambda n, question: self.readers[n].read(question, pasts[n]))
+    def logits(self, candidates: Tensor, layers: list[LayerKV]) -> Tensor:
+        return self.predict(candidates, lambda n, query: self.readers[n].attend(query, layers[n]))
 
 
 def new_model(config: ModelConfig, dropout: float = 0.0) -> SequenceModel:

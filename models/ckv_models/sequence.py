@@ -12,7 +12,7 @@ from ckv_models.config import ModelConfig
 from ckv_models.dropout import Dropout
 from ckv_models.pool import Pool
 
-Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+KVTransform = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Given a layer and its exact keys and values, the keys and values to attend to."""
 
 
@@ -69,7 +69,7 @@ class SequenceModel(nn.Module):
         *,
         valid: Tensor | None = None,
         outputs: int | None = None,
-        cache: Cache | None = None,
+        cache: KVTransform | None = None,
     ) -> Tensor:
         """Encodes [batch, n] histories, and returns [batch, outputs, width] for the last positions.
 

@@ -31,7 +31,7 @@ from ckv_server.listening import Probes, address, announce, check_free, listenin
 from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
 from ckv_server.rpc.health import Health
-from ckv_server.rpc.routes import Methods
+from ckv_server.rpc.routes import ServiceRoutes
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.serving.drift import DriftGauges
@@ -178,7 +178,7 @@ class _App:
 
         parser = Parser(settings, lambda: recommender.model.item_sizes)
         services = recommending, catalogue, admin = [
-            Methods(service, settings, metrics) for service in _SERVICES
+            ServiceRoutes(service, settings, metrics) for service in _SERVICES
         ]
         RecommenderService(recommending, parser, dispatcher, reads, recommender, store, settings)
         CatalogueService(catalogue, parser, writes, recommender, store)

@@ -10,7 +10,7 @@ from ckv_store.events import (
     Entry,
     Event,
     Exchanged,
-    Head,
+    HistoryVersion,
     ItemUpdate,
     Known,
     Listing,
@@ -33,18 +33,18 @@ class Store(Protocol):
         """
 
     def exchange(self, events: Sequence[Event], known: Mapping[str, Known]) -> Exchanged:
-        """All that a batch needs, in one round trip: it appends, and reads the heads of the `known` users.
+        """All that a batch needs, in one round trip: it appends, and reads the `known` users' versions.
 
         Their `earlier` actions are as `between` gives them. Failures are returned, user by user.
         """
 
-    def heads(self, user_ids: Sequence[str]) -> list[Head]:
-        """A user with no events has the head `Head()`."""
+    def history_versions(self, user_ids: Sequence[str]) -> list[HistoryVersion]:
+        """A user with no events has `HistoryVersion()`."""
 
     def between(self, user_id: str, after_seq: int, until_seq: int) -> list[Action]:
         """The actions with `after_seq < seq <= until_seq`, in arrival order.
 
-        It may miss those that came very late, so check the result with `Head.after`.
+        It may miss those that came very late, so check the result with `HistoryVersion.after`.
         """
 
     def tail(self, user_id: str, count: int, counts: Callable[[str, str], bool]) -> Tail:

@@ -1,4 +1,4 @@
-"""Events, and the head that names exactly which of them a user has. Times are Unix microseconds."""
+"""Events, and the version that names exactly which of them a user has. Times are Unix microseconds."""
 
 import hashlib
 from collections.abc import Iterable
@@ -62,30 +62,30 @@ class Outcome(NamedTuple):
     event_id: str
 
 
-class Head(NamedTuple):
+class HistoryVersion(NamedTuple):
     """The last sequence number, and a digest chained over every action in arrival order.
 
-    Equal heads mean equal histories. A length would not do, since deletion and failover can leave a
+    Equal versions mean equal histories. A length would not do, since deletion and failover can leave a
     different history of the same length.
     """
 
     seq: int = 0
     digest: bytes = b""
 
-    def after(self, actions: Iterable[Action]) -> "Head":
+    def after(self, actions: Iterable[Action]) -> "HistoryVersion":
         seq, digest = self
         for seq, time, item_id, event_type in actions:
             link = sortable(time) + seq.to_bytes(6) + item_id.encode() + SEPARATOR + event_type.encode()
             digest = hashlib.sha1(digest.hex().encode() + link).digest()[:16]  # As a Valkey script can.
-        return Head(seq, digest)
+        return HistoryVersion(seq, digest)
 
 
 @dataclass
 class Advance:
-    """How one call moved a user's head."""
+    """How one call moved a user's history version."""
 
-    before: Head
-    after: Head
+    before: HistoryVersion
+    after: HistoryVersion
     actions: list[Action]
     earlier: list[Action] = field(default_factory=list)  # From what the caller knew, to `before`.
 
@@ -100,7 +100,7 @@ class Known(NamedTuple):
 @dataclass
 class Exchanged:
     outcomes: list[Outcome | None]  # One for each event, in order. None if its user's write failed.
-    advances: dict[str, Advance]  # One for each user whose head could be read.
+    advances: dict[str, Advance]  # One for each user whose history version could be read.
     failures: dict[str, StoreError]
 
 
@@ -112,9 +112,9 @@ class Written:
 
 @dataclass
 class Tail:
-    """A user's newest actions, and all their distinct items, as of one head."""
+    """A user's newest actions, and all their distinct items, as of one history version."""
 
-    head: Head
+    history_version: HistoryVersion
     actions: list[Action]  # Oldest first.
     item_ids: list[str]
 
@@ -146,7 +146,7 @@ class Listing(NamedTuple):
 
 class SavedCodes(NamedTuple):
     user_id: str
-    seq: int  # Of the head that they encode.
+    seq: int  # Of the history version that they encode.
     model: str  # Names the model and the layout of `data`.
     data: bytes
 

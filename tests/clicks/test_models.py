@@ -55,8 +55,8 @@ def test_a_candidate_reads_what_a_plain_loop_finds(variant, code):
     history, candidates = (torch.randint(12, (1, 14), generator=rng) for _ in range(2))
     known = torch.arange(1, 15)[None]
     block = model.readers[0]
-    question = block.ask(model.embed(candidates), model.categories[candidates])
-    found = block.read(question, model.remember(history, known)[0])[0]
+    query = block.project_query(model.embed(candidates), model.categories[candidates])
+    found = block.attend(query, model.prefill(history, known)[0])[0]
     for n, candidate in enumerate(candidates[0].tolist()):
         expected = plain_reading(model, variant, history[0, : n + 1].tolist(), candidate)
         torch.testing.assert_close(found[n], expected)
@@ -68,7 +68,7 @@ def test_neither_later_events_nor_other_candidates_reach_a_prediction(variant):
     model, rng = click_bundle(variant).model.double(), torch.Generator().manual_seed(2)
     history, candidates = (torch.randint(ITEMS, (2, 25), generator=rng) for _ in range(2))
     known = torch.stack((torch.arange(25), torch.arange(25) // 2))
-    together = model.logits(candidates, model.remember(history, known)).sigmoid()
+    together = model.logits(candidates, model.prefill(history, known)).sigmoid()
     for row, n in itertools.product(range(2), range(0, 25, 4)):
         alone = chances(model, history[row, : known[row, n]].tolist(), [candidates[row, n]])
         torch.testing.assert_close(together[row, n], alone[0])

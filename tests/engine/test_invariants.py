@@ -63,7 +63,7 @@ def test_codes_are_exact_in_float64_whatever_the_batch_pages_evictions_and_resta
                     assert all(torch.equal(a, b[-len(a) :]) for a, b in zip(stored, computed, strict=True))
         cache = harness.engine.cache
         pages = [page for _, state in cache.residents() for page in state.pages]
-        assert len(pages) == len(set(pages)) == harness.engine.arena.allocator.used
+        assert len(pages) == len(set(pages)) == harness.engine.kv_cache.allocator.used
         assert cache.nbytes <= room
         if rng.random() < 0.1:
             evictions += cache.evictions
@@ -114,7 +114,7 @@ def test_the_fused_step_slides_its_window(kind):
         )
     assert matches >= 110  # A near-tie in the router may flip a code.
     assert harness.rebuilds == 0
-    assert harness.engine.arena.allocator.used <= 3
+    assert harness.engine.kv_cache.allocator.used <= 3
 
 
 @pytest.mark.parametrize("kind", ["sasrec", "hstu"])
@@ -157,7 +157,7 @@ def test_a_failed_step_leaks_no_pages_and_keeps_no_half_updated_user():
     with pytest.raises(IndexError):
         harness.request({"a": [(1, ITEMS)], "c": [(1, 3)] * MAX_STEP_EVENTS}, 0)
     assert [user for user, _ in harness.engine.cache.residents()] == ["b"]
-    assert harness.engine.arena.allocator.used == 1
+    assert harness.engine.kv_cache.allocator.used == 1
 
 
 def test_the_least_recently_used_user_is_evicted():

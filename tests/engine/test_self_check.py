@@ -11,7 +11,7 @@ from engine_harness import Harness, bundle_of
 def test_sound_kernels_pass_and_leave_nothing_behind(kind, code):
     engine = Harness(bundle_of(kind, code, window=200)).engine
     engine.warm_up()
-    assert (len(engine.cache), engine.arena.allocator.used) == (0, 0)
+    assert (len(engine.cache), engine.kv_cache.allocator.used) == (0, 0)
 
 
 def test_attention_that_is_slightly_wrong_is_refused(monkeypatch):

@@ -28,7 +28,7 @@ def test_the_papers_pipeline_passes_the_start_up_check():
     bundle = bundle_of("sasrec", "paper")
     engine = Harness(bundle, device=torch.device("cuda"), attention="expand", search="faiss").engine
     engine.warm_up()
-    assert engine.arena.allocator.used == 0
+    assert engine.kv_cache.allocator.used == 0
 
 
 def test_slots_past_two_to_the_31_are_addressed_rightly():

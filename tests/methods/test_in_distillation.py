@@ -13,7 +13,7 @@ from ckv_models.config import choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
 from ckv_offline.files.event_file import read_histories
-from ckv_offline.research.ablations.run import CONTESTS
+from ckv_offline.research.ablations.run import ABLATIONS
 from ckv_offline.tasks.next_item.activations import sample_activations
 from ckv_offline.tasks.next_item.batches import pieces_at
 from ckv_offline.tasks.next_item.compression import compress, start_student
@@ -140,7 +140,7 @@ def test_one_outlier_does_not_set_the_clipped_step(student, full, log):
     assert pool.step.item() == 1 / 8  # The next power of two above 1.2 × 2.6 × 4 / 127.
 
 
-def test_the_command_holds_every_contest_once(full, log_file, tmp_path, monkeypatch):
+def test_the_command_holds_every_ablation_once(full, log_file, tmp_path, monkeypatch):
     full.save(tmp_path / "full")
     (tmp_path / "c.toml").write_text("distill_epochs = 1")
     (page := tmp_path / "methods.md").write_text("above\n<!-- methods -->\nold\n<!-- end -->\nbelow")
@@ -151,7 +151,7 @@ def test_the_command_holds_every_contest_once(full, log_file, tmp_path, monkeypa
         return json.loads(CliRunner().invoke(command, arguments, catch_exceptions=False).stdout)["contests"]
 
     first = run()
-    assert list(first) == list(CONTESTS)
+    assert list(first) == list(ABLATIONS)
     rows = [row for rows in first.values() for row in rows]
     assert all(row["test"] is None for row in rows)
     for name in ("noise", "structure", "bottleneck", "users", "private-dropout", "hard-events", "sinks"):
@@ -163,5 +163,5 @@ def test_the_command_holds_every_contest_once(full, log_file, tmp_path, monkeypa
     assert again["test"] and again | {"test": None} == first["private-dropout"][0]
     lines = page.read_text().splitlines()
     assert (lines[0], len(lines), lines[-1]) == ("above", len(rows) + 6, "below")
-    with pytest.raises(InputError, match="no contest called 'nothing'"):
+    with pytest.raises(InputError, match="no ablation called 'nothing'"):
         run("--only", "nothing")

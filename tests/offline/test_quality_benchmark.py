@@ -13,7 +13,7 @@ from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.metrics.bootstrap import interval
-from ckv_offline.research.artifacts import Workshop, same_settings
+from ckv_offline.research.artifacts import ArtifactCache, same_settings
 from ckv_offline.research.quality import suites
 from ckv_offline.research.quality.next_item import ALL_VARIANTS, suite_of
 from ckv_offline.research.quality.next_item_models import Int8, Subject
@@ -57,10 +57,10 @@ def results(root):
 
 
 def test_the_figures_are_those_of_evaluate_and_the_bytes_those_of_the_engine(root, results):
-    workshop = Workshop(root / "data", root / "out", CPU)
-    bundle, full = SUBJECT.compressed(workshop, "collective"), SUBJECT.full(workshop)
+    artifacts = ArtifactCache(root / "data", root / "out", CPU)
+    bundle, full = SUBJECT.compressed(artifacts, "collective"), SUBJECT.full(artifacts)
     expected, ours = (
-        evaluate(bundle, SUBJECT.log(workshop), CPU, incumbent=full),
+        evaluate(bundle, SUBJECT.log(artifacts), CPU, incumbent=full),
         results[CELL + "collective"],
     )
     assert ours["ndcg@10"] == expected["model"]["ndcg@10"]
@@ -90,15 +90,15 @@ def test_a_bundle_is_adopted_only_if_its_events_and_settings_match(root, results
     shutil.copytree(root / "out/bundles", tmp_path / "bundles")
     shutil.copytree(root / "data", tmp_path / "data")
     monkeypatch.delattr(Loop, "run")
-    workshop = Workshop(root / "data", tmp_path, CPU)
-    assert workshop.adopted(SUBJECT.compressed(workshop, "collective"))
+    artifacts = ArtifactCache(root / "data", tmp_path, CPU)
+    assert artifacts.adopted(SUBJECT.compressed(artifacts, "collective"))
     for change in ({"seed": 1}, {"epochs": 2}, {"teacher_weight": 0.5}, {"code": "paper"}):
         with pytest.raises(AttributeError, match="run"):
-            replace(SUBJECT, settings=replace(SUBJECT.settings, **change)).compressed(workshop, "collective")
+            replace(SUBJECT, settings=replace(SUBJECT.settings, **change)).compressed(artifacts, "collective")
     with open(tmp_path / "data/ml-100k/u.data", "a") as file:
         file.write("1\t1\t3\t890000000\n")
     with pytest.raises(AttributeError, match="run"):
-        SUBJECT.full(Workshop(tmp_path / "data", tmp_path, CPU))
+        SUBJECT.full(ArtifactCache(tmp_path / "data", tmp_path, CPU))
 
 
 def test_a_setting_that_a_record_lacks_counts_as_its_default():
@@ -119,7 +119,7 @@ def test_a_cache_that_loses_the_history_is_found_worse(collective, full, log, tm
     collective.save(tmp_path / "b")
     wrecked = Bundle.load(tmp_path / "b")
     wrecked.model.blocks[0].values.rows.zero_()
-    trial = Trial(Workshop(tmp_path, tmp_path, CPU), full, log)
+    trial = Trial(ArtifactCache(tmp_path, tmp_path, CPU), full, log)
     figures = trial.figures(trial.ranks(wrecked))
     assert (
         figures["interval_95"][0]

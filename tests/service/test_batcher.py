@@ -12,7 +12,7 @@ from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.jobs import Lane, RecommendJob, Wanted
+from ckv_server.scheduler.jobs import Lane, RecommendJob, RecommendParams
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
@@ -45,8 +45,8 @@ class Rig(Recommender):
         self._pass("batch")
         return super().process(jobs)
 
-    def detour(self, *jobs):
-        super().detour(*jobs)
+    def run_background(self, *jobs):
+        super().run_background(*jobs)
         self._pass(jobs[0].lane)
 
     def release(self):
@@ -59,7 +59,7 @@ class Rig(Recommender):
 
     def ask(self, user, events=0, weight=1):
         stored = [Event(user, f"item-{n % 100}") for n in range(events)]
-        job = RecommendJob(user_id=user, events=stored, wanted=Wanted(3), time=0, weight=weight)
+        job = RecommendJob(user_id=user, events=stored, wanted=RecommendParams(3), time=0, weight=weight)
         self.batcher.submit(job)
         return job
 

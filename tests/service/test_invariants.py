@@ -14,7 +14,7 @@ from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import pool_bytes
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, Wanted
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, RecommendParams
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
@@ -52,7 +52,7 @@ class Worker:
         waiting = jobs
         while waiting := self.recommender.process(waiting):
             for job in waiting:
-                self.recommender.detour(job)
+                self.recommender.run_background(job)
         for job in jobs:
             if job.error:
                 raise job.error
@@ -183,7 +183,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
                 else RecommendJob(
                     user_id=user,
                     events=world.new_events(user),
-                    wanted=Wanted(ITEMS),
+                    wanted=RecommendParams(ITEMS),
                     time=world.clock + rng.choice([0, 10**5]) * SECOND,
                     include_seen=rng.random() < 0.7,
                 )
@@ -201,7 +201,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
 def test_a_request_that_breaks_the_engine_fails_no_other(tmp_path):
     with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
         jobs = [
-            RecommendJob(user_id=user, events=[Event(user, "item-1")], wanted=Wanted(5), time=when)
+            RecommendJob(user_id=user, events=[Event(user, "item-1")], wanted=RecommendParams(5), time=when)
             for user, when in zip(USERS, [0, 2**70, 0], strict=False)
         ]
         with pytest.raises(OverflowError):
@@ -217,7 +217,7 @@ def test_a_deletion_reaches_the_memory_of_other_processes_and_spares_the_rest(tm
 
         def ask(user, count):
             events = [Event(user, f"item-{n}", n, str(n)) for n in range(count)]
-            worker.run([RecommendJob(user_id=user, events=events, wanted=Wanted(5), time=0)])
+            worker.run([RecommendJob(user_id=user, events=events, wanted=RecommendParams(5), time=0)])
 
         for user, count in {"deleted": 40, "rebuilt": 3, "other": 3}.items():
             ask(user, count)
@@ -233,7 +233,9 @@ def test_a_deletion_reaches_the_memory_of_other_processes_and_spares_the_rest(tm
 def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
     with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
         events = [Event("u", f"item-{n}") for n in range(40)]
-        before, after = (RecommendJob(user_id="u", events=e, wanted=Wanted(5), time=0) for e in (events, ()))
+        before, after = (
+            RecommendJob(user_id="u", events=e, wanted=RecommendParams(5), time=0) for e in (events, ())
+        )
         worker.run([before])
         worker.saver.flush()
         name = layout_name(worker.recommender.model.engine)

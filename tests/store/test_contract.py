@@ -11,7 +11,7 @@ from ckv_store.base import open_store
 from ckv_store.events import (
     RESERVED_PREFIX,
     Event,
-    Head,
+    HistoryVersion,
     ItemUpdate,
     Known,
     Listing,
@@ -104,7 +104,7 @@ def test_times_are_exact_from_the_first_year_and_any_place_can_be_asked_for(stor
 
 
 def test_heads_chain_over_what_was_appended_and_survive_reopening(store, location):
-    rng, heads = random.Random(0), dict.fromkeys("abc", Head())
+    rng, heads = random.Random(0), dict.fromkeys("abc", HistoryVersion())
     for _ in range(40):
         events = [
             Event(rng.choice("abc"), "x", rng.randrange(50), str(rng.randrange(80)))
@@ -116,12 +116,12 @@ def test_heads_chain_over_what_was_appended_and_survive_reopening(store, locatio
             assert store.between(user, advance.before.seq, advance.after.seq) == advance.actions
             heads[user] = advance.after
     with closing(open_store(location)) as other:
-        assert other.heads([*heads, "nobody"]) == [*heads.values(), Head()]
+        assert other.history_versions([*heads, "nobody"]) == [*heads.values(), HistoryVersion()]
 
 
 def test_histories_of_one_length_have_different_heads(store):
     store.append([Event("u", "ab", 1, "", "c"), Event("v", "a", 1, "", "bc")])
-    first, second = store.heads(["u", "v"])
+    first, second = store.history_versions(["u", "v"])
     assert first.seq == second.seq and first != second
 
 
@@ -131,7 +131,7 @@ def test_a_tail_has_the_newest_actions_that_count_and_the_items_of_all(store):
         tail = store.tail("u", count, lambda item, kind: not kind)
         assert [action.item_id for action in tail.actions] == [f"i{n}" for n in range(0, 7000, 2)][-count:]
         assert sorted(tail.item_ids) == sorted(f"i{n}" for n in range(0, 7000, 2))
-        assert [tail.head] == store.heads(["u"])
+        assert [tail.history_version] == store.history_versions(["u"])
 
 
 def test_pages_of_a_history_join_up_across_ties(store):
@@ -155,7 +155,7 @@ def test_nothing_from_before_a_deletion_comes_back(store):
     old += [Event("u", "c", None, f"undated-{n}") for n in range(2500)]
     store.append([*old, Event("v", "a")])
     store.delete_user("u")
-    assert store.heads(["u"]) == [Head()] and list(store.user_ids()) == ["v"]
+    assert store.history_versions(["u"]) == [HistoryVersion()] and list(store.user_ids()) == ["v"]
     for _ in range(2):  # Before the user has returned, and after.
         assert set(statuses(store, *old, Event("u", "d", 6, "never sent"))) == {Status.ERASED}
         assert statuses(store, Event("u", "new")) == [Status.ACCEPTED]
@@ -179,14 +179,14 @@ def test_deleted_events_never_come_back_and_the_rest_stay(store):
     events = [Event("u", "a", 5, "dated"), Event("u", "b", None, "undated"), Event("u", "c", 7, "", "buy")]
     kept = [Event("u", "a", 5, "twin"), Event("v", "a", 5, "dated")]
     assigned = store.append(events + kept).outcomes[2].event_id
-    [before] = store.heads(["u"])
+    [before] = store.history_versions(["u"])
     codes = [SavedCodes("u", before.seq, "m", b"codes")]
     store.save_codes(codes, 1 << 20)
     assert store.delete_events("u", ["dated", "undated", "dated", assigned, "on its way"]).events == 3
     assert store.load_codes(["u"], "m") == [None]
     store.save_codes(codes, 1 << 20)
     assert store.load_codes(["u"], "m") == [None] and store.erased_until("u") is None
-    [after] = store.heads(["u"])
+    [after] = store.history_versions(["u"])
     assert before.after(store.between("u", before.seq, after.seq)) != after
     assert store.tail("u", 9, everything).item_ids == ["a"]
     assert set(statuses(store, *events, Event("u", "d", 1, "on its way"))) == {Status.ERASED}
@@ -198,7 +198,7 @@ def test_deleting_a_users_last_event_keeps_its_tombstone_and_sequence_number(sto
     event = Event("u", "a", 5, "e")
     store.append([event])
     assert [store.delete_events(user, ["e"]).events for user in "uuv"] == [1, 0, 0]
-    assert store.heads(["u"]) == [Head()] and list(store.user_ids()) == []
+    assert store.history_versions(["u"]) == [HistoryVersion()] and list(store.user_ids()) == []
     assert statuses(store, event, event._replace(user_id="v")) == [Status.ERASED] * 2
     assert store.append([Event("u", "b", 1)]).advances["u"].after.seq == 2
     assert statuses(store, event) == [Status.ERASED]
@@ -207,7 +207,9 @@ def test_deleting_a_users_last_event_keeps_its_tombstone_and_sequence_number(sto
 def test_an_id_deleted_before_its_event_arrives_changes_no_head(store):
     head = store.append([Event("u", "a")]).advances["u"].after
     store.delete_events("u", ["e"])
-    assert statuses(store, Event("u", "b", None, "e")) == [Status.ERASED] and store.heads(["u"]) == [head]
+    assert statuses(store, Event("u", "b", None, "e")) == [Status.ERASED] and store.history_versions(
+        ["u"]
+    ) == [head]
 
 
 def test_deletions_are_listed_for_other_processes(store, location):
@@ -227,7 +229,7 @@ def test_an_exchange_writes_and_catches_up_at_once(store):
     result = store.exchange([Event("a", "new"), Event("f", "new")], known)
     assert [outcome.status for outcome in result.outcomes] == [Status.ACCEPTED] * 2 and not result.failures
     advances = [result.advances[user] for user in "abcdef"]
-    assert [advance.after for advance in advances] == store.heads("abcdef")
+    assert [advance.after for advance in advances] == store.history_versions("abcdef")
     assert [[a.item_id for a in advance.earlier] for advance in advances] == [["7", "8", "9"]] * 2 + [[]] * 4
 
 
@@ -250,13 +252,13 @@ def test_prompt_codes_need_no_events_and_obey_deletions(store):
 def test_expiry_removes_old_events_and_voids_what_was_derived_from_them(store):
     store.append([Event("long", "old", n) for n in range(2100)] + [Event("long", "new", 9000)])
     store.append([Event(f"gone-{n}", "old", 5) for n in range(100)] + [Event("recent", "new", 9000)])
-    before = store.heads(["long", "recent"])
+    before = store.history_versions(["long", "recent"])
     codes = [SavedCodes("long", before[0].seq, "m", b"codes")]
     store.save_codes(codes, 1 << 20)
     assert sum(store.expire(8999, 0)) == 2200
     store.save_codes(codes, 1 << 20)
     assert sorted(store.user_ids()) == ["long", "recent"] and items(store, "long") == ["new"]
-    assert store.heads(["long"]) != before[:1] and store.heads(["recent"]) == before[1:]
+    assert store.history_versions(["long"]) != before[:1] and store.history_versions(["recent"]) == before[1:]
     assert store.load_codes(["long"], "m") == [None]
     assert store.append([Event("gone-0", "back", 5)]).advances["gone-0"].after.seq == 2
 

@@ -134,7 +134,7 @@ def test_a_backup_of_a_store_in_use_restores_whole(store, directory, tmp_path):
     restore(tmp_path / "backup", tmp_path / "new", replace=False)
     with closing(open_store(tmp_path / "new")) as new:
         assert new.history("a", 999) == store.history("a", 999)
-        assert new.heads(["a", "b"]) == store.heads(["a", "b"])
+        assert new.history_versions(["a", "b"]) == store.history_versions(["a", "b"])
         assert new.item_changes(0) == store.item_changes(0)
 
 
@@ -174,7 +174,7 @@ def test_no_byte_of_a_deleted_event_stays_and_no_restore_brings_it_back(director
     assert marked_users(directory) == rest
     with closing(open_store(directory)) as store:
         assert [outcome.status for outcome in store.append(events[:2]).outcomes] == [Status.ERASED] * 2
-        assert store.heads(["u"])[0].seq > 11
+        assert store.history_versions(["u"])[0].seq > 11
 
 
 def test_a_bad_backup_changes_nothing(directory, tmp_path):

@@ -44,7 +44,7 @@ def contents(store):
     users = sorted(store.user_ids())
     return {
         "histories": {user: store.history(user, 10**6) for user in users},
-        "heads": store.heads(users),
+        "heads": store.history_versions(users),
         "erased": [store.erased_until(user) for user in ("gone", "back", "pruned", "expired", *USERS)],
         "shared": (store.item_changes(0)[1], store.note("model"), store.get_bundle("aa")),
     }

@@ -106,7 +106,7 @@ def test_the_header_guards_the_format_and_the_key(standalone):
         until(lambda: standalone.ask("EXISTS", header))
         standalone.ask("HSET", header, "key", "another")
         until(lambda: not works(store.ping))
-        assert not works(lambda: store.heads(["u"]))
+        assert not works(lambda: store.history_versions(["u"]))
     standalone.ask("HSET", header, "version", 99)
     assert "format version 99" in refusal(url)
     standalone.ask("DEL", header)
@@ -226,7 +226,7 @@ def test_a_shard_that_hangs_fails_only_its_own_users(cluster):
         assert [outcome is None for outcome in result.outcomes] == [user in result.failures for user in USERS]
         assert 0 < len(result.failures) < 40
         until(lambda: works(lambda: store.append(events)))
-        assert {head.seq for head in store.heads(USERS)} == {1}
+        assert {head.seq for head in store.history_versions(USERS)} == {1}
 
 
 def test_a_user_is_followed_while_their_slot_moves(cluster):

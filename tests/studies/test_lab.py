@@ -15,14 +15,14 @@ from ckv_offline.research.studies.sampling.probe import Probe
 from ckv_offline.research.studies.sampling.trace import Slot
 from ckv_offline.tasks.next_item.activations import LayerSample
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from study_models import KEY, QUERY, VALUE, WIDTH, blank, lab_of, log_of, random_log, silence
+from study_models import KEY, QUERY, VALUE, WIDTH, blank, context_of, log_of, random_log, silence
 
 
 @pytest.fixture(scope="module", params=["sasrec", "hstu"])
-def lab(request):
+def context(request):
     bundle = blank(300, kind=request.param, time_buckets=30 if request.param == "hstu" else 1)
     log = random_log(bundle, users=80)
-    made = lab_of(bundle, replace(log, ends=log.ends - np.arange(80) % 39))
+    made = context_of(bundle, replace(log, ends=log.ends - np.arange(80) % 39))
     made.codes = (
         LayerCode(CodeSpec(1, 512), CodeSpec(2, 16, 1)),
         LayerCode(CodeSpec(0, private=2), CodeSpec(2, 8)),
@@ -30,44 +30,46 @@ def lab(request):
     return made
 
 
-def test_the_groups_share_no_user(lab):
-    users = np.concatenate(list(lab.users.values()))
+def test_the_groups_share_no_user(context):
+    users = np.concatenate(list(context.users.values()))
     assert len(set(users)) == len(users)
 
 
-def test_a_trace_ends_in_the_vectors_that_evaluation_ranks_with(lab):
-    log, users = lab.histories, lab.users["held"]
+def test_a_trace_ends_in_the_vectors_that_evaluation_ranks_with(context):
+    log, users = context.histories, context.users["held"]
     ends = log.ends[users] - 1
-    for model, trace in ((lab.full, lab.held), (lab.compressed, lab.compressed_held)):
+    for model, trace in ((context.full, context.held), (context.compressed, context.compressed_held)):
         expected = user_vectors(model, log, log.starts[users], ends, log.times[ends])
         distances = (expected[:, None] - trace.output[trace.lengths.cumsum(0) - 1]).abs().amax(2)
         assert distances.amin(1).max() < 0.01
 
 
-def test_the_pools_are_those_that_compression_starts_from(lab):
-    samples = [LayerSample(lab.fitting[layer, "key"], lab.fitting[layer, "value"]) for layer in range(2)]
-    started = start_collective(lab.full, lab.codes, samples, lab.seed)
-    torch.testing.assert_close(lab.compressed.state_dict(), started.state_dict())
+def test_the_pools_are_those_that_compression_starts_from(context):
+    samples = [
+        LayerSample(context.fitting[layer, "key"], context.fitting[layer, "value"]) for layer in range(2)
+    ]
+    started = start_collective(context.full, context.codes, samples, context.seed)
+    torch.testing.assert_close(context.compressed.state_dict(), started.state_dict())
     keys, _ = started.first_layer(torch.arange(300))
     torch.testing.assert_close(started.blocks[0].keys(keys), keys)
 
 
-def test_the_probe_measures_kl(lab):
-    (batch,) = panel = lab.panels["held"]
-    probe = Probe(lab.full, panel, lab.scored_items)
-    swaps = {slot: lambda _, exact, slot=slot: slot.pool(lab.compressed)(exact) for slot in lab.slots}
+def test_the_probe_measures_kl(context):
+    (batch,) = panel = context.panels["held"]
+    probe = Probe(context.full, panel, context.scored_items)
+    swaps = {slot: lambda _, exact, slot=slot: slot.pool(context.compressed)(exact) for slot in context.slots}
     full, ours = (
         (batch.outputs(model, 16) @ model.item_vectors.T).log_softmax(2)
-        for model in (lab.full, lab.compressed)
+        for model in (context.full, context.compressed)
     )
     each, valid = (full.exp() * (full - ours)).sum(2), batch.valid[:, -16:]
     assert probe.divergence(swaps) == approx((each * valid).sum(1) / valid.sum(1), rel=0.01, abs=1e-4)
     assert probe.divergence({}).max() == 0
 
 
-def test_attention_without_sinks_has_no_lift(lab):
-    lab = lab_of(lab.bundle, random_log(lab.bundle, users=800))
-    for found in sinks.run(lab).figures.values():
+def test_attention_without_sinks_has_no_lift(context):
+    context = context_of(context.bundle, random_log(context.bundle, users=800))
+    for found in sinks.run(context).figures.values():
         assert (found["lift"], found["null"]) == approx((1, 1), abs=0.35)
 
 
@@ -77,7 +79,7 @@ def test_a_planted_sink_is_found():
     silence(block, QUERY)
     block.projection.bias[QUERY] = 0.05
     block.projection.weight[KEY] = block.norm(item * WIDTH**0.5)
-    finding = sinks.run(lab_of(bundle, random_log(bundle, users=400), sample=8192))
+    finding = sinks.run(context_of(bundle, random_log(bundle, users=400), sample=8192))
     assert finding.figures["layer 1"]["lift"] > 5
     assert "layer 1" in finding.proposal
 
@@ -93,7 +95,7 @@ def test_a_personal_residual_is_found_only_where_it_was_planted(personal, noise)
     )
     block.projection.weight[KEY] = torch.eye(WIDTH)
     groups = rng.integers(10, size=(200, 1 if personal else 40))
-    finding = svd.run(lab_of(bundle, log_of(bundle, 20 * groups + rng.integers(20, size=(200, 40)))))
+    finding = svd.run(context_of(bundle, log_of(bundle, 20 * groups + rng.integers(20, size=(200, 40)))))
     assert finding.figures["layer 1 K"]["residual_is_more_personal"] == personal
     assert finding.figures["layer 1 K"]["shared"]
     assert finding.figures["layer 1 K"]["item_share"] == approx(1, abs=1e-3)
@@ -126,29 +128,29 @@ def repeating_log(bundle):
 
 def test_the_one_head_that_reads_order_is_found():
     bundle = copying_model()
-    finding = positional_heads.run(lab_of(bundle, repeating_log(bundle)))
+    finding = positional_heads.run(context_of(bundle, repeating_log(bundle)))
     assert finding.proposal == "Protect layer 1 head 1."
     assert finding.figures["concentration"] > 0.9
-    assert positional_heads.run(lab_of(bundle)).proposal is None
+    assert positional_heads.run(context_of(bundle)).proposal is None
     assert positional_heads.concentration([0.2] * 4 + [-1]) == approx(0.25)
 
 
 def test_the_information_gate_fails_a_cache_that_forgets():
     bundle = copying_model()
-    lab = lab_of(bundle, repeating_log(bundle), sample=8192)
-    values = Slot(0, "value").pool(lab.compressed)
+    context = context_of(bundle, repeating_log(bundle), sample=8192)
+    values = Slot(0, "value").pool(context.compressed)
     values.rows.zero_()
-    finding = information.run(lab)
+    finding = information.run(context)
     assert finding.passed is False, finding.summary
     assert finding.figures["infonce_nats"]["compressed"].value < 0.05 < finding.control["lost_nats"].low
 
 
 def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
-    lab = lab_of(blank(300))
-    assert pool_health.run(lab).passed
-    lab = lab_of(lab.bundle)
-    keys = Slot(1, "key").pool(lab.compressed)
+    context = context_of(blank(300))
+    assert pool_health.run(context).passed
+    context = context_of(context.bundle)
+    keys = Slot(1, "key").pool(context.compressed)
     keys.rows[0, 4:] += 100
     keys.step /= 16
-    assert pool_health.run(lab).proposal == "Restart or shrink the pools of layer 2 K, stage 1."
-    assert norm_balance.run(lab).proposal == "Double the step in layer 2 K."
+    assert pool_health.run(context).proposal == "Restart or shrink the pools of layer 2 K, stage 1."
+    assert norm_balance.run(context).proposal == "Double the step in layer 2 K."

@@ -10,11 +10,11 @@ from ckv_kernels.layout import CodeSpec
 from ckv_offline.research.studies import rate_distortion
 from ckv_offline.research.studies.context import specs_of
 from ckv_offline.research.studies.estimators.allocation import cheapest, cheapest_uniform
-from study_models import catalogue_model, lab_of, low_rank_model
+from study_models import catalogue_model, context_of, low_rank_model
 
 
 def planned(bundle):
-    finding = rate_distortion.run(lab_of(bundle, budgets=(6,)))
+    finding = rate_distortion.run(context_of(bundle, budgets=(6,)))
     return specs_of(finding.codes), finding.figures["budgets"]["6"]
 
 

@@ -31,7 +31,7 @@ from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_server.control.swaps import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import RecommendJob, Wanted
+from ckv_server.scheduler.jobs import RecommendJob, RecommendParams
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.serving.drift import MOST_USERS, DriftMonitor
 from ckv_server.serving.saved_codes import CodeSaver
@@ -118,7 +118,9 @@ def overhead(store: Store, seconds: float = 0.7) -> None:
     recommender, turns = Recommender(model, store, CodeSaver(store, 0, metrics), metrics), cycle(names)
 
     def request(monitor: DriftMonitor, batch: int) -> None:
-        jobs = [RecommendJob(user_id=name, wanted=Wanted(K), time=0) for name in islice(turns, batch)]
+        jobs = [
+            RecommendJob(user_id=name, wanted=RecommendParams(K), time=0) for name in islice(turns, batch)
+        ]
         recommender.drift = monitor
         if recommender.process(jobs) or len(jobs[-1].item_ids) != K:
             raise RuntimeError("a benchmark request was not answered")

@@ -14,7 +14,7 @@ from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_store.events import Head
+from ckv_store.events import HistoryVersion
 
 _LOADED_TOGETHER = 8
 
@@ -35,7 +35,11 @@ def run(options: Options) -> dict[str, Any]:
 
     def load(count: int) -> None:
         for _ in range(count):
-            own = replace(snapshot, head=Head(next(numbers), secrets.token_bytes(16)), seen=snapshot.seen[:])
+            own = replace(
+                snapshot,
+                history_version=HistoryVersion(next(numbers), secrets.token_bytes(16)),
+                seen=snapshot.seen[:],
+            )
             engine.install(secrets.token_hex(16), own)
 
     gc.collect()

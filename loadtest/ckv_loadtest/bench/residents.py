@@ -14,19 +14,19 @@ from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.paged_cache import Records
+from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.retrieval import Filter, Ranking
 from ckv_server.engine.state import SPARE_EVENTS, Snapshot
 
 _MINUTE = 60_000_000
-_HEAD = 0
+_VERSION = 0
 _DISTINCT = 4  # Users are copies of this many, each in memory of its own.
 
 
 def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: int) -> Snapshot:
     """Random codes or vectors, and random seen items: attention costs the same whatever they hold."""
     events = config.window - 1 + SPARE_EVENTS
-    records = Records.empty(config, events, torch.device("cpu"))
+    records = CacheRows.empty(config, events, torch.device("cpu"))
     for layer, (keys, values) in enumerate(zip(records.keys, records.values, strict=True)):
         if config.codes:
             keys.copy_(random_codes(config.codes[layer].keys, events, generator))
@@ -40,7 +40,7 @@ def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: in
     recent = list(
         zip(range((events - SPARE_EVENTS - 1) * _MINUTE, events * _MINUTE, _MINUTE), items, strict=False)
     )
-    return Snapshot(_HEAD, records, recent, array("i", sorted(set(items))))
+    return Snapshot(_VERSION, records, recent, array("i", sorted(set(items))))
 
 
 class Residents:
@@ -65,7 +65,7 @@ class Residents:
         users = [next(self._turns) % self._users for _ in range(batch)]
         items = self._rng.integers(self.engine.config.items, size=batch).tolist()
         updates = [
-            Update(str(user), _HEAD, [(self._now, item)], _HEAD, self._now)
+            Update(str(user), _VERSION, [(self._now, item)], _VERSION, self._now)
             for user, item in zip(users, items, strict=True)
         ]
         vectors, _ = self.engine.advance(updates)

@@ -13,7 +13,7 @@ from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import Job, RecommendJob, Wanted
+from ckv_server.scheduler.jobs import Job, RecommendJob, RecommendParams
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
@@ -70,9 +70,9 @@ def _fill(store: Store, server: LocalValkey, items: int, events: int) -> float:
 
 def _cold_request(recommender: Recommender) -> None:
     recommender.model.engine.cache.drop("user-0")
-    job = RecommendJob(user_id="user-0", wanted=Wanted(K), time=0)
+    job = RecommendJob(user_id="user-0", wanted=RecommendParams(K), time=0)
     waiting: list[Job] = [job]
     while waiting := recommender.process(waiting):
-        recommender.detour(*waiting)
+        recommender.run_background(*waiting)
     if job.error:
         raise job.error

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Workshop:
+class ArtifactCache:
     """`sizes` measures a bundle's cache in the engine, which offline code may not import."""
 
     def __init__(

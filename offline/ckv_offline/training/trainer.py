@@ -46,7 +46,7 @@ class Batches(Protocol[AnyBatch]):
     def __iter__(self) -> Iterator[AnyBatch]: ...
 
 
-class Loop(Generic[Model, Batch]):
+class Trainer(Generic[Model, Batch]):
     """Trains `model`, and validates a running average of its weights, which is steadier and better.
 
     The starting weights compete for best too. Each epoch has its own seed, so that a resumed run

@@ -194,7 +194,7 @@ class Swapper:
             if self.stopping.is_set() or time.monotonic() >= deadline or cache.evictions:
                 break
             snapshot = model.encode_user(user_id)
-            model.engine.advance([Update(user_id, snapshot, (), snapshot.head, 0)])
+            model.engine.advance([Update(user_id, snapshot, (), snapshot.history_version, 0)])
             warmed.append(user_id)
         for user_id in reversed(warmed):  # Restores their order of use.
             cache.peek(user_id)

@@ -13,7 +13,7 @@ from ckv_server.engine.state import UserState
 
 
 @dataclass(frozen=True)
-class Tokens:
+class ForwardBatch:
     """Each event has its own span, so a user's several events need no loop and no mask."""
 
     items: NDArray[np.int64]
@@ -26,7 +26,9 @@ class Tokens:
     request_times: NDArray[np.int32] | None  # For each user.
 
 
-def gather_tokens(users: Sequence[tuple[UserState, int, int]], config: ModelConfig, page_size: int) -> Tokens:
+def gather_batch(
+    users: Sequence[tuple[UserState, int, int]], config: ModelConfig, page_size: int
+) -> ForwardBatch:
     """Takes each user's state, how many of their newest events to encode, and their request's time."""
     window = config.window
     width = max(len(state.pages) for state, _, _ in users)
@@ -45,7 +47,7 @@ def gather_tokens(users: Sequence[tuple[UserState, int, int]], config: ModelConf
         newest.append(len(items) - 1)
         times += state.recent_times[-count:]
         asked.append(max(request_time, times[-1]))
-    return Tokens(
+    return ForwardBatch(
         np.frombuffer(items, np.int64),
         np.frombuffer(slots, np.int64),
         np.frombuffer(pages, np.int32).reshape(-1, width),

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView
 
-from ckv_server.engine.paged_cache import Arena
+from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.state import UserState
 
 
@@ -13,11 +13,11 @@ class UserCache:
     Every state that has pages must be checked in or released, or its pages leak.
     """
 
-    def __init__(self, arena: Arena, budget_bytes: int, pool_bytes: int) -> None:
+    def __init__(self, kv_cache: PagedKVCache, budget_bytes: int, pool_bytes: int) -> None:
         self.budget_bytes, self.pool_bytes = budget_bytes, pool_bytes
         self.evictions = 0
         self.on_evict: Callable[[str, UserState], None] | None = None  # Called while the pages are valid.
-        self._arena, self._allocator = arena, arena.allocator
+        self._kv_cache, self._allocator = kv_cache, kv_cache.allocator
         self._states: OrderedDict[str, UserState] = OrderedDict()
         self._host_bytes = 0
 
@@ -26,7 +26,7 @@ class UserCache:
 
     @property
     def nbytes(self) -> int:
-        return self.pool_bytes + self._allocator.used * self._arena.page_bytes + self._host_bytes
+        return self.pool_bytes + self._allocator.used * self._kv_cache.page_bytes + self._host_bytes
 
     def residents(self) -> ItemsView[str, UserState]:
         """From the least recently used."""
@@ -53,10 +53,10 @@ class UserCache:
 
     def grow(self, state: UserState, events: int) -> bool:
         """Gives a checked-out state pages for `events`. False if other checked-out states hold too many."""
-        needed = -(-events // self._arena.page_size) - len(state.pages)
+        needed = -(-events // self._kv_cache.page_size) - len(state.pages)
         if needed <= 0:
             return True
-        while self.nbytes + needed * self._arena.page_bytes > self.budget_bytes:
+        while self.nbytes + needed * self._kv_cache.page_bytes > self.budget_bytes:
             if not self._states:
                 return False
             self._evict()
@@ -65,10 +65,10 @@ class UserCache:
 
     def shrink(self, state: UserState, events: int) -> None:
         """Frees the oldest pages that the newest `events` do not need."""
-        if (surplus := (state.held - events) // self._arena.page_size) > 0:
+        if (surplus := (state.held - events) // self._kv_cache.page_size) > 0:
             self._allocator.give_back(state.pages[:surplus])
             del state.pages[:surplus]
-            state.held -= surplus * self._arena.page_size
+            state.held -= surplus * self._kv_cache.page_size
 
     def release(self, state: UserState) -> None:
         self._allocator.give_back(state.pages)

@@ -6,39 +6,39 @@ from torch import Tensor
 from ckv_kernels.layout import Spans
 from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
-from ckv_server.engine.batch import Tokens
-from ckv_server.engine.paged_cache import Arena, Records
-from ckv_server.engine.torch_forward import TorchStep
+from ckv_server.engine.batch import ForwardBatch
+from ckv_server.engine.paged_cache import CacheRows, PagedKVCache
+from ckv_server.engine.torch_forward import TorchForward
 
 
-class ClickStep:
-    def __init__(self, step: TorchStep, model: ClickModel, arena: Arena) -> None:
-        self._step, self._model, self._arena = step, model, arena
+class ClickForward:
+    def __init__(self, step: TorchForward, model: ClickModel, kv_cache: PagedKVCache) -> None:
+        self._step, self._model, self._kv_cache = step, model, kv_cache
 
     @torch.inference_mode()
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' codes, and returns a row of bytes for each user, which `open_window` reads.
 
         It is a copy, since the user's pages may go to another before their candidates are scored.
         """
-        self._step(tokens)
-        records, device = self._arena.records, self._arena.device
+        self._step(batch)
+        records, device = self._kv_cache.records, self._kv_cache.device
         if records.categories is not None:
-            items, slots = (torch.from_numpy(array).to(device) for array in (tokens.items, tokens.slots))
+            items, slots = (torch.from_numpy(array).to(device) for array in (batch.items, batch.slots))
             records.categories[slots] = self._model.category_records(items)
         pages, start, length = (
-            torch.from_numpy(array[tokens.newest]).to(device)
-            for array in (tokens.pages, tokens.start, tokens.length)
+            torch.from_numpy(array[batch.newest]).to(device)
+            for array in (batch.pages, batch.start, batch.length)
         )
-        slots, _ = Spans(pages, start, length, self._arena.page_size).slots(self._model.config.window)
+        slots, _ = Spans(pages, start, length, self._kv_cache.page_size).slots(self._model.config.window)
         parts = (length[:, None], *(tensor[slots].flatten(1) for tensor in records.tensors))
         return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
 
 
-def open_window(row: Tensor, config: ModelConfig) -> Records:
+def open_window(row: Tensor, config: ModelConfig) -> CacheRows:
     """The user's last `window` events, or all of them if they have fewer."""
     events = int(row[:4].clone().view(torch.int32))
-    records, end = Records.empty(config, events, row.device), 4
+    records, end = CacheRows.empty(config, events, row.device), 4
     for tensor in records.tensors:
         end += config.window * tensor.nbytes // events
         tensor.flatten().view(torch.uint8).copy_(row[end - tensor.nbytes : end])

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ckv_kernels import ops
 from ckv_kernels.layout import Scoring, Spans
-from ckv_models.click_blocks import Past, Question
-from ckv_models.click_model import ClickModel, Read
+from ckv_models.click_blocks import CandidateQuery, LayerKV
+from ckv_models.click_model import Attend, ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.kv_formats import format_of
 from ckv_models.pool import Pool
 from ckv_server.engine.click_forward import open_window
-from ckv_server.engine.paged_cache import Records
+from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
 
 SHORTLIST = 1024
@@ -24,7 +24,7 @@ _SCORES_AT_ONCE = 1 << 20  # Bounds the scratch memory of many candidates on a l
 
 
 class ClickSearch(ItemSearch):
-    """Its queries are `ClickStep`'s rows, and its scores are probabilities."""
+    """Its queries are `ClickForward`'s rows, and its scores are probabilities."""
 
     def __init__(self, model: ClickModel, popularity: Tensor, backend: ops.Backend, attention: str) -> None:
         super().__init__(popularity[:, None], popularity)
@@ -47,33 +47,33 @@ class ClickSearch(ItemSearch):
         """The model's probabilities for a user with no history."""
         return self._best(None, wanted)
 
-    def _best(self, window: Records | None, wanted: Filter) -> Ranking:
+    def _best(self, window: CacheRows | None, wanted: Filter) -> Ranking:
         items = super().popular(wanted._replace(k=max(wanted.k, SHORTLIST))).items
         chances = self.probabilities(window, torch.from_numpy(items)).float().cpu().numpy()
         best = np.argsort(-chances, kind="stable")[: wanted.k]
         return Ranking(items[best], chances[best])
 
     @torch.inference_mode()
-    def probabilities(self, window: Records | None, items: Tensor) -> Tensor:
+    def probabilities(self, window: CacheRows | None, items: Tensor) -> Tensor:
         model, config = self._model, self._model.config
         if not len(items):
             return model.prior[:0]
-        read = self._reader(window) if window else _read_nothing(config, model.prior)
+        attend = self._reader(window) if window else _read_nothing(config, model.prior)
         parts = items.to(model.prior.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
-        return torch.cat([model.predict(part[None], read)[0] for part in parts]).sigmoid()
+        return torch.cat([model.predict(part[None], attend)[0] for part in parts]).sigmoid()
 
-    def _reader(self, window: Records) -> Read:
+    def _reader(self, window: CacheRows) -> Attend:
         if self._on_codes:
-            return lambda layer, question: self._read_codes(window, layer, question)
+            return lambda layer, query: self._read_codes(window, layer, query)
         known = torch.tensor([[len(window)]], device=window.keys[0].device)
         categories = None if window.categories is None else window.categories[None]
         expanded = (kv.decode(window.keys[n], window.values[n]) for n, kv in enumerate(self._formats))
-        pasts = [Past(key[None], value[None], categories, known) for key, value in expanded]
-        return lambda layer, question: self._model.readers[layer].read(question, pasts[layer])
+        layers = [LayerKV(key[None], value[None], categories, known) for key, value in expanded]
+        return lambda layer, query: self._model.readers[layer].attend(query, layers[layer])
 
-    def _read_codes(self, window: Records, layer: int, question: Question) -> Tensor:
+    def _read_codes(self, window: CacheRows, layer: int, candidates: CandidateQuery) -> Tensor:
         keys, values, lag_bias = self._on_codes[layer]
-        query = question.query[0].unflatten(1, (self._model.config.heads, -1))
+        query = candidates.query[0].unflatten(1, (self._model.config.heads, -1))
         zero = torch.zeros(1, dtype=torch.int32, device=query.device)
         span = Spans(zero[None], zero, zero + len(window), self._model.config.window)
         scoring = Scoring(self._model.blocks[layer].softmax, lag_bias.contiguous())
@@ -84,8 +84,8 @@ class ClickSearch(ItemSearch):
         ]
 
 
-def _read_nothing(config: ModelConfig, like: Tensor) -> Read:
-    return lambda layer, question: like.new_zeros(*question.query.shape[:2], config.width)
+def _read_nothing(config: ModelConfig, like: Tensor) -> Attend:
+    return lambda layer, query: like.new_zeros(*query.query.shape[:2], config.width)
 
 
 def _attends_on_codes(config: ModelConfig, attention: str) -> bool:

@@ -14,19 +14,19 @@ from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
-from ckv_server.engine.batch import Tokens, gather_tokens
+from ckv_server.engine.batch import ForwardBatch, gather_batch
 from ckv_server.engine.cache import UserCache
-from ckv_server.engine.click_forward import ClickStep, open_window
+from ckv_server.engine.click_forward import ClickForward, open_window
 from ckv_server.engine.click_search import ClickSearch
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
-from ckv_server.engine.graph_forward import GraphStep
+from ckv_server.engine.graph_forward import GraphForward
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.paged_cache import Arena, event_bytes
+from ckv_server.engine.paged_cache import PagedKVCache, event_bytes
 from ckv_server.engine.retrieval import Filter, Items, ItemSearch
 from ckv_server.engine.self_check import SelfCheck
-from ckv_server.engine.state import Snapshot, Step, UserState
-from ckv_server.engine.torch_forward import TorchStep
+from ckv_server.engine.state import Snapshot, Token, UserState
+from ckv_server.engine.torch_forward import TorchForward
 
 MAX_STEP_EVENTS = 32
 """The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
@@ -38,12 +38,14 @@ _ONE_USERS_BOOKKEEPING = 1300
 
 @dataclass(slots=True)
 class Update:
-    """Asks for a user's vector after adding `steps`, in arrival order, to a starting state."""
+    """Asks for a user's vector after adding `tokens`, in arrival order, to a starting state."""
 
     user_id: str | None  # None keeps nothing afterwards.
-    start: Hashable | Snapshot  # The head of the resident state, or a snapshot, or None for no history.
-    steps: Sequence[Step]
-    head: Hashable  # Names the history after `steps`.
+    start: (
+        Hashable | Snapshot
+    )  # The history version of the resident state, or a snapshot, or None for no history.
+    tokens: Sequence[Token]
+    history_version: Hashable  # Names the history after `tokens`.
     request_time: int
 
 
@@ -76,8 +78,8 @@ class Engine:
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
             )
         pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
-        self.arena = Arena(self.config, pages, page_size, options.device)
-        self.cache = UserCache(self.arena, pools + pages * page_bytes, pools)
+        self.kv_cache = PagedKVCache(self.config, pages, page_size, options.device)
+        self.cache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
         self.search = (
             ClickSearch(model, bundle.popularity, backend, options.attention)
             if isinstance(model, ClickModel)
@@ -87,22 +89,22 @@ class Engine:
         )
         self._step = self._choose_step(options, backend)
 
-    def _choose_step(self, options: EngineOptions, backend: Backend) -> Callable[[Tokens], Tensor]:
+    def _choose_step(self, options: EngineOptions, backend: Backend) -> Callable[[ForwardBatch], Tensor]:
         faiss = options.search == "faiss"
         expand = options.attention == "expand" or (
             options.attention == "auto" and _pools_are_large(self.config)
         )
         if isinstance(self.model, ClickModel):
-            step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
-            return ClickStep(step, self.model, self.arena)
+            step = TorchForward(self.model, self.kv_cache, backend, faiss=faiss, expand=expand)
+            return ClickForward(step, self.model, self.kv_cache)
         if backend == "numba" and not (options.backend or faiss or expand):
             from ckv_server.engine import cpu_forward
 
             if cpu_forward.suits(self.config):
-                return cpu_forward.CpuStep(self.model, self.arena)
-        step = TorchStep(self.model, self.arena, backend, faiss=faiss, expand=expand)
+                return cpu_forward.CpuForward(self.model, self.kv_cache)
+        step = TorchForward(self.model, self.kv_cache, backend, faiss=faiss, expand=expand)
         if backend == "triton" and not (faiss or expand):  # FAISS waits for the host, which no graph can.
-            return GraphStep(step, self.arena, self._most_pages, self.config.uses_time)
+            return GraphForward(step, self.kv_cache, self._most_pages, self.config.uses_time)
         return step
 
     def warm_up(self) -> None:
@@ -135,12 +137,12 @@ class Engine:
         """Makes a user resident without running the model."""
         state = snapshot.state()
         self.cache.grow(state, state.held)
-        self.arena.write(state.pages, snapshot.records)
+        self.kv_cache.write(state.pages, snapshot.records)
         self.cache.check_in(user_id, state)
 
     def advance(self, updates: Sequence[Update]) -> tuple[Tensor, list[Encoded | None]]:
         """Each user may appear once. None in the results asks for a snapshot: the resident state was
-        missing, or had another head, or an event came too late for it, or there were too many."""
+        missing, or had another history version, or an event came too late for it, or there were too many."""
         results: list[Encoded | None] = []
         vectors: list[Tensor] = []
         group: list[tuple[Update, UserState]] = []
@@ -150,15 +152,15 @@ class Engine:
                 if (state := self._starting_state(update)) is None:
                     results.append(None)
                     continue
-                events = state.held + len(update.steps)
+                events = state.held + len(update.tokens)
                 group.append((update, state))
                 if not self.cache.grow(state, events):  # The cache is smaller than the batch.
                     vectors += self._run(group[:-1])
                     del group[:-1]
                     self.cache.grow(state, events)
                 if isinstance(update.start, Snapshot):
-                    self.arena.write(state.pages, update.start.records)
-                state.add_seen(update.steps)
+                    self.kv_cache.write(state.pages, update.start.records)
+                state.add_seen(update.tokens)
                 results.append(Encoded(rows if events else None, np.frombuffer(state.seen, np.int32)))
                 rows += bool(events)
             vectors += self._run(group)
@@ -175,11 +177,13 @@ class Engine:
     def snapshot(self, state: UserState) -> Snapshot:
         """A copy of a resident state."""
         recent = list(zip(state.recent_times, state.recent_items, strict=True))
-        return Snapshot(state.head, self.arena.read(state.pages, state.held), recent, state.seen)
+        return Snapshot(
+            state.history_version, self.kv_cache.read(state.pages, state.held), recent, state.seen
+        )
 
     def _starting_state(self, update: Update) -> UserState | None:
         state = None if update.user_id is None else self.cache.check_out(update.user_id)
-        if state is None or state.head != update.start:
+        if state is None or state.history_version != update.start:
             if state is not None:
                 self.cache.release(state)
             if isinstance(update.start, Snapshot):
@@ -188,7 +192,7 @@ class Engine:
                 state = UserState()
             else:
                 return None
-        if len(update.steps) <= MAX_STEP_EVENTS and state.can_place(update.steps):
+        if len(update.tokens) <= MAX_STEP_EVENTS and state.can_place(update.tokens):
             return state
         self.cache.release(state)
         return None
@@ -196,13 +200,13 @@ class Engine:
     def _run(self, group: list[tuple[Update, UserState]]) -> list[Tensor]:
         """Runs one step, then hands the group's states back to the cache."""
         users = [
-            (state, state.place(update.steps), update.request_time)
+            (state, state.place(update.tokens), update.request_time)
             for update, state in group
-            if state.held or update.steps
+            if state.held or update.tokens
         ]
-        vectors = [self._step(gather_tokens(users, self.config, self.arena.page_size))] if users else []
+        vectors = [self._step(gather_batch(users, self.config, self.kv_cache.page_size))] if users else []
         for update, state in group:
-            state.head = update.head
+            state.history_version = update.history_version
             state.forget_old()
             self.cache.shrink(state, self.encoder.kept_events)
             if update.user_id is None:

@@ -1,4 +1,4 @@
-"""The fast path on a CPU: lays a model out for the fused Numba step, which computes what `TorchStep` does."""
+"""The fast path on a CPU: lays a model out for the fused Numba step, the twin of `TorchForward`."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ from ckv_models.clock import bucket_edges
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.batch import Tokens
-from ckv_server.engine.paged_cache import Arena
+from ckv_server.engine.batch import ForwardBatch
+from ckv_server.engine.paged_cache import PagedKVCache
 
 _ITEMS_AT_ONCE = 8192
 _UNUSED = pack(np.zeros((1, 1)))
@@ -27,23 +27,23 @@ def suits(config: ModelConfig) -> bool:
     return all(code.keys.suits_reader and code.values.suits_reader for code in config.codes or ())
 
 
-class CpuStep:
-    def __init__(self, model: SequenceModel, arena: Arena) -> None:
-        config, records = model.config, arena.records
+class CpuForward:
+    def __init__(self, model: SequenceModel, kv_cache: PagedKVCache) -> None:
+        config, records = model.config, kv_cache.records
         arenas = enumerate(zip(records.keys, records.values, strict=True))
         self._layers = record_list([_layer(model, number, keys, values) for number, (keys, values) in arenas])
         times = _NO_TIMES if records.times is None else records.times.numpy()
         edges = bucket_edges(config.time_buckets, torch.device("cpu")).numpy()
         embedding = model.item_vectors.numpy()
-        self._model = step.Model(embedding, _norm(model.norm), times, edges, arena.page_size)
+        self._model = step.Model(embedding, _norm(model.norm), times, edges, kv_cache.page_size)
         self._lengths = (0,) * config.heads, lanes_dividing(config.head_size)
 
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' codes, and returns each user's vector."""
-        times = (_NO_TIMES, _NO_TIMES) if tokens.times is None else (tokens.times, tokens.request_times)
-        spans = tokens.pages, tokens.start, tokens.length, tokens.newest
+        times = (_NO_TIMES, _NO_TIMES) if batch.times is None else (batch.times, batch.request_times)
+        spans = batch.pages, batch.start, batch.length, batch.newest
         return torch.from_numpy(
-            step.step(self._model, self._layers, tokens.items, tokens.slots, *spans, *times, *self._lengths)
+            step.step(self._model, self._layers, batch.items, batch.slots, *spans, *times, *self._lengths)
         )
 
 
@@ -89,7 +89,11 @@ def _layer(model: SequenceModel, number: int, key_arena: Tensor, value_arena: Te
 
 
 def _side(
-    block: Block, part: int, arena: Tensor, projection: tuple[Tensor, Tensor] | None, by_item: Tensor | None
+    block: Block,
+    part: int,
+    arena: Tensor,
+    projection: tuple[Tensor, Tensor] | None,
+    by_item: Tensor | None,
 ) -> step.Side:
     pool = block.keys if part == 1 else block.values
     no_codes: Any = np.empty((0, 0), np.uint8)

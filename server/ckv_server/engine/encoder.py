@@ -12,8 +12,8 @@ from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
 from ckv_models.kv_formats import Pair, format_of
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.paged_cache import Records
-from ckv_server.engine.state import SPARE_EVENTS, Snapshot, Step
+from ckv_server.engine.paged_cache import CacheRows
+from ckv_server.engine.state import SPARE_EVENTS, Snapshot, Token
 
 
 class HistoryEncoder:
@@ -26,13 +26,17 @@ class HistoryEncoder:
         self.needed_events = model.config.receptive_field - 1 + SPARE_EVENTS
 
     @torch.inference_mode()
-    def __call__(self, head: Hashable, steps: Sequence[Step], seen: Iterable[int]) -> Snapshot:
-        """`steps` are in time order, and include the last `needed_events` if there are that many."""
-        steps = steps[-self.needed_events :]
-        records = self._records(steps) if steps else Records.empty(self._model.config, 0, torch.device("cpu"))
-        return Snapshot(head, records, list(steps[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))))
+    def __call__(self, history_version: Hashable, tokens: Sequence[Token], seen: Iterable[int]) -> Snapshot:
+        """`tokens` are in time order, and include the last `needed_events` if there are that many."""
+        tokens = tokens[-self.needed_events :]
+        records = (
+            self._records(tokens) if tokens else CacheRows.empty(self._model.config, 0, torch.device("cpu"))
+        )
+        return Snapshot(
+            history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen)))
+        )
 
-    def _records(self, steps: Sequence[Step]) -> Records:
+    def _records(self, tokens: Sequence[Token]) -> CacheRows:
         keys, values = [], []
 
         def cache(layer: int, key: Tensor, value: Tensor) -> Pair:
@@ -42,12 +46,12 @@ class HistoryEncoder:
             key, value = self._formats[layer].decode(key, value)
             return key[None], value[None]
 
-        columns = np.array(steps, dtype=np.int64).T
+        columns = np.array(tokens, dtype=np.int64).T
         times, device = torch.from_numpy(ticks(columns[0])), self._model.item_vectors.device
         items = torch.from_numpy(columns[1]).to(device)
         if isinstance(self._model, ClickModel):
-            self._model.remember(items[None], items.new_tensor([[len(items)]]), cache, by_item=False)
+            self._model.prefill(items[None], items.new_tensor([[len(items)]]), cache, by_item=False)
             categories = self._model.category_records(items[-self.kept_events :]).cpu()
-            return Records(keys, values, None, categories if self._model.config.category_bytes else None)
+            return CacheRows(keys, values, None, categories if self._model.config.category_bytes else None)
         self._model(items[None], times.to(device)[None], outputs=SPARE_EVENTS, cache=cache)
-        return Records(keys, values, times[-self.kept_events :] if self._model.config.uses_time else None)
+        return CacheRows(keys, values, times[-self.kept_events :] if self._model.config.uses_time else None)

@@ -6,56 +6,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_server.engine.batch import Tokens
-from ckv_server.engine.paged_cache import Arena
-from ckv_server.engine.torch_forward import TorchStep
+from ckv_server.engine.batch import ForwardBatch
+from ckv_server.engine.paged_cache import PagedKVCache
+from ckv_server.engine.torch_forward import TorchForward
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 _ITEM, _SLOT, _START, _LENGTH, _TIME, _REQUEST_TIME, _PAGES = range(7)
 
 
-class GraphStep:
+class GraphForward:
     """A graph has fixed shapes, so there is one for each bucket, and a batch is padded to the next.
 
     Graphs cover the usual batch, of one event for each user. Any other runs operator by operator.
     On a CPU, where the tests run Triton's interpreter, everything but the capture is the same.
     """
 
-    def __init__(self, step: TorchStep, arena: Arena, most_pages: int, uses_time: bool) -> None:
-        self._step, self._uses_time, self._cuda = step, uses_time, arena.device.type == "cuda"
+    def __init__(self, step: TorchForward, kv_cache: PagedKVCache, most_pages: int, uses_time: bool) -> None:
+        self._step, self._uses_time, self._cuda = step, uses_time, kv_cache.device.type == "cuda"
         self._padding = np.zeros(_PAGES + most_pages, np.int64)
-        self._padding[[_SLOT, _LENGTH, _PAGES]] = arena.scratch_page * arena.page_size, 1, arena.scratch_page
+        self._padding[[_SLOT, _LENGTH, _PAGES]] = (
+            kv_cache.scratch_page * kv_cache.page_size,
+            1,
+            kv_cache.scratch_page,
+        )
         self._staged = torch.from_numpy(self._padding).repeat(BUCKETS[-1], 1)
-        self._inputs = self._staged.to(arena.device, copy=True)
+        self._inputs = self._staged.to(kv_cache.device, copy=True)
         self._graphs: dict[int, tuple[Callable[[], None], Tensor]] = {}
         if self._cuda:
             self._staged, self._copied = self._staged.pin_memory(), torch.cuda.Event()
-            with torch.cuda.device(arena.device):
+            with torch.cuda.device(kv_cache.device):
                 self._capture()
 
     @torch.inference_mode()
-    def __call__(self, tokens: Tokens) -> Tensor:
-        rows = len(tokens.items)
-        if rows > BUCKETS[-1] or rows != len(tokens.newest):
-            return self._step(tokens)
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        rows = len(batch.items)
+        if rows > BUCKETS[-1] or rows != len(batch.newest):
+            return self._step(batch)
         bucket = next(size for size in BUCKETS if size >= rows)
         if not self._cuda:
-            self._stage(tokens, bucket)
+            self._stage(batch, bucket)
             return self._run(bucket)[:rows]
         with torch.cuda.device(self._inputs.device):
             self._copied.synchronize()  # The last batch's transfer may still be reading the staging buffer.
-            self._stage(tokens, bucket)
+            self._stage(batch, bucket)
             self._copied.record()
             replay, output = self._graphs[bucket]
             replay()
             return output[:rows].clone()
 
-    def _stage(self, tokens: Tokens, bucket: int) -> None:
-        staged, rows = self._staged.numpy(), len(tokens.items)
+    def _stage(self, batch: ForwardBatch, bucket: int) -> None:
+        staged, rows = self._staged.numpy(), len(batch.items)
         staged[rows:bucket] = self._padding
-        staged[:rows, _PAGES : _PAGES + tokens.pages.shape[1]] = tokens.pages
-        columns = tokens.items, tokens.slots, tokens.start, tokens.length, tokens.times, tokens.request_times
+        staged[:rows, _PAGES : _PAGES + batch.pages.shape[1]] = batch.pages
+        columns = batch.items, batch.slots, batch.start, batch.length, batch.times, batch.request_times
         for column, values in enumerate(columns):
             if values is not None:
                 staged[:rows, column] = values

@@ -13,7 +13,7 @@ from ckv_models.errors import InputError
 
 
 @dataclass(frozen=True)
-class Records:
+class CacheRows:
     """Rows of per-event data: a code or an fp16 vector for each layer, and what else the model reads."""
 
     keys: list[Tensor]
@@ -22,7 +22,7 @@ class Records:
     categories: Tensor | None = None
 
     @classmethod
-    def empty(cls, config: ModelConfig, rows: int, device: torch.device) -> "Records":
+    def empty(cls, config: ModelConfig, rows: int, device: torch.device) -> "CacheRows":
         def layers(side: str) -> list[Tensor]:
             if config.codes is None:
                 shapes, dtype = [config.kv_width] * config.layers, torch.float16
@@ -50,7 +50,7 @@ class Records:
 
 
 def event_bytes(config: ModelConfig) -> int:
-    return sum(tensor.nbytes for tensor in Records.empty(config, 1, torch.device("cpu")).tensors)
+    return sum(tensor.nbytes for tensor in CacheRows.empty(config, 1, torch.device("cpu")).tensors)
 
 
 class PageAllocator:
@@ -80,28 +80,28 @@ class PageAllocator:
         self._freed.extend(pages)
 
 
-class Arena:
+class PagedKVCache:
     def __init__(self, config: ModelConfig, pages: int, page_size: int, device: torch.device) -> None:
         self.page_size, self.device = page_size, device
         self.page_bytes = page_size * event_bytes(config)
         self.allocator = PageAllocator(pages)
         self.scratch_page = pages  # Nobody's: the padding rows of a batch write here.
-        slots, sample = (pages + 1) * page_size, Records.empty(config, 0, device)
+        slots, sample = (pages + 1) * page_size, CacheRows.empty(config, 0, device)
         self._stacked: Tensor | None = None  # All the layers' records, when they have one size.
         try:
             if len({records.shape for records in sample.keys + sample.values}) > 1:
-                self.records = Records.empty(config, slots, device)
+                self.records = CacheRows.empty(config, slots, device)
             else:
                 self._stacked = sample.keys[0].new_empty(2 * config.layers, slots, sample.keys[0].shape[1])
                 layers = list(self._stacked)
                 beside = (None if tensor is None else tensor.new_empty(slots) for tensor in sample.beside)
-                self.records = Records(layers[: config.layers], layers[config.layers :], *beside)
+                self.records = CacheRows(layers[: config.layers], layers[config.layers :], *beside)
         except RuntimeError as error:
             raise InputError(
                 f"cannot allocate {pages * self.page_bytes:,} bytes on {device}; lower --cache-bytes"
             ) from error
 
-    def write(self, pages: array, records: Records) -> None:
+    def write(self, pages: array, records: CacheRows) -> None:
         """Fills the pages from their first slot. On a GPU it does not wait for the copy."""
         slots = self._slots(pages, len(records))
         pairs = list(zip(self.records.tensors, records.tensors, strict=True))
@@ -116,11 +116,11 @@ class Arena:
             else:
                 target.index_copy_(0, slots, self._upload(source))
 
-    def read(self, pages: array, count: int) -> Records:
+    def read(self, pages: array, count: int) -> CacheRows:
         """A copy, on the host."""
         slots, held = self._slots(pages, count), self.records
         keys, values = ([x.index_select(0, slots).cpu() for x in side] for side in (held.keys, held.values))
-        return Records(keys, values, *(None if x is None else x[slots].cpu() for x in held.beside))
+        return CacheRows(keys, values, *(None if x is None else x[slots].cpu() for x in held.beside))
 
     def _slots(self, pages: array, count: int) -> Tensor:
         starts = np.array(pages, np.int64)[:, None] * self.page_size

@@ -10,8 +10,8 @@ from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
 from ckv_models.errors import InputError
 from ckv_models.pool import HalfPrecision, Pool
-from ckv_models.sequence import Cache, SequenceModel
-from ckv_server.engine.paged_cache import Records
+from ckv_models.sequence import KVTransform, SequenceModel
+from ckv_server.engine.paged_cache import CacheRows
 
 _EVENTS = 150  # Several pages, and more than one block of any kernel.
 _CANDIDATES = 41
@@ -29,7 +29,7 @@ class SelfCheck:
         self.candidates = torch.tensor([rng.randrange(model.config.items) for _ in range(_CANDIDATES)])
 
     @torch.inference_mode()
-    def verify(self, records: Records, vector: Tensor) -> None:
+    def verify(self, records: CacheRows, vector: Tensor) -> None:
         """Checks the stored codes against the reference router, and the vector given those codes."""
         model, device = self._model, vector.device
         items = torch.tensor([[item for _, item in self.history]], device=device)
@@ -38,19 +38,19 @@ class SelfCheck:
         _require((vector - expected).norm() <= _TOLERANCE * expected.norm(), "the model's output", device)
 
     @torch.inference_mode()
-    def verify_clicks(self, records: Records, probabilities: Tensor) -> None:
+    def verify_clicks(self, records: CacheRows, probabilities: Tensor) -> None:
         """The same for a click model, given its probabilities for `candidates`."""
         model, device = self._model, probabilities.device
         assert isinstance(model, ClickModel)
         items = torch.tensor([[item for _, item in self.history]], device=device)
         known = items.new_tensor([[len(self.history)]])
-        pasts = model.remember(items, known, self._checking(records, device), by_item=False)
-        expected = model.logits(self.candidates.to(device)[None], pasts)[0].sigmoid()
+        layers = model.prefill(items, known, self._checking(records, device), by_item=False)
+        expected = model.logits(self.candidates.to(device)[None], layers)[0].sigmoid()
         # Rounding may change what a search picks for a few candidates. A fault changes most of them.
         errors = (probabilities - expected).abs()
         _require(errors.median() <= _TOLERANCE * expected.median(), "the model's output", device)
 
-    def _checking(self, records: Records, device: torch.device) -> Cache:
+    def _checking(self, records: CacheRows, device: torch.device) -> KVTransform:
         model = self._model
 
         def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,15 +5,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ckv_server.engine.paged_cache import Records
+from ckv_server.engine.paged_cache import CacheRows
 
 SPARE_EVENTS = 16
 """How many events a late one may precede without a rebuild. That many are kept beyond the window."""
 
-# The state, its four arrays, its head, its id and its place in the cache, as measured on CPython 3.11.
+# The state, its four arrays, its version, its id and its place in the cache, as measured on CPython 3.11.
 _FIXED_BYTES = 900
 
-Step = tuple[int, int]
+Token = tuple[int, int]
 """An event that the model knows: (time in Unix microseconds, item number)."""
 
 
@@ -21,7 +21,7 @@ Step = tuple[int, int]
 class UserState:
     """The newest `held` events lie in `pages`, from the first page's first slot."""
 
-    head: Hashable = None  # Names the exact history that this state encodes.
+    history_version: Hashable = None  # Names the exact history that this state encodes.
     pages: array = field(default_factory=lambda: array("i"))
     held: int = 0
     recent_times: array = field(default_factory=lambda: array("q"))  # The last SPARE_EVENTS + 1.
@@ -34,27 +34,27 @@ class UserState:
         words = len(self.pages) + 3 * len(self.recent_items) + len(self.seen)
         return _FIXED_BYTES + 4 * words
 
-    def can_place(self, steps: Sequence[Step]) -> bool:
+    def can_place(self, tokens: Sequence[Token]) -> bool:
         """False if an event is so late that the codes before it are gone."""
-        return not steps or len(self.recent_times) <= SPARE_EVENTS or min(steps)[0] >= self.recent_times[0]
+        return not tokens or len(self.recent_times) <= SPARE_EVENTS or min(tokens)[0] >= self.recent_times[0]
 
-    def place(self, steps: Sequence[Step]) -> int:
+    def place(self, tokens: Sequence[Token]) -> int:
         """Puts the events in time order, ties by arrival, and returns how many of the newest to encode.
 
         That is at least one, since the newest event is the query. Call `forget_old` once they are read.
         """
-        first = len(self.recent_times) - (not steps)
-        for time, item in steps:
+        first = len(self.recent_times) - (not tokens)
+        for time, item in tokens:
             position = bisect_right(self.recent_times, time)
             self.recent_times.insert(position, time)
             self.recent_items.insert(position, item)
             first = min(first, position)
-        self.held += len(steps)
+        self.held += len(tokens)
         return len(self.recent_times) - first
 
-    def add_seen(self, steps: Sequence[Step]) -> None:
+    def add_seen(self, tokens: Sequence[Token]) -> None:
         """Replaces the array and never changes it, so that a result can refer to it without a copy."""
-        for _, item in steps:
+        for _, item in tokens:
             position = bisect_left(self.seen, item)
             if position == len(self.seen) or self.seen[position] != item:
                 self.seen = self.seen[:position] + array("i", [item]) + self.seen[position:]
@@ -65,17 +65,17 @@ class UserState:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A user's state outside the arena. It belongs to the bundle that encoded it."""
+    """A user's state outside the paged cache. It belongs to the bundle that encoded it."""
 
-    head: Hashable
-    records: Records
-    recent: list[Step]
+    history_version: Hashable
+    records: CacheRows
+    recent: list[Token]
     seen: array
 
     def state(self) -> UserState:
         """With no pages yet."""
         return UserState(
-            self.head,
+            self.history_version,
             held=len(self.records),
             recent_times=array("q", [time for time, _ in self.recent]),
             recent_items=array("i", [item for _, item in self.recent]),

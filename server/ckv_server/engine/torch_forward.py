@@ -9,24 +9,24 @@ from ckv_models.blocks import Block
 from ckv_models.clock import gap_buckets
 from ckv_models.kv_formats import format_of
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.batch import Tokens
-from ckv_server.engine.paged_cache import Arena
+from ckv_server.engine.batch import ForwardBatch
+from ckv_server.engine.paged_cache import PagedKVCache
 
 
-class TorchStep:
+class TorchForward:
     def __init__(
-        self, model: SequenceModel, arena: Arena, backend: Backend, *, faiss: bool, expand: bool
+        self, model: SequenceModel, kv_cache: PagedKVCache, backend: Backend, *, faiss: bool, expand: bool
     ) -> None:
-        self._model, self._arena = model, arena
+        self._model, self._kv_cache = model, kv_cache
         self._formats = [format_of(block, backend, faiss=faiss, expand=expand) for block in model.blocks]
         self._lag_biases = [block.lag_bias().contiguous() for block in model.blocks]
 
     @torch.inference_mode()
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' codes, and returns each user's vector."""
         on_device = {
-            name: torch.from_numpy(array).to(self._arena.device)
-            for name, array in vars(tokens).items()
+            name: torch.from_numpy(array).to(self._kv_cache.device)
+            for name, array in vars(batch).items()
             if array is not None
         }
         return self.run(**on_device)
@@ -42,8 +42,8 @@ class TorchStep:
         times: Tensor | None = None,
         request_times: Tensor | None = None,
     ) -> Tensor:
-        model, records = self._model, self._arena.records
-        spans = Spans(pages, start, length, self._arena.page_size)
+        model, records = self._model, self._kv_cache.records
+        spans = Spans(pages, start, length, self._kv_cache.page_size)
         if records.times is not None and times is not None:
             records.times[slots] = times
         hidden = model.embed(items)
@@ -68,7 +68,7 @@ class TorchStep:
         return model.norm(hidden)
 
     def _time_bias(self, block: Block, spans: Spans, now: Tensor | None) -> Tensor | None:
-        times = self._arena.records.times
+        times = self._kv_cache.records.times
         if block.time_bias is None or times is None or now is None:
             return None
         slots, _ = spans.slots(block.config.window)

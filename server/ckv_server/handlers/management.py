@@ -8,7 +8,7 @@ from ckv_server.control.swaps import Swapper
 from ckv_server.errors import Busy
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.parsing import Parser, check_reply
-from ckv_server.rpc.routes import Methods
+from ckv_server.rpc.routes import ServiceRoutes
 from ckv_server.scheduler.dispatch import SideThread
 from ckv_server.scheduler.scheduler import Recommender
 from ckv_store.base import Store
@@ -20,7 +20,12 @@ _PATH_BYTES = 4096
 
 class CatalogueService:
     def __init__(
-        self, methods: Methods, parser: Parser, writes: SideThread, recommender: Recommender, store: Store
+        self,
+        methods: ServiceRoutes,
+        parser: Parser,
+        writes: SideThread,
+        recommender: Recommender,
+        store: Store,
     ) -> None:
         self._parser, self._writes, self._recommender, self._store = parser, writes, recommender, store
         methods.unary("UpdateItems", self._update_items, Access.CATALOGUE)
@@ -46,7 +51,7 @@ class CatalogueService:
 
 
 class AdminService:
-    def __init__(self, methods: Methods, swaps: SideThread, swapper: Swapper) -> None:
+    def __init__(self, methods: ServiceRoutes, swaps: SideThread, swapper: Swapper) -> None:
         self._swaps, self._swapper = swaps, swapper
         methods.unary("LoadModel", self._load_model, Access.ADMIN)
         methods.unary("RollbackModel", lambda _: self._swap(swapper.roll_back), Access.ADMIN)

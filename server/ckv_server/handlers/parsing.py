@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, Tags, Wanted
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, RecommendParams, Tags
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
 from collectivekv.v1 import catalogue_pb2
@@ -68,7 +68,7 @@ class Parser:
         check_reply(size + self._reply_bytes(0, len(job.events)))
         return job
 
-    def similar(self, request: pb.SimilarItemsRequest) -> tuple[str, Wanted]:
+    def similar(self, request: pb.SimilarItemsRequest) -> tuple[str, RecommendParams]:
         wanted = self._wanted(request, self._k(request.k))
         check_reply(self._reply_bytes(wanted.k, 0))
         return self.id("item_id", request.item_id, required=True), wanted
@@ -131,7 +131,7 @@ class Parser:
             raise InputError(f"k is {k}; it must be from 1 to {self._limits.max_k}")
         return k or min(DEFAULT_K, self._limits.max_k)
 
-    def _wanted(self, request: _Filtered, k: int) -> Wanted:
+    def _wanted(self, request: _Filtered, k: int) -> RecommendParams:
         exclude, tags = request.exclude_item_ids, None
         allow = request.allow.item_ids if request.HasField("allow") else None
         if request.HasField("tags"):
@@ -139,18 +139,18 @@ class Parser:
             _check_count("the filter", sum(map(len, lists)), "tags", self._limits.max_tags)
             tags = Tags(*(frozenset(self._ids("tags", names)) for names in lists))
         if allow is None and not exclude:
-            return Wanted(k, (), None, tags)
+            return RecommendParams(k, (), None, tags)
         _check_count(
             "the request", len(exclude) + len(allow or ()), "filter ids", self._limits.max_filter_ids
         )
-        return Wanted(
+        return RecommendParams(
             k,
             self._ids("exclude_item_ids", exclude),
             None if allow is None else self._ids("allow", allow),
             tags,
         )
 
-    def _job(self, request: pb.RecommendRequest | pb.RankRequest, wanted: Wanted) -> RecommendJob:
+    def _job(self, request: pb.RecommendRequest | pb.RankRequest, wanted: RecommendParams) -> RecommendJob:
         now, user_id = time.time_ns() // 1000, self.id("user_id", request.user_id)
         self.id("request_id", request.request_id)
         events = self._events(request.events, user_id)

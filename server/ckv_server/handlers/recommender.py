@@ -12,7 +12,7 @@ from ckv_server.errors import Overloaded
 from ckv_server.handlers import replies
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.parsing import Parser, page_token
-from ckv_server.rpc.routes import Meter, Methods, decode
+from ckv_server.rpc.routes import Meter, ServiceRoutes, decode
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.jobs import RecommendJob
 from ckv_server.scheduler.scheduler import Recommender
@@ -26,7 +26,7 @@ Send = Callable[[pb.RecommendResponse], None]
 class RecommenderService:
     def __init__(
         self,
-        methods: Methods,
+        methods: ServiceRoutes,
         parser: Parser,
         dispatcher: Dispatcher,
         reads: SideThread,

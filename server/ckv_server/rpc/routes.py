@@ -51,7 +51,7 @@ def decode(kind: Any, data: bytes) -> Any:
         raise InputError(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
 
 
-class Methods:
+class ServiceRoutes:
     """Collects one service's handlers."""
 
     def __init__(self, service: ServiceDescriptor, settings: ServerSettings, metrics: Metrics) -> None:

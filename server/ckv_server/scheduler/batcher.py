@@ -182,7 +182,7 @@ class Batcher:
         loads = [job for job in admitted if job.lane is Lane.LOAD]
         for group in [loads, *([job] for job in admitted if job.lane is not Lane.LOAD)]:
             if group and (lane := group[0].lane):
-                self._lanes[lane].submit(self._detour, group, lane)
+                self._lanes[lane].submit(self._run_background, group, lane)
         return set(admitted)
 
     def _admit_to_lane(self, job: Job) -> bool:
@@ -203,11 +203,11 @@ class Batcher:
                 self._stalled += len(self._behind[job.user_id])
         return True
 
-    def _detour(self, jobs: list[Job], lane: Lane) -> None:
+    def _run_background(self, jobs: list[Job], lane: Lane) -> None:
         failure: Exception | None = None
         try:
             if wanted := [job for job in jobs if not job.abandoned]:
-                self._recommender.detour(*wanted)
+                self._recommender.run_background(*wanted)
         except StoreError as error:
             self._metrics.store_failed(error)
             failure = error

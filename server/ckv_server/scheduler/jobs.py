@@ -24,7 +24,7 @@ class Tags(NamedTuple):
     none_of: frozenset[str]
 
 
-class Wanted(NamedTuple):
+class RecommendParams(NamedTuple):
     """What a request asks of the items in its reply."""
 
     k: int
@@ -65,7 +65,7 @@ class DeleteJob(Job):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class RecommendJob(Job):
-    wanted: Wanted
+    wanted: RecommendParams
     time: int
     session: Sequence[Event] = ()  # An anonymous user's history, each event with a time.
     include_seen: bool | None = None

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
-from ckv_server.engine.state import Step, UserState
+from ckv_server.engine.state import Token, UserState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
 from ckv_server.serving.deletions import MarkIndex
@@ -17,7 +17,7 @@ from ckv_server.serving.drift import DriftMonitor
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Exchanged, Head, Known, Status, StoreError
+from ckv_store.events import Advance, Exchanged, HistoryVersion, Known, Status, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _USERS_PER_CHECK = 256
 
 
 class Recommender:
-    """One thread owns the cache. Others may call only `detour` and `follow_deletions`, and read `model`."""
+    """One thread owns the cache."""
 
     def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
         self._store, self._saver, self._metrics = store, saver, metrics
@@ -41,7 +41,7 @@ class Recommender:
     def process(self, jobs: Sequence[Job]) -> list[Job]:
         """Fills in each job's result or error. No two may name one user.
 
-        Returns the jobs that are unfinished: pass each to `detour`, and then here again.
+        Returns the jobs that are unfinished: pass each to `run_background`, and then here again.
         """
         began = perf_counter()
         asking: list[RecommendJob] = []
@@ -71,7 +71,7 @@ class Recommender:
             unfinished.append(job)
         return unfinished
 
-    def detour(self, *jobs: Job) -> None:
+    def run_background(self, *jobs: Job) -> None:
         """Does the slow part of jobs of one `lane`. The users' histories already hold their events."""
         asking = [job for job in jobs if isinstance(job, RecommendJob)]
         if jobs[0].lane is Lane.LOAD:
@@ -114,10 +114,10 @@ class Recommender:
 
     def _drop_stale(self, user_ids: list[str]) -> None:
         """Those who have been rebuilt since their deletion stay."""
-        heads = self._store.exchange((), dict.fromkeys(user_ids, Known(0, 0))).advances
+        latest = self._store.exchange((), dict.fromkeys(user_ids, Known(0, 0))).advances
         for user_id in user_ids:
             state = self.model.engine.cache.peek(user_id)
-            if state and user_id in heads and state.head == heads[user_id].after:
+            if state and user_id in latest and state.history_version == latest[user_id].after:
                 self._unsaved[user_id] = None
             else:
                 self._forget(user_id)
@@ -134,7 +134,9 @@ class Recommender:
         snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
         for job, snapshot in zip(jobs, snapshots, strict=True):
             job.model_version = model.version
-            job.prepared = Update(job.user_id, snapshot, (), snapshot.head, job.time) if snapshot else None
+            job.prepared = (
+                Update(job.user_id, snapshot, (), snapshot.history_version, job.time) if snapshot else None
+            )
             self._metrics.stages["load"].observe(perf_counter() - began)
 
     def _rebuild(self, job: RecommendJob) -> None:
@@ -143,8 +145,8 @@ class Recommender:
         snapshot = (
             model.encode_session(job.session) if job.user_id is None else model.encode_user(job.user_id)
         )
-        job.prepared = Update(job.user_id, snapshot, (), snapshot.head, job.time)
-        if job.user_id is not None and self._saver.wants(snapshot.head):
+        job.prepared = Update(job.user_id, snapshot, (), snapshot.history_version, job.time)
+        if job.user_id is not None and self._saver.wants(snapshot.history_version):
             self._saver.offer(job.user_id, model.engine, snapshot)
         self._metrics.rebuilds.inc()
         self._metrics.stages["rebuild"].observe(perf_counter() - began)
@@ -198,7 +200,7 @@ class Recommender:
         self._save(user_id, state)
 
     def _save(self, user_id: str, state: UserState) -> None:
-        if self._saver.wants(state.head):
+        if self._saver.wants(state.history_version):
             self._saver.offer(user_id, self.model.engine, self.model.engine.snapshot(state))
 
     def _forget(self, user_id: str) -> None:
@@ -216,7 +218,11 @@ class Recommender:
                 job.lane = job.prepared = None
             if job.user_id is not None and (job.prepared or not job.lane):
                 held = job.prepared or self.model.engine.cache.peek(job.user_id)
-                seq = held.head.seq if held and isinstance(held.head, Head) else 0
+                seq = (
+                    held.history_version.seq
+                    if held and isinstance(held.history_version, HistoryVersion)
+                    else 0
+                )
                 known[job.user_id] = Known(seq, _MOST_ACTIONS_BEHIND if held else MAX_STEP_EVENTS)
         writers = [job for job in jobs if job.events and job.outcomes is None]
         if not (writers or known):
@@ -251,7 +257,7 @@ class Recommender:
     def _plan(
         self, jobs: list[RecommendJob], advances: dict[str, Advance]
     ) -> tuple[dict[RecommendJob, Update], list[RecommendJob]]:
-        """How to bring each user's codes up to the store's head, and the jobs for which the cache cannot."""
+        """How to bring each user's codes up to date, and the jobs for which the cache cannot."""
         updates, missed = {}, []
         for job in jobs:
             if job.error:
@@ -265,7 +271,7 @@ class Recommender:
     def _update(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
         model, user_id = self.model, job.user_id
         if user_id is None:
-            return Update(None, None, model.steps(job.session), None, job.time)
+            return Update(None, None, model.tokens(job.session), None, job.time)
         advance = advances[user_id]
         job.length = advance.after.seq
         if not job.length:
@@ -274,37 +280,41 @@ class Recommender:
         state = model.engine.cache.peek(user_id)
         if state is None and job.length > MAX_STEP_EVENTS:
             return None
-        start = state.head if state and isinstance(state.head, Head) else Head()
-        if (steps := self._steps(start, advance)) is None:
+        start = (
+            state.history_version
+            if state and isinstance(state.history_version, HistoryVersion)
+            else HistoryVersion()
+        )
+        if (tokens := self._tokens(start, advance)) is None:
             return None
         if start.seq // _SAVE_EVERY != job.length // _SAVE_EVERY and self._saver.wants(advance.after):
             self._unsaved[user_id] = None
-        return Update(user_id, start if state else None, steps, advance.after, job.time)
+        return Update(user_id, start if state else None, tokens, advance.after, job.time)
 
     def _resumed(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
         """Checks what a lane prepared against the store, which another process may have changed since."""
         if (prepared := job.prepared) is None or job.user_id is None:
             return prepared
-        assert isinstance(prepared.head, Head)
-        steps = self._steps(prepared.head, advance := advances[job.user_id])
+        assert isinstance(prepared.history_version, HistoryVersion)
+        tokens = self._tokens(prepared.history_version, advance := advances[job.user_id])
         if job.lane is Lane.LOAD:
-            return None if steps is None else replace(prepared, steps=steps, head=advance.after)
+            return None if tokens is None else replace(prepared, tokens=tokens, history_version=advance.after)
         # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
-        return replace(prepared, user_id=None) if steps is None else prepared
+        return replace(prepared, user_id=None) if tokens is None else prepared
 
-    def _steps(self, start: Head, advance: Advance) -> list[Step] | None:
+    def _tokens(self, start: HistoryVersion, advance: Advance) -> list[Token] | None:
         """None unless appends lead from exactly that history to the store's."""
         if start == advance.before:
-            return self.model.steps(advance.actions)
+            return self.model.tokens(advance.actions)
         if start.after(advance.earlier) != advance.before:
             return None
-        return self.model.steps(advance.earlier + advance.actions)
+        return self.model.tokens(advance.earlier + advance.actions)
 
     def _route(self, job: RecommendJob) -> None:
         job.prepared = None
         if job.lane is None and job.user_id is not None:
             self._metrics.misses.inc()
-            if self._saver.wants(Head(job.length)):
+            if self._saver.wants(HistoryVersion(job.length)):
                 job.lane = Lane.LOAD
                 return
         job.lane = Lane.LONG_REBUILD if job.length > _LONG_HISTORY else Lane.REBUILD

@@ -8,9 +8,9 @@ import torch
 
 from ckv_server.engine.core import Engine
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
-from ckv_server.engine.state import Snapshot, Step
+from ckv_server.engine.state import Snapshot, Token
 from ckv_server.errors import NotFound
-from ckv_server.scheduler.jobs import Wanted
+from ckv_server.scheduler.jobs import RecommendParams
 from ckv_server.serving.catalogue import Catalogue, intersection, union
 from ckv_store.base import Store
 from ckv_store.events import Action, Event
@@ -29,19 +29,19 @@ class ServedModel:
     def counts(self, item_id: str, event_type: str) -> bool:
         return item_id in self.index and self.bundle.rules.counts(event_type)
 
-    def steps(self, events: Iterable[Action | Event]) -> list[Step]:
+    def tokens(self, events: Iterable[Action | Event]) -> list[Token]:
         return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
 
     def encode_user(self, user_id: str) -> Snapshot:
         encoder = self.engine.encoder
         tail = self._store.tail(user_id, encoder.needed_events, self.counts)
-        return encoder(tail.head, self.steps(tail.actions), self._numbers(tail.item_ids).tolist())
+        return encoder(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
 
     def encode_session(self, session: Iterable[Event]) -> Snapshot:
-        steps = sorted(self.steps(session), key=lambda step: step[0])
-        return self.engine.encoder(None, steps, (item for _, item in steps))
+        tokens = sorted(self.tokens(session), key=lambda token: token[0])
+        return self.engine.encoder(None, tokens, (item for _, item in tokens))
 
-    def filter(self, wanted: Wanted, seen: Items) -> Filter:
+    def filter(self, wanted: RecommendParams, seen: Items) -> Filter:
         """Every reply's items pass through here, whichever search finds them."""
         excluded, allowed = (
             self.catalogue.under(wanted.tags) if wanted.tags else (self.catalogue.hidden, None)
@@ -53,7 +53,7 @@ class ServedModel:
             allowed = listed if allowed is None else intersection(allowed, listed)
         return Filter(wanted.k, seen, excluded, allowed)
 
-    def unknown_candidates(self, wanted: Wanted) -> list[str]:
+    def unknown_candidates(self, wanted: RecommendParams) -> list[str]:
         """Those that pass the filters, in the order given."""
         excluded = set(wanted.exclude)
         unknown = (item_id for item_id in wanted.allow or () if item_id not in self.index)
@@ -63,7 +63,7 @@ class ServedModel:
         item_ids = self.bundle.item_ids
         return [item_ids[item] for item in ranking.items.tolist()], ranking.scores.tolist()
 
-    def similar(self, item_id: str, wanted: Wanted) -> tuple[list[str], list[float]]:
+    def similar(self, item_id: str, wanted: RecommendParams) -> tuple[list[str], list[float]]:
         """One thread at a time may call it."""
         if (number := self.index.get(item_id)) is None:
             raise NotFound("the model does not know this item")

@@ -10,7 +10,7 @@ from ckv_server.engine.state import Snapshot
 from ckv_server.metrics import Metrics
 from ckv_server.serving import snapshots
 from ckv_store.base import Store
-from ckv_store.events import Head, SavedCodes, StoreError
+from ckv_store.events import HistoryVersion, SavedCodes, StoreError
 
 _PENDING_BYTES = 64 << 20
 _USERS_PER_WRITE = 128
@@ -25,15 +25,19 @@ class CodeSaver:
         self._pending_bytes = 0
         self._lock = threading.Lock()
 
-    def wants(self, head: object) -> bool:
+    def wants(self, history_version: object) -> bool:
         """A short history is encoded within a batch, which is quicker than reading it."""
-        return self._capacity > 0 and isinstance(head, Head) and head.seq > MAX_STEP_EVENTS
+        return (
+            self._capacity > 0
+            and isinstance(history_version, HistoryVersion)
+            and history_version.seq > MAX_STEP_EVENTS
+        )
 
     def offer(self, user_id: str, engine: Engine, snapshot: Snapshot) -> None:
         """Dropped if the disk is too far behind."""
-        assert isinstance(snapshot.head, Head)
+        assert isinstance(snapshot.history_version, HistoryVersion)
         codes = SavedCodes(
-            user_id, snapshot.head.seq, snapshots.layout_name(engine), snapshots.pack(snapshot)
+            user_id, snapshot.history_version.seq, snapshots.layout_name(engine), snapshots.pack(snapshot)
         )
         with self._lock:
             self._remove(user_id)
@@ -44,7 +48,7 @@ class CodeSaver:
         self._metrics.saves["dropped"].inc()
 
     def load(self, user_ids: Sequence[str], engine: Engine) -> list[Snapshot | None]:
-        """One read for them all. Their heads are yet to be checked against the store's."""
+        """One read for them all. Their history versions are yet to be checked against the store's."""
         name = snapshots.layout_name(engine)
         found: dict[str, bytes | None] = {
             user_id: codes.data

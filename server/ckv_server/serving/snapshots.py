@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from ckv_server.engine.core import Engine
-from ckv_server.engine.paged_cache import Records
+from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.state import Snapshot
-from ckv_store.events import Head
+from ckv_store.events import HistoryVersion
 
 _FORMAT_VERSION = 1
-_HEADER = struct.Struct("<q16sIII")  # The head, and the numbers of records, recent events and seen items.
+_HEADER = struct.Struct(
+    "<q16sIII"
+)  # The history version, and the numbers of records, recent events and seen items.
 
 
 def layout_name(engine: Engine) -> str:
@@ -22,8 +24,10 @@ def layout_name(engine: Engine) -> str:
 
 
 def pack(snapshot: Snapshot) -> bytes:
-    assert isinstance(snapshot.head, Head)
-    header = _HEADER.pack(*snapshot.head, len(snapshot.records), len(snapshot.recent), len(snapshot.seen))
+    assert isinstance(snapshot.history_version, HistoryVersion)
+    header = _HEADER.pack(
+        *snapshot.history_version, len(snapshot.records), len(snapshot.recent), len(snapshot.seen)
+    )
     arrays: list[np.ndarray] = [np.array(snapshot.recent, np.int64), np.array(snapshot.seen, np.int32)]
     arrays += [tensor.numpy() for tensor in snapshot.records.tensors]
     body = b"".join([header, *(values.tobytes() for values in arrays)])
@@ -35,7 +39,7 @@ def unpack(data: bytes, engine: Engine) -> Snapshot | None:
     if len(data) < _HEADER.size + 4 or zlib.crc32(memoryview(data)[:-4]).to_bytes(4) != data[-4:]:
         return None
     seq, digest, rows, recent_count, seen_count = _HEADER.unpack_from(data)
-    records = Records.empty(engine.config, rows, torch.device("cpu"))
+    records = CacheRows.empty(engine.config, rows, torch.device("cpu"))
     recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
     arrays, offset = [recent, seen, *(tensor.numpy() for tensor in records.tensors)], _HEADER.size
     if offset + sum(values.nbytes for values in arrays) != len(data) - 4:
@@ -43,5 +47,5 @@ def unpack(data: bytes, engine: Engine) -> Snapshot | None:
     for values in arrays:
         values[...] = np.frombuffer(data, values.dtype, values.size, offset).reshape(values.shape)
         offset += values.nbytes
-    steps = [(time, item) for time, item in recent.tolist()]
-    return Snapshot(Head(seq, digest), records, steps, array("i", seen.tobytes()))
+    tokens = [(time, item) for time, item in recent.tolist()]
+    return Snapshot(HistoryVersion(seq, digest), records, tokens, array("i", seen.tobytes()))

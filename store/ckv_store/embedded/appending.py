@@ -9,7 +9,7 @@ import apsw
 
 from ckv_store.embedded.database import in_groups, select
 from ckv_store.embedded.erasure import Tombstones
-from ckv_store.events import Action, Advance, Event, Head, Outcome, Status, Written
+from ckv_store.events import Action, Advance, Event, HistoryVersion, Outcome, Status, Written
 from ckv_store.marks import NEVER
 
 
@@ -29,8 +29,8 @@ def find_users(connection: apsw.Connection, user_ids: Iterable[str]) -> dict[str
         for user_id, number, seq, digest, erased_until in select(
             connection, "user_id, user, seq, digest, erased_until", source, values
         ):
-            head = Head(seq, bytes.fromhex(digest))
-            users[user_id] = User(number, seq, erased_until, Advance(head, head, []))
+            version = HistoryVersion(seq, bytes.fromhex(digest))
+            users[user_id] = User(number, seq, erased_until, Advance(version, version, []))
     return users
 
 
@@ -42,7 +42,9 @@ def append(connection: apsw.Connection, tombstones: Tombstones, events: Sequence
         user_id, item_id, given, event_id, event_type = event
         if (user := users.get(user_id)) is None:
             erased_until, seq = tombstones.of_user(connection, user_id)
-            user = users[user_id] = User(None, seq, erased_until, Advance(Head(), Head(), []))
+            user = users[user_id] = User(
+                None, seq, erased_until, Advance(HistoryVersion(), HistoryVersion(), [])
+            )
         event_id = event_id or secrets.token_hex(12)
         if user.erased_until != NEVER and (
             (given is not None and given <= user.erased_until) or tombstones.names(connection, event)

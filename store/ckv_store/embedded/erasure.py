@@ -114,7 +114,7 @@ def _settle(
     )
     if emptied:
         connection.execute("DELETE FROM users WHERE user = ?", (user,))
-    elif removed:  # A head that no cached or saved state has, or can reach.
+    elif removed:  # A version that no cached or saved state has, or can reach.
         seq += 1
         connection.execute(
             "UPDATE users SET seq = ?1, floor = ?1, digest = ?2 WHERE user = ?3",

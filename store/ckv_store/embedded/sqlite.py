@@ -22,7 +22,7 @@ from ckv_store.events import (
     Entry,
     Event,
     Exchanged,
-    Head,
+    HistoryVersion,
     ItemUpdate,
     Known,
     Listing,
@@ -78,8 +78,8 @@ class SqliteStore:
             result.failures = dict.fromkeys((event.user_id for event in events), error)
         try:
             if unread := [user_id for user_id in known if user_id not in result.advances]:
-                for user_id, head in zip(unread, self.heads(unread), strict=True):
-                    result.advances[user_id] = Advance(head, head, [])
+                for user_id, version in zip(unread, self.history_versions(unread), strict=True):
+                    result.advances[user_id] = Advance(version, version, [])
             for user_id, (seq, most_behind) in known.items():
                 if 0 < (advance := result.advances[user_id]).before.seq - seq <= most_behind:
                     advance.earlier = self.between(user_id, seq, advance.before.seq)
@@ -87,10 +87,12 @@ class SqliteStore:
             result.failures = dict.fromkeys(known, error) | result.failures
         return result
 
-    def heads(self, user_ids: Sequence[str]) -> list[Head]:
+    def history_versions(self, user_ids: Sequence[str]) -> list[HistoryVersion]:
         with self._database.reading() as connection:
             users = appending.find_users(connection, user_ids)
-        return [users[user_id].advance.before if user_id in users else Head() for user_id in user_ids]
+        return [
+            users[user_id].advance.before if user_id in users else HistoryVersion() for user_id in user_ids
+        ]
 
     def between(self, user_id: str, after_seq: int, until_seq: int) -> list[Action]:
         count = max(0, until_seq - after_seq)
@@ -103,7 +105,7 @@ class SqliteStore:
     def tail(self, user_id: str, count: int, counts: Callable[[str, str], bool]) -> Tail:
         actions: list[Action] = []
         with self._database.reading() as connection, connection:  # One snapshot.
-            [head], place, more = self.heads([user_id]), (FOREVER, 0), True
+            [version], place, more = self.history_versions([user_id]), (FOREVER, 0), True
             while more and len(actions) < count:
                 source = f"{_EVENTS} AND (time, seq) < (?, ?) {_NEWEST_FIRST} LIMIT ?"
                 rows = select(connection, _ACTION, source, (user_id, *place, _PAGE_ROWS))
@@ -115,7 +117,7 @@ class SqliteStore:
                 source = f"FROM (SELECT DISTINCT item_id, event_type {_EVENTS} AND (time, seq) < (?, ?))"
                 older = select(connection, "item_id, event_type", source, (user_id, *place))
                 items.update(item_id for item_id, event_type in older if counts(item_id, event_type))
-        return Tail(head, actions[:count][::-1], list(items))
+        return Tail(version, actions[:count][::-1], list(items))
 
     def history(self, user_id: str, count: int, after: tuple[int, int] | None = None) -> list[Entry]:
         source = f"{_EVENTS} AND (time, seq) > (?, ?) ORDER BY time, seq LIMIT ?"

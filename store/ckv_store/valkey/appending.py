@@ -12,7 +12,7 @@ from ckv_store.events import (
     Advance,
     Event,
     Exchanged,
-    Head,
+    HistoryVersion,
     Known,
     Outcome,
     Status,
@@ -65,8 +65,10 @@ def exchange(
         if isinstance(reply, StoreError):
             result.failures[user_id] = reply
             continue
-        head = Head(reply[0], bytes.fromhex(reply[1].decode()))
-        advance = result.advances[user_id] = Advance(head, head, [], sorted(map(records.action, reply[2])))
+        version = HistoryVersion(reply[0], bytes.fromhex(reply[1].decode()))
+        advance = result.advances[user_id] = Advance(
+            version, version, [], sorted(map(records.action, reply[2]))
+        )
         if user_id in positions:
             own = positions[user_id]
             for position, status in zip(
@@ -88,5 +90,5 @@ def _apply(
                 Action(seq, now if given is None else min(given, now), item_id, event_type)
             )
     if advance.actions:
-        advance.after = Head(seq, bytes.fromhex(digest.decode()))
+        advance.after = HistoryVersion(seq, bytes.fromhex(digest.decode()))
     return statuses

@@ -13,7 +13,7 @@ from ckv_store.events import (
     Entry,
     Event,
     Exchanged,
-    Head,
+    HistoryVersion,
     Known,
     PromptCodes,
     Removal,
@@ -76,7 +76,7 @@ class ValkeyStore(SharedState):
         result = _whole(self.exchange(events, {}))
         return Written([outcome for outcome in result.outcomes if outcome], result.advances)
 
-    def heads(self, user_ids: Sequence[str]) -> list[Head]:
+    def history_versions(self, user_ids: Sequence[str]) -> list[HistoryVersion]:
         advances = _whole(self.exchange((), dict.fromkeys(user_ids, appending.NOTHING))).advances
         return [advances[user_id].after for user_id in user_ids]
 
@@ -106,7 +106,7 @@ class ValkeyStore(SharedState):
             actions += found[: count - len(actions)]
             items.update(action.item_id for action in found)
             if len(page) < _PAGE_EVENTS:
-                return Tail(Head(last, bytes.fromhex(digest.decode())), actions[::-1], list(items))
+                return Tail(HistoryVersion(last, bytes.fromhex(digest.decode())), actions[::-1], list(items))
             seq, _, new_floor, page = self._shards.one(
                 scripts.PAGE.of(user, records.before(page[-1]), _PAGE_EVENTS)
             )

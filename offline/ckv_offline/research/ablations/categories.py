@@ -1,4 +1,4 @@
-"""The contest for category dropout. Only click models read categories, so it trains its own."""
+"""The ablation for category dropout. Only click models read categories, so it trains its own."""
 
 import logging
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from torch import Tensor
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import auc, auc_interval
-from ckv_offline.research.ablations.context import Arena, Saved
+from ckv_offline.research.ablations.context import AblationContext, Saved
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.verdict import Contrast, verdict
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.click_data import impressions_of
 from ckv_offline.tasks.click.evaluation import click_model, model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
@@ -26,13 +26,13 @@ _RATE = 0.25
 _EPOCHS = 3
 
 
-def category_dropout(arena: Arena) -> Iterator[Row]:
-    folder = arena.events.resolve().parent
+def category_dropout(context: AblationContext) -> Iterator[Row]:
+    folder = context.events.resolve().parent
     if not any((folder / films).is_file() for films in ("u.item", "movies.dat")):
         log.info("methods: skipping category-dropout, which needs a log in a MovieLens folder")
         return
-    impressions = impressions_of(folder.name, Workshop(folder.parent, arena.out, _CPU))
-    ours, control = (_logits(arena, impressions, rate) for rate in (_RATE, 0.0))
+    impressions = impressions_of(folder.name, ArtifactCache(folder.parent, context.out, _CPU))
+    ours, control = (_logits(context, impressions, rate) for rate in (_RATE, 0.0))
     cases = _cases(impressions, Periods.choose(impressions, None))
 
     def contrast(part: str, given: str, chance: float = 0.0) -> Contrast:
@@ -56,10 +56,10 @@ def category_dropout(arena: Arena) -> Iterator[Row]:
     )
 
 
-def _logits(arena: Arena, impressions: Impressions, rate: float) -> dict[str, Tensor]:
+def _logits(context: AblationContext, impressions: Impressions, rate: float) -> dict[str, Tensor]:
     settings = ClickSettings(
         kv="full",
-        seed=arena.settings.seed,
+        seed=context.settings.seed,
         epochs=_EPOCHS,
         patience=_EPOCHS,
         methods=Methods(category_dropout=rate),
@@ -75,7 +75,7 @@ def _logits(arena: Arena, impressions: Impressions, rate: float) -> dict[str, Te
                 found[f"{part} {given}"] = torch.from_numpy(model_logits(model, held))
         return found, {}
 
-    return arena.saved(f"clicks-category_dropout={rate}", click_job(impressions, settings), run)[0]
+    return context.saved(f"clicks-category_dropout={rate}", click_job(impressions, settings), run)[0]
 
 
 def _cases(impressions: Impressions, periods: Periods) -> dict[str, Impressions]:

@@ -1,4 +1,4 @@
-"""Where the contestants run. Each runs once, from a shared start, and its outcome is saved."""
+"""Where the methods run. Each runs once, from a shared start, and its outcome is saved."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories, sample_users
 from ckv_offline.data.splits import split_of
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.tasks.next_item.compression import distil, narrowed, start_student
 from ckv_offline.tasks.next_item.ranking import user_vectors
@@ -45,7 +45,7 @@ class Outcome:
     job: dict[str, Any]  # What it depends on, besides its name, the teacher and the log.
 
 
-class Arena:
+class AblationContext:
     def __init__(
         self, full: Bundle, events: Path, histories: Histories, settings: Settings, users: int, out: Path
     ) -> None:
@@ -60,8 +60,8 @@ class Arena:
         return self.outcome("teacher", {}, lambda: (self.full.model, {}))
 
     @cached_property
-    def lab(self) -> Lab:
-        return Lab(self.full, self.split.train, StudyOptions(seed=self.settings.seed))
+    def study(self) -> StudyContext:
+        return StudyContext(self.full, self.split.train, StudyOptions(seed=self.settings.seed))
 
     def start(self, code: str, **methods: Any) -> Outcome:
         """The k-means start."""

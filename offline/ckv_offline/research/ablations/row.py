@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckv_offline.research.ablations.context import Arena, Outcome
+from ckv_offline.research.ablations.context import AblationContext, Outcome
 from ckv_offline.research.ablations.scoring import mean_scores, score
 from ckv_offline.research.ablations.verdict import MARGIN, Contrast, verdict
 
@@ -25,10 +25,17 @@ class Row:
 
 
 def contrasts(
-    arena: Arena, ours: Outcome, controls: Sequence[Outcome], part: str = "validation", discount: float = 0.0
+    context: AblationContext,
+    ours: Outcome,
+    controls: Sequence[Outcome],
+    part: str = "validation",
+    discount: float = 0.0,
 ) -> tuple[Contrast, Contrast]:
     """Of NDCG@10 and of KL. Several controls are averaged, user by user."""
-    mine, theirs = score(arena, ours, part), mean_scores([score(arena, c, part, discount) for c in controls])
+    mine, theirs = (
+        score(context, ours, part),
+        mean_scores([score(context, c, part, discount) for c in controls]),
+    )
     return (
         Contrast.paired(mine.ndcg, theirs.ndcg, lower_is_better=False),
         Contrast.paired(mine.divergence, theirs.divergence, lower_is_better=True),
@@ -36,7 +43,7 @@ def contrasts(
 
 
 def ranking_row(
-    arena: Arena,
+    context: AblationContext,
     names: tuple[str, str, str],
     ours: Outcome,
     *controls: Outcome,
@@ -45,9 +52,9 @@ def ranking_row(
     **facts: Any,
 ) -> Row:
     """`names` are the method's, the control's and the code's. The aim is a lower KL, unless one is given."""
-    quality, divergence = contrasts(arena, ours, controls)
+    quality, divergence = contrasts(context, ours, controls)
     aim = aim or ("KL", divergence)
-    test = contrasts(arena, ours, controls, "test")[0] if len(arena.cases["test"]) else None
+    test = contrasts(context, ours, controls, "test")[0] if len(context.cases["test"]) else None
     facts |= {"ours": ours.facts, "control": controls[0].facts}
     return Row(
         *names,

@@ -1,4 +1,4 @@
-"""Runs the contests, and writes what they found."""
+"""Runs the ablations, and writes what they found."""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -9,13 +9,13 @@ from typing import Any
 from ckv_models.bundle import MANIFEST, Bundle
 from ckv_models.errors import InputError
 from ckv_offline.research.ablations import categories, distilling, spending
-from ckv_offline.research.ablations.context import Arena
+from ckv_offline.research.ablations.context import AblationContext
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.table import draw
 from ckv_offline.research.artifacts import write_whole
 
 FORMAT_VERSION = 1
-CONTESTS: dict[str, Callable[[Arena], Iterator[Row]]] = {
+ABLATIONS: dict[str, Callable[[AblationContext], Iterator[Row]]] = {
     "noise": distilling.noise,
     "structure": distilling.structure,
     "bottleneck": distilling.bottleneck,
@@ -32,8 +32,8 @@ _START, _END = "<!-- methods -->\n", "<!-- end -->"
 
 def check_inputs(full: Bundle, only: Collection[str], out: Path, docs: Path | None) -> None:
     """Finds what would otherwise fail only after the runs."""
-    if unknown := set(only) - CONTESTS.keys():
-        raise InputError(f"there is no contest called {min(unknown)!r}; choose from {', '.join(CONTESTS)}")
+    if unknown := set(only) - ABLATIONS.keys():
+        raise InputError(f"there is no ablation called {min(unknown)!r}; choose from {', '.join(ABLATIONS)}")
     if full.config.codes is not None:
         raise InputError("this bundle is already compressed; give one trained with --kv full")
     if (out / MANIFEST).exists():
@@ -43,39 +43,39 @@ def check_inputs(full: Bundle, only: Collection[str], out: Path, docs: Path | No
     out.mkdir(parents=True, exist_ok=True)
 
 
-def contest(arena: Arena, only: Collection[str], test: bool) -> dict[str, Any]:
+def run_ablations(context: AblationContext, only: Collection[str], test: bool) -> dict[str, Any]:
     """Without `test`, no test figure is in the result."""
     rows = {
-        name: [asdict(row) | ({} if test else {"test": None}) for row in hold(arena)]
-        for name, hold in CONTESTS.items()
+        name: [asdict(row) | ({} if test else {"test": None}) for row in hold(context)]
+        for name, hold in ABLATIONS.items()
         if not only or name in only
     }
     return {
         "format_version": FORMAT_VERSION,
-        "model_version": arena.full.version,
-        "validation_cases": len(arena.cases["validation"]),
-        "distill_epochs": arena.settings.distill_epochs,
+        "model_version": context.full.version,
+        "validation_cases": len(context.cases["validation"]),
+        "distill_epochs": context.settings.distill_epochs,
         "contests": rows,
     }
 
 
 def write_results(results: dict[str, Any], name: str, out: Path) -> str:
     """Writes methods.json and methods.md, and returns the table."""
-    table = draw({name: results}, CONTESTS)
+    table = draw({name: results}, ABLATIONS)
     write_whole(out / "methods.json", json.dumps(results).encode() + b"\n")
     write_whole(out / "methods.md", f"{table}\n".encode())
     return table
 
 
 def redraw(results: dict[str, Any], name: str, docs: Path) -> None:
-    """Rewrites the page's table. Other data sets, and contests that were not held, keep their figures."""
+    """Rewrites the page's table. Other data sets, and ablations that were not held, keep their figures."""
     kept = docs / "benchmarks" / "methods.json"
     known = json.loads(kept.read_bytes()) if kept.exists() else {}
     earlier = known[name]["contests"] if name in known else {}
     known[name] = results | {"contests": earlier | results["contests"]}
     before, after = _around_table(docs)
     write_whole(kept, json.dumps(known).encode() + b"\n")
-    write_whole(docs / "methods.md", f"{before}{draw(known, CONTESTS)}\n{after}".encode())
+    write_whole(docs / "methods.md", f"{before}{draw(known, ABLATIONS)}\n{after}".encode())
 
 
 def _around_table(docs: Path) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckv_offline.research.ablations.context import Arena, Outcome
+from ckv_offline.research.ablations.context import AblationContext, Outcome
 from ckv_offline.tasks.next_item.ranking import case_parts, target_ranks
 
 _K = 10
@@ -19,15 +19,15 @@ class Scores:
     coverage: float  # The share of items that are in somebody's top ten.
 
 
-def score(arena: Arena, outcome: Outcome, part: str, discount: float = 0.0) -> Scores:
+def score(context: AblationContext, outcome: Outcome, part: str, discount: float = 0.0) -> Scores:
     """`discount` times an item's log popularity is taken from its score."""
-    cases, offsets = arena.cases[part], discount * (arena.full.popularity + 1).log()
+    cases, offsets = context.cases[part], discount * (context.full.popularity + 1).log()
     ranks, divergences, shown = [], [], []
     for rows in case_parts(cases):
-        ours, exact = (o.vectors[part][rows] @ o.vectors["items"].T for o in (outcome, arena.teacher))
+        ours, exact = (o.vectors[part][rows] @ o.vectors["items"].T for o in (outcome, context.teacher))
         ours, exact = (ours - offsets).log_softmax(1), exact.log_softmax(1)
         divergences.append((exact.exp() * (exact - ours)).sum(1))
-        ranks.append(target_ranks(ours, cases, rows, arena.full.rules.include_seen))
+        ranks.append(target_ranks(ours, cases, rows, context.full.rules.include_seen))
         shown.append(ours.topk(min(_K, ours.shape[1])).indices.flatten())
     rank, user = torch.cat(ranks), torch.from_numpy(cases.users).unique(return_inverse=True)[1]
     gains = (rank < _K) / torch.log2(rank + 2)
@@ -43,13 +43,13 @@ def mean_scores(each: list[Scores]) -> Scores:
     )
 
 
-def discount_for(arena: Arena, outcome: Outcome, coverage: float) -> float:
+def discount_for(context: AblationContext, outcome: Outcome, coverage: float) -> float:
     """About the least discount, from 0 to 1, that gives `outcome` that coverage on validation."""
     low, high = 0.0, 1.0
-    if score(arena, outcome, "validation").coverage >= coverage:
+    if score(context, outcome, "validation").coverage >= coverage:
         return low
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        enough = score(arena, outcome, "validation", middle).coverage >= coverage
+        enough = score(context, outcome, "validation", middle).coverage >= coverage
         low, high = (low, middle) if enough else (middle, high)
     return high

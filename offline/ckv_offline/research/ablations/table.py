@@ -9,11 +9,11 @@ _HEADER = (
 )
 
 
-def draw(results: dict[str, dict[str, Any]], contests: Iterable[str]) -> str:
+def draw(results: dict[str, dict[str, Any]], ablations: Iterable[str]) -> str:
     """`results` are by data set."""
     rows = [
         _cells(row, data)
-        for name in contests
+        for name in ablations
         for data, found in results.items()
         for row in found["contests"].get(name, ())
     ]

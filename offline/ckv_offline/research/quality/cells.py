@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 
 Result = dict[str, Any]
 Results = dict[str, Result]  # By the cell's name. A cell that has not been measured is absent.
@@ -14,10 +14,10 @@ Results = dict[str, Result]  # By the cell's name. A cell that has not been meas
 
 @dataclass(frozen=True)
 class Cell:
-    """`measure` runs every time, so it leaves what is slow to the workshop, which keeps it."""
+    """`measure` runs every time, so it leaves what is slow to the artifact cache."""
 
     name: str  # Such as `next-item/ml-1m/sasrec/collective`. The second part is the data set's folder.
-    measure: Callable[[Workshop], Result]
+    measure: Callable[[ArtifactCache], Result]
 
     @property
     def data(self) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_offline.metrics.clicks import metrics
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality import click_tables
 from ckv_offline.research.quality.cells import Cell, Result, Suite
 from ckv_offline.research.quality.click_models import ClickSubject
@@ -17,32 +17,32 @@ from ckv_offline.research.quality.click_scores import ClickTrial
 from ckv_offline.research.quality.next_item_models import Int8, with_int8_cache
 from ckv_offline.tasks.click.settings import ClickSettings
 
-Measure = Callable[[ClickSubject, Workshop], Result]
+Measure = Callable[[ClickSubject, ArtifactCache], Result]
 
 
-def _trial(subject: ClickSubject, workshop: Workshop) -> ClickTrial:
-    return ClickTrial(workshop, subject.full(workshop), subject.log(workshop))
+def _trial(subject: ClickSubject, artifacts: ArtifactCache) -> ClickTrial:
+    return ClickTrial(artifacts, subject.full(artifacts), subject.log(artifacts))
 
 
-def _described(workshop: Workshop, bundle: Bundle) -> Result:
+def _described(artifacts: ArtifactCache, bundle: Bundle) -> Result:
     phase = next(
         bundle.training[name] for name in ("longer", "collective", "full") if name in bundle.training
     )
     return {
         "model_version": bundle.version,
-        "adopted": workshop.adopted(bundle),
+        "adopted": artifacts.adopted(bundle),
         **{name: phase[name] for name in ("epochs", "best_epoch", "validation")},
         "fp16_bytes_per_event": bundle.config.full_kv_bytes_per_event,
-        **workshop.sizes(bundle),
+        **artifacts.sizes(bundle),
     }
 
 
-def _full(subject: ClickSubject, workshop: Workshop) -> Result:
-    full, trial = subject.full(workshop), _trial(subject, workshop)
+def _full(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    full, trial = subject.full(artifacts), _trial(subject, artifacts)
     # Where K and V depend on the item alone, this model is its own item-id baseline.
     id_bytes = -(-(full.config.items - 1).bit_length() // 8) if full.config.layers == 1 else None
     return {
-        **_described(workshop, full),
+        **_described(artifacts, full),
         **trial.figures(trial.full),
         "item_id_bytes": id_bytes,
         "popularity": metrics(trial.popularity, trial.test),
@@ -50,43 +50,43 @@ def _full(subject: ClickSubject, workshop: Workshop) -> Result:
     }
 
 
-def _collective(subject: ClickSubject, workshop: Workshop) -> Result:
-    bundle, trial = subject.compressed(workshop, "collective"), _trial(subject, workshop)
+def _collective(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    bundle, trial = subject.compressed(artifacts, "collective"), _trial(subject, artifacts)
     logits = trial.logits(bundle)
     parts = {"by_length": trial.by_length(logits), "hard": trial.hard(logits)}
-    return _described(workshop, bundle) | trial.figures(logits) | parts
+    return _described(artifacts, bundle) | trial.figures(logits) | parts
 
 
-def _control(make: Callable[[ClickSubject, Workshop], Bundle]) -> Measure:
-    def measure(subject: ClickSubject, workshop: Workshop) -> Result:
-        bundle, trial = make(subject, workshop), _trial(subject, workshop)
-        return _described(workshop, bundle) | trial.figures(trial.logits(bundle))
+def _control(make: Callable[[ClickSubject, ArtifactCache], Bundle]) -> Measure:
+    def measure(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+        bundle, trial = make(subject, artifacts), _trial(subject, artifacts)
+        return _described(artifacts, bundle) | trial.figures(trial.logits(bundle))
 
     return measure
 
 
 def _compressed(variant: str, **changes: Any) -> tuple[str, Measure]:
-    return variant, _control(lambda subject, workshop: subject.compressed(workshop, variant, **changes))
+    return variant, _control(lambda subject, artifacts: subject.compressed(artifacts, variant, **changes))
 
 
 def _shared(**spec: int) -> list[dict[str, Any]]:
     return [{"keys": spec, "values": spec, "shared": True}]
 
 
-def _popularity(subject: ClickSubject, workshop: Workshop) -> Result:
-    trial = _trial(subject, workshop)
+def _popularity(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    trial = _trial(subject, artifacts)
     return {"bytes_per_event": 0, **trial.figures(trial.popularity)}
 
 
-def _no_history(subject: ClickSubject, workshop: Workshop) -> Result:
-    bundle = subject.trained(workshop, "no-history", subject.log(workshop).without_history())
-    trial = _trial(subject, workshop)
+def _no_history(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    bundle = subject.trained(artifacts, "no-history", subject.log(artifacts).without_history())
+    trial = _trial(subject, artifacts)
     figures = trial.figures(trial.logits(bundle, history=False))
     return {"bytes_per_event": 0, "validation": bundle.training["full"]["validation"], **figures}
 
 
-def _int8(subject: ClickSubject, workshop: Workshop) -> Result:
-    full, trial = subject.full(workshop), _trial(subject, workshop)
+def _int8(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    full, trial = subject.full(artifacts), _trial(subject, artifacts)
     return {
         "bytes_per_event": Int8().encode(torch.ones(2 * full.config.layers, full.config.kv_width)).nbytes,
         "fp16_bytes_per_event": full.config.full_kv_bytes_per_event,

@@ -9,21 +9,21 @@ from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import one_file, scratch_database
 from ckv_offline.files.tables import explained
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 
 _FIRST_GENRE = 5  # Of the columns of `u.item`.
 
 
-def impressions_of(data: str, workshop: Workshop) -> Impressions:
+def impressions_of(data: str, artifacts: ArtifactCache) -> Impressions:
     read = _kuairand if data.startswith("kuairand") else _movielens
-    return workshop.once(f"click/{data}", lambda: read(data, workshop))
+    return artifacts.once(f"click/{data}", lambda: read(data, artifacts))
 
 
-def _movielens(data: str, workshop: Workshop) -> Impressions:
+def _movielens(data: str, artifacts: ArtifactCache) -> Impressions:
     """A rating of 4 or more is a click, and a film's first genre is its category."""
-    with read_events(workshop.file(data, "ratings.dat", "u.data"), ReadOptions(min_label=4)) as file:
+    with read_events(artifacts.file(data, "ratings.dat", "u.data"), ReadOptions(min_label=4)) as file:
         impressions = file.impressions()
-    films = workshop.file(data, "movies.dat", "u.item")
+    films = artifacts.file(data, "movies.dat", "u.item")
     for line in filter(None, films.read_text("latin-1").split("\n")):
         if films.name == "movies.dat":
             film, _, genres = line.split("::")
@@ -34,10 +34,10 @@ def _movielens(data: str, workshop: Workshop) -> Impressions:
     return impressions
 
 
-def _kuairand(data: str, workshop: Workshop) -> Impressions:
+def _kuairand(data: str, artifacts: ArtifactCache) -> Impressions:
     """A history starts with the videos that the user watched at length before the log begins."""
-    log = workshop.file(data, "log_standard_4_25_to_5_08_pure.csv.gz", "log_standard_4_25_to_5_08_pure.csv")
-    earlier = workshop.file(data, "user_sequences_before_0425.parquet")
+    log = artifacts.file(data, "log_standard_4_25_to_5_08_pure.csv.gz", "log_standard_4_25_to_5_08_pure.csv")
+    earlier = artifacts.file(data, "user_sequences_before_0425.parquet")
     with scratch_database() as connection, explained(log):
         rows = connection.sql(
             f"""WITH shown AS (
@@ -53,6 +53,6 @@ def _kuairand(data: str, workshop: Workshop) -> Impressions:
     columns = {name: np.asarray(column) for name, column in rows.items()}
     users, columns["user"] = np.unique(columns["user_id"], return_inverse=True)
     videos, columns["item"] = np.unique(columns["video_id"], return_inverse=True)
-    categories = read_categories(workshop.file(data, "video_features_basic_pure.csv"), "tag")
+    categories = read_categories(artifacts.file(data, "video_features_basic_pure.csv"), "tag")
     ids = [list(map(str, numbers.tolist())) for numbers in (users, videos)]
     return Impressions.from_rows(ids[0], ids[1], columns, Rules(label="is_click"), categories)

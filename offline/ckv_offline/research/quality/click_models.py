@@ -9,11 +9,11 @@ from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.click_data import impressions_of
 from ckv_offline.tasks.click.pipeline import compress_bundle, train_bundle
 from ckv_offline.tasks.click.settings import ClickSettings
-from ckv_offline.tasks.click.trainer import ClickFitting
+from ckv_offline.tasks.click.trainer import ClickTrainer
 
 _COMPRESSING = (
     *("code", "budget", "codes", "teacher_weight", "commitment"),
@@ -28,13 +28,13 @@ class ClickSubject:
     settings: ClickSettings
     distilling: dict[str, Any] = field(default_factory=dict)  # Settings that differ once it is trained.
 
-    def log(self, workshop: Workshop) -> Impressions:
-        return impressions_of(self.data, workshop)
+    def log(self, artifacts: ArtifactCache) -> Impressions:
+        return impressions_of(self.data, artifacts)
 
-    def full(self, workshop: Workshop) -> Bundle:
-        return self.trained(workshop, "full", self.log(workshop))
+    def full(self, artifacts: ArtifactCache) -> Bundle:
+        return self.trained(artifacts, "full", self.log(artifacts))
 
-    def trained(self, workshop: Workshop, variant: str, log: Impressions) -> Bundle:
+    def trained(self, artifacts: ArtifactCache, variant: str, log: Impressions) -> Bundle:
         settings = replace(self.settings, kv="full")
         ignored = dict.fromkeys(_COMPRESSING)
 
@@ -42,22 +42,22 @@ class ClickSubject:
             same = bundle.training["full"]["settings"] | ignored == settings.record() | ignored
             return same and bundle.training["events"] == log.fingerprint()
 
-        return workshop.bundle(
-            self._path(variant), fits, lambda out: train_bundle(log, settings, workshop.device, out)
+        return artifacts.bundle(
+            self._path(variant), fits, lambda out: train_bundle(log, settings, artifacts.device, out)
         )
 
-    def compressed(self, workshop: Workshop, variant: str, **changes: Any) -> Bundle:
-        full, settings = self.full(workshop), replace(self.settings, **self.distilling | changes)
+    def compressed(self, artifacts: ArtifactCache, variant: str, **changes: Any) -> Bundle:
+        full, settings = self.full(artifacts), replace(self.settings, **self.distilling | changes)
         continues, codes = _continues(full, "collective", settings), settings.layer_codes(full.config)
-        return workshop.bundle(
+        return artifacts.bundle(
             self._path(variant),
             lambda bundle: continues(bundle) and bundle.config.codes == codes,
-            lambda out: compress_bundle(full, self.log(workshop), settings, workshop.device, out),
+            lambda out: compress_bundle(full, self.log(artifacts), settings, artifacts.device, out),
         )
 
-    def longer(self, workshop: Workshop) -> Bundle:
+    def longer(self, artifacts: ArtifactCache) -> Bundle:
         """The full model after distillation's epochs, rate and schedule, on the labels alone."""
-        full = self.full(workshop)
+        full = self.full(artifacts)
         settings = replace(
             self.settings, learning_rate=self.settings.distill_learning_rate, **self.distilling
         )
@@ -65,15 +65,15 @@ class ClickSubject:
         def make(out: Path) -> None:
             model = ClickModel(full.config, settings.distill_dropout)
             model.load_state_dict(full.model.state_dict())
-            known = self.log(workshop).known_to(full.item_index)
-            fitting = ClickFitting(
-                "longer", model.to(workshop.device), known, Periods.of(full, known), settings
+            known = self.log(artifacts).known_to(full.item_index)
+            trainer = ClickTrainer(
+                "longer", model.to(artifacts.device), known, Periods.of(full, known), settings
             )
-            fitting.run(settings.distill_epochs, anneal=True)
-            record = {"settings": settings.record(), **asdict(fitting.progress)}
-            replace(full, model=fitting.best.cpu(), training={**full.training, "longer": record}).save(out)
+            trainer.run(settings.distill_epochs, anneal=True)
+            record = {"settings": settings.record(), **asdict(trainer.progress)}
+            replace(full, model=trainer.best.cpu(), training={**full.training, "longer": record}).save(out)
 
-        return workshop.bundle(self._path("longer"), _continues(full, "longer", settings), make)
+        return artifacts.bundle(self._path("longer"), _continues(full, "longer", settings), make)
 
     def _path(self, variant: str) -> str:
         return f"click/{self.data}/{self.name}/{variant}"

@@ -8,7 +8,7 @@ from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.bootstrap import interval
 from ckv_offline.metrics.clicks import auc, auc_interval, losses, metrics
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
 from ckv_offline.tasks.click.evaluation import click_model, model_logits, popularity_logits
 
@@ -18,8 +18,8 @@ _DRAWS = 500
 
 
 class ClickTrial:
-    def __init__(self, workshop: Workshop, full: Bundle, log: Impressions) -> None:
-        self._workshop = workshop
+    def __init__(self, artifacts: ArtifactCache, full: Bundle, log: Impressions) -> None:
+        self._workshop = artifacts
         periods = Periods.of(full, log)
         self.test = periods.test(log).known_to(full.item_index)
         self.full = self.logits(full)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckv_models.bundle import Bundle
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality import next_item_tables
 from ckv_offline.research.quality.cells import Cell, Result, Suite
 from ckv_offline.research.quality.next_item_models import Int8, Subject, with_int8_cache
@@ -15,45 +15,45 @@ from ckv_offline.research.quality.next_item_scores import Trial
 from ckv_offline.tasks.next_item.ranking import metrics
 from ckv_offline.training.settings import Settings
 
-Measure = Callable[[Subject, Workshop], Result]
+Measure = Callable[[Subject, ArtifactCache], Result]
 
 # The peak and balance weights that the paper's recipe is tried with.
 _PAPER_WEIGHTS = ((0.1, 0.1), (0.01, 1.0))
 
 
-def _described(subject: Subject, workshop: Workshop, bundle: Bundle) -> Result:
+def _described(subject: Subject, artifacts: ArtifactCache, bundle: Bundle) -> Result:
     phase = next(
         bundle.training[name] for name in ("longer", "collective", "full") if name in bundle.training
     )
-    trial = _trial(subject, workshop)
+    trial = _trial(subject, artifacts)
     return {
         "model_version": bundle.version,
-        "adopted": workshop.adopted(bundle),
+        "adopted": artifacts.adopted(bundle),
         "epochs": phase["epochs"],
         "best_epoch": phase["best_epoch"],
         "validation": phase["validation"],
         "fp16_bytes_per_event": bundle.config.full_kv_bytes_per_event,
-        **workshop.sizes(bundle),
+        **artifacts.sizes(bundle),
         **trial.figures(trial.ranks(bundle)),
     }
 
 
-def _trial(subject: Subject, workshop: Workshop) -> Trial:
-    return Trial(workshop, subject.full(workshop), subject.log(workshop))
+def _trial(subject: Subject, artifacts: ArtifactCache) -> Trial:
+    return Trial(artifacts, subject.full(artifacts), subject.log(artifacts))
 
 
-def _full(subject: Subject, workshop: Workshop) -> Result:
-    trial = _trial(subject, workshop)
+def _full(subject: Subject, artifacts: ArtifactCache) -> Result:
+    trial = _trial(subject, artifacts)
     baselines = {"last_item_only": trial.last_item, "popularity": trial.popularity}
     return {
-        **_described(subject, workshop, subject.full(workshop)),
+        **_described(subject, artifacts, subject.full(artifacts)),
         **{name: metrics(torch.from_numpy(ranks)) for name, ranks in baselines.items()},
     }
 
 
 def _compressed(variant: str, **changes: Any) -> tuple[str, Measure]:
-    def measure(subject: Subject, workshop: Workshop) -> Result:
-        return _described(subject, workshop, subject.compressed(workshop, variant, **changes))
+    def measure(subject: Subject, artifacts: ArtifactCache) -> Result:
+        return _described(subject, artifacts, subject.compressed(artifacts, variant, **changes))
 
     return variant, measure
 
@@ -62,22 +62,22 @@ def _in_every_layer(**spec: int) -> list[dict[str, Any]]:
     return [{"keys": spec, "values": spec}]
 
 
-def _longer(subject: Subject, workshop: Workshop) -> Result:
-    return _described(subject, workshop, subject.longer(workshop))
+def _longer(subject: Subject, artifacts: ArtifactCache) -> Result:
+    return _described(subject, artifacts, subject.longer(artifacts))
 
 
-def _no_history(subject: Subject, workshop: Workshop) -> Result:
-    bundle = subject.trained(workshop, "no-history", kv="full", window=1)
-    return _described(subject, workshop, bundle) | {"bytes_per_event": 0}
+def _no_history(subject: Subject, artifacts: ArtifactCache) -> Result:
+    bundle = subject.trained(artifacts, "no-history", kv="full", window=1)
+    return _described(subject, artifacts, bundle) | {"bytes_per_event": 0}
 
 
-def _popularity(subject: Subject, workshop: Workshop) -> Result:
-    trial = _trial(subject, workshop)
+def _popularity(subject: Subject, artifacts: ArtifactCache) -> Result:
+    trial = _trial(subject, artifacts)
     return {"bytes_per_event": 0, **trial.figures(trial.popularity)}
 
 
-def _int8(subject: Subject, workshop: Workshop) -> Result:
-    full, trial = subject.full(workshop), _trial(subject, workshop)
+def _int8(subject: Subject, artifacts: ArtifactCache) -> Result:
+    full, trial = subject.full(artifacts), _trial(subject, artifacts)
     return {
         "bytes_per_event": Int8().encode(torch.ones(2 * full.config.layers, full.config.width)).nbytes,
         "fp16_bytes_per_event": full.config.full_kv_bytes_per_event,
@@ -85,12 +85,12 @@ def _int8(subject: Subject, workshop: Workshop) -> Result:
     }
 
 
-def _paper_recipe(subject: Subject, workshop: Workshop) -> Result:
+def _paper_recipe(subject: Subject, artifacts: ArtifactCache) -> Result:
     """Each try gets as many epochs as the default took in all. Only the best on validation is tested."""
-    epochs = subject.full(workshop).training["full"]["epochs"] + subject.settings.distill_epochs
+    epochs = subject.full(artifacts).training["full"]["epochs"] + subject.settings.distill_epochs
     tries = [
         subject.trained(
-            workshop,
+            artifacts,
             f"paper-recipe-{peak:g}-{balance:g}",
             recipe="paper",
             epochs=epochs,
@@ -105,7 +105,7 @@ def _paper_recipe(subject: Subject, workshop: Workshop) -> Result:
         | {"chosen": bundle is best}
         for (peak, balance), bundle in zip(_PAPER_WEIGHTS, tries, strict=True)
     ]
-    return _described(subject, workshop, best) | {"tried": tried}
+    return _described(subject, artifacts, best) | {"tried": tried}
 
 
 _PAIR = dict([("full", _full), _compressed("collective")])

@@ -15,9 +15,9 @@ from ckv_offline.data.splits import split_of
 from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.pipeline import compress_bundle, train_bundle
-from ckv_offline.research.artifacts import Workshop, same_settings
+from ckv_offline.research.artifacts import ArtifactCache, same_settings
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
-from ckv_offline.tasks.next_item.trainer import Fitting
+from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.warm_start import grown_model
 
@@ -43,17 +43,17 @@ class Subject:
     name: str
     settings: Settings = field(default_factory=Settings)
 
-    def log(self, workshop: Workshop) -> Histories:
+    def log(self, artifacts: ArtifactCache) -> Histories:
         name, options = _FILES[self.data]
-        path = workshop.file(self.data, name)
-        return workshop.once(f"next-item/{self.data}", lambda: read_histories(path, options))
+        path = artifacts.file(self.data, name)
+        return artifacts.once(f"next-item/{self.data}", lambda: read_histories(path, options))
 
-    def full(self, workshop: Workshop) -> Bundle:
-        return self.trained(workshop, "full", kv="full")
+    def full(self, artifacts: ArtifactCache) -> Bundle:
+        return self.trained(artifacts, "full", kv="full")
 
-    def trained(self, workshop: Workshop, variant: str, **changes: Any) -> Bundle:
+    def trained(self, artifacts: ArtifactCache, variant: str, **changes: Any) -> Bundle:
         """From nothing: a full model, or the paper's recipe."""
-        log, settings = self.log(workshop), replace(self.settings, **changes)
+        log, settings = self.log(artifacts), replace(self.settings, **changes)
         paper = settings.recipe == "paper"
 
         def fits(bundle: Bundle) -> bool:
@@ -67,43 +67,43 @@ class Subject:
                 and same_settings(record["settings"], settings.suited_to(log), ignored)
             )
 
-        return workshop.bundle(
-            self._folder(variant), fits, lambda path: train_bundle(log, settings, workshop.device, path)
+        return artifacts.bundle(
+            self._folder(variant), fits, lambda path: train_bundle(log, settings, artifacts.device, path)
         )
 
-    def compressed(self, workshop: Workshop, variant: str, **changes: Any) -> Bundle:
-        full, settings = self.full(workshop), replace(self.settings, **changes)
+    def compressed(self, artifacts: ArtifactCache, variant: str, **changes: Any) -> Bundle:
+        full, settings = self.full(artifacts), replace(self.settings, **changes)
 
         def fits(bundle: Bundle) -> bool:
             return bundle.config.codes == settings.layer_codes(full.config) and _continues(
                 bundle, full, "collective", settings
             )
 
-        return workshop.bundle(
+        return artifacts.bundle(
             self._folder(variant),
             fits,
-            lambda path: compress_bundle(full, self.log(workshop), settings, workshop.device, path),
+            lambda path: compress_bundle(full, self.log(artifacts), settings, artifacts.device, path),
         )
 
-    def longer(self, workshop: Workshop) -> Bundle:
+    def longer(self, artifacts: ArtifactCache) -> Bundle:
         """The full model after distillation's epochs and schedule, with no pools and no teacher."""
-        full, settings, device = self.full(workshop), self.settings, workshop.device
+        full, settings, device = self.full(artifacts), self.settings, artifacts.device
 
         def make(path: Path) -> None:
-            fitting = Fitting(
+            trainer = NextItemTrainer(
                 "longer",
                 grown_model(full, full.config.items, settings.distill_dropout).to(device),
                 SoftmaxLoss(full.popularity.to(device), settings.negatives),
-                split_of(full, self.log(workshop)),
+                split_of(full, self.log(artifacts)),
                 settings,
                 learning_rate=settings.distill_learning_rate,
                 include_seen=full.rules.include_seen,
             )
-            fitting.run(settings.distill_epochs, anneal=True)
-            record = {"settings": asdict(settings), **asdict(fitting.progress)}
-            replace(full, model=fitting.best.cpu(), training={**full.training, "longer": record}).save(path)
+            trainer.run(settings.distill_epochs, anneal=True)
+            record = {"settings": asdict(settings), **asdict(trainer.progress)}
+            replace(full, model=trainer.best.cpu(), training={**full.training, "longer": record}).save(path)
 
-        return workshop.bundle(
+        return artifacts.bundle(
             self._folder("longer"), lambda bundle: _continues(bundle, full, "longer", settings), make
         )
 

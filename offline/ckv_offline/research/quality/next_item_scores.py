@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_offline.data.histories import Histories
 from ckv_offline.metrics.bootstrap import interval
-from ckv_offline.research.artifacts import Workshop
+from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
 from ckv_offline.tasks.next_item.evaluation import Served, own_cases
 from ckv_offline.tasks.next_item.ranking import metrics
@@ -24,8 +24,8 @@ _LENGTHS = (0, 10, 50, 200, np.inf)
 class Trial:
     """The test cases of a full model's split, and what that model and the baselines make of them."""
 
-    def __init__(self, workshop: Workshop, full: Bundle, log: Histories) -> None:
-        self._workshop, self._cases = workshop, own_cases(full, log)
+    def __init__(self, artifacts: ArtifactCache, full: Bundle, log: Histories) -> None:
+        self._workshop, self._cases = artifacts, own_cases(full, log)
         self.full = self.ranks(full)
         self.last_item = self._kept(full, "last item", lambda served: served.model_ranks(context=1))
         self.popularity = self._kept(full, "popularity", Served.popularity_ranks)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ckv_models.errors import InputError
-from ckv_offline.research.artifacts import Workshop, write_whole
+from ckv_offline.research.artifacts import ArtifactCache, write_whole
 from ckv_offline.research.quality.cells import Cell, Results, Suite
 
 log = logging.getLogger(__name__)
@@ -23,22 +23,22 @@ def choose_cells(suites: Sequence[Suite], patterns: Sequence[str]) -> list[Cell]
     return list(chosen.values())
 
 
-def measure(cells: Sequence[Cell], workshop: Workshop) -> None:
+def measure(cells: Sequence[Cell], artifacts: ArtifactCache) -> None:
     """Skips the data sets that are absent, unless all are."""
     wanted = {cell.data for cell in cells}
-    absent = {name for name in wanted if not (workshop.data / name).is_dir()}
+    absent = {name for name in wanted if not (artifacts.data / name).is_dir()}
     if absent:
-        message = f"{workshop.data} has no folder named {' or '.join(sorted(absent))}"
+        message = f"{artifacts.data} has no folder named {' or '.join(sorted(absent))}"
         if absent == wanted:
             raise InputError(message)
         log.warning(f"warning: {message}, so those cells are skipped")
     for cell in cells:
         if cell.data not in absent:
             log.info(f"quality: {cell.name}")
-            result = json.dumps(cell.measure(workshop), allow_nan=False)
-            write_whole(workshop.out / "cells" / f"{cell.name}.json", result.encode())
+            result = json.dumps(cell.measure(artifacts), allow_nan=False)
+            write_whole(artifacts.out / "cells" / f"{cell.name}.json", result.encode())
 
 
-def gather(suites: Sequence[Suite], workshop: Workshop) -> Results:
-    paths = {c.name: workshop.out / "cells" / f"{c.name}.json" for suite in suites for c in suite.cells}
+def gather(suites: Sequence[Suite], artifacts: ArtifactCache) -> Results:
+    paths = {c.name: artifacts.out / "cells" / f"{c.name}.json" for suite in suites for c in suite.cells}
     return {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}

@@ -25,7 +25,7 @@ _MOST_HELD_USERS = 1500
 _MOST_SCORED_ITEMS = 8192
 
 
-class Lab:
+class StudyContext:
     """Users fall into three groups: pools are fitted to one, `held` measures and chooses, `scoring` checks.
 
     `histories` hold training events only, in the bundle's item numbering. A compressed bundle stands
@@ -135,7 +135,7 @@ class Lab:
 
 
 def specs_of(codes: tuple[LayerCode, ...]) -> tuple[CodeSpec, ...]:
-    """In the order of `Lab.slots`."""
+    """In the order of `StudyContext.slots`."""
     return tuple(spec for code in codes for spec in (code.keys, code.values))
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from scipy.fft import dct
 from torch import Tensor
 
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
@@ -18,18 +18,19 @@ _BANDS = 4
 _POORLY_KEPT = 0.25
 
 
-def run(lab: Lab) -> Finding:
-    rows = _windows(lab.held.lengths)
+def run(context: StudyContext) -> Finding:
+    rows = _windows(context.held.lengths)
     if rows is None:
         return Finding.inconclusive(
             f"Fewer than {_LEAST_WINDOWS} runs of {_LENGTHS[-1]} events were sampled.",
             "This study needs longer histories.",
         )
-    keys = torch.rand(rows.shape, generator=torch.Generator().manual_seed(lab.seed))
+    keys = torch.rand(rows.shape, generator=torch.Generator().manual_seed(context.seed))
     shuffled, figures, control = rows.gather(1, keys.argsort(1)), {}, {}
-    for layer in range(lab.config.layers):
+    for layer in range(context.config.layers):
         full, ours = (
-            trace[layer, "attended"].chunk(lab.config.heads, 1) for trace in (lab.held, lab.compressed_held)
+            trace[layer, "attended"].chunk(context.config.heads, 1)
+            for trace in (context.held, context.compressed_held)
         )
         for head, (exact, restored) in enumerate(zip(full, ours, strict=True)):
             name, error = f"layer {layer + 1} head {head + 1}", restored - exact

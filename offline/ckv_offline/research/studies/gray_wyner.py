@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ckv_offline.compression.pool_start import assign, fit_stage
 from ckv_offline.metrics.intervals import event_mean
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.sampling.trace import Slot
 
@@ -19,26 +19,26 @@ _NEAR_EXACT = 0.01  # Less error than this is no gain.
 _PRIORS = (1.0, 4.0, 16.0, 64.0, 256.0, 4096.0, 1e9)
 
 
-def run(lab: Lab) -> Finding:
+def run(context: StudyContext) -> Finding:
     figures: dict[str, Any] = {}
     control, errors = {}, {}
-    generator = torch.Generator().manual_seed(lab.seed)
-    for layer in range(lab.config.layers):
+    generator = torch.Generator().manual_seed(context.seed)
+    for layer in range(context.config.layers):
         slots, name = (Slot(layer, "key"), Slot(layer, "value")), f"layer {layer + 1}"
-        ladders = [lab.ladders[slot] for slot in slots]
+        ladders = [context.ladders[slot] for slot in slots]
         fitting, held = (
             [
                 trace[slot][:: -(-len(trace.item) // _ROWS)] / ladder.variance**0.5
                 for slot, ladder in zip(slots, ladders, strict=True)
             ]
-            for trace in (lab.fitting, lab.held)
+            for trace in (context.fitting, context.held)
         )
         errors[name] = {
-            f"{common}+{own}+{own}": split_error(fitting, held, common, own, lab.seed)
+            f"{common}+{own}+{own}": split_error(fitting, held, common, own, context.seed)
             for common, own in _SPLITS
         }
         (_, keys, held_keys), (_, values, held_values) = (ladder.stage(256) for ladder in ladders)
-        saved = event_mean(saved_bits(keys, values, held_keys, held_values), lab.held.user)
+        saved = event_mean(saved_bits(keys, values, held_keys, held_values), context.held.user)
         shuffled = keys[torch.randperm(len(keys), generator=generator)]
         figures[name] = {"error": errors[name], "saved_bits": saved.value}
         control[name] = {

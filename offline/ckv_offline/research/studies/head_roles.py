@@ -8,7 +8,7 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed
 from ckv_offline.research.studies.sampling.trace import Trace
 
@@ -23,17 +23,19 @@ _LEAST_SHARE = 0.01
 _MOST_LOST = 0.2
 
 
-def run(lab: Lab) -> Finding:
-    trace, rng = lab.held, lab.rng()
-    later, earlier, other = _pairs(trace, lab.config.window, rng)
+def run(context: StudyContext) -> Finding:
+    trace, rng = context.held, context.rng()
+    later, earlier, other = _pairs(trace, context.config.window, rng)
     strata = (later - earlier).log2().long().numpy()  # Recency mimics every relation, so lags are kept apart.
-    classes = lab.item_classes(trace.item, _CLASSES)
+    classes = context.item_classes(trace.item, _CLASSES)
     relations = {
         "same item": trace.item[later] == trace.item[earlier],
         "same class": classes[later] == classes[earlier],
         "same session": trace.time[later].long() - trace.time[earlier] < _SESSION_SECONDS,
     }
-    full, ours = (_scores(lab, source, later, earlier, other) for source in (trace, lab.compressed_held))
+    full, ours = (
+        _scores(context, source, later, earlier, other) for source in (trace, context.compressed_held)
+    )
     figures, control, best = {}, {}, {}
     for name, related in relations.items():
         labels = related.numpy()
@@ -117,15 +119,17 @@ def _pairs(trace: Trace, window: int, rng: np.random.Generator) -> tuple[Tensor,
     return later, rows[:, 0], rows[:, 1:]
 
 
-def _scores(lab: Lab, trace: Trace, later: Tensor, earlier: Tensor, other: Tensor) -> dict[str, NDArray]:
+def _scores(
+    context: StudyContext, trace: Trace, later: Tensor, earlier: Tensor, other: Tensor
+) -> dict[str, NDArray]:
     """Content scores without biases, measured from the query's typical score, which softmax ignores."""
     scores = {}
-    for layer in range(lab.config.layers):
+    for layer in range(context.config.layers):
         key = trace[layer, "key"]
         products = trace[layer, "query"][later] * (
             key[earlier] - sum(key[rows] for rows in other.T) / len(other.T)
         )
-        for head, part in enumerate(products.chunk(lab.config.heads, 1)):
+        for head, part in enumerate(products.chunk(context.config.heads, 1)):
             scores[f"layer {layer + 1} head {head + 1}"] = part.sum(1).numpy()
     return scores
 

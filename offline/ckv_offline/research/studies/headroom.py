@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from ckv_kernels.layout import CodeSpec
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.svd import spectrum
@@ -22,15 +22,15 @@ _STAGES = (1, 2, 3)
 _CLEAR = 0.05
 
 
-def run(lab: Lab) -> Finding:
-    size = min(256, lab.options.max_pool)
+def run(context: StudyContext) -> Finding:
+    size = min(256, context.options.max_pool)
     bits = [stages * math.log2(size) for stages in _STAGES]
     figures, control, reached, gaussian, beaten = {}, {}, {}, {}, []
-    for slot, ladder in lab.ladders.items():
+    for slot, ladder in context.ladders.items():
         variances = spectrum(ladder.fitting - ladder.fitting.mean(0))[0] / ladder.variance
         ours = [ladder.error(CodeSpec(stages, size)) for stages in _STAGES]
         filled = [gaussian_distortion(variances, rate) for rate in bits]
-        fitting, held = (x[:: max(1, len(x) // _ROWS)] for x in (ladder.fitting, lab.held[slot]))
+        fitting, held = (x[:: max(1, len(x) // _ROWS)] for x in (ladder.fitting, context.held[slot]))
         atoms = [blahut_arimoto(fitting, held, ladder.stage(size)[0], s / ladder.variance) for s in _SLOPES]
         figures[str(slot)] = {
             "bits": bits,

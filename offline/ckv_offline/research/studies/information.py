@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import event_mean
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
@@ -24,13 +24,13 @@ _MOST_LOST = 0.05
 _REMEDY = "Distil, or raise the budget."
 
 
-def run(lab: Lab) -> Finding:
-    train, test = _pairs(lab)
-    each = infonce_anchor(train, test, lab.seed)
+def run(context: StudyContext) -> Finding:
+    train, test = _pairs(context)
+    each = infonce_anchor(train, test, context.seed)
     full, compressed, last_item = (event_mean(values, test.user) for values in each[:3])
     lost, null = event_mean(each[0] - each[1], test.user), float(each[3:].mean(1).max())
     train, test = (Pairs(x[:4], y[:4], user) for x, y, user in (train, test))  # One null is enough here.
-    bridged = infobridge(train, test, lab.seed).mean(1).tolist()
+    bridged = infobridge(train, test, context.seed).mean(1).tolist()
     agree = all(
         abs(max(ours.value, 0) - theirs) <= max(_AGREEMENT * max(ours.value, theirs), _FLOOR)
         for ours, theirs in zip((full, compressed), bridged, strict=False)
@@ -76,22 +76,24 @@ def run(lab: Lab) -> Finding:
     )
 
 
-def _pairs(lab: Lab) -> tuple[Pairs, Pairs]:
+def _pairs(context: StudyContext) -> tuple[Pairs, Pairs]:
     """y is the next item's leading coordinates, and x their linear prediction from each model's output."""
-    generator, split = torch.Generator().manual_seed(lab.seed), len(lab.held.item)
-    items, inverse = torch.cat((lab.held.item, lab.scoring.item)).unique(return_inverse=True)
+    generator, split = torch.Generator().manual_seed(context.seed), len(context.held.item)
+    items, inverse = torch.cat((context.held.item, context.scoring.item)).unique(return_inverse=True)
     outputs = [
-        torch.cat((lab.held.output, lab.scoring.output)),
-        torch.cat((lab.compressed_held.output, lab.compressed_scoring.output)),
-        lab.full(items[:, None])[inverse, 0],
+        torch.cat((context.held.output, context.scoring.output)),
+        torch.cat((context.compressed_held.output, context.compressed_scoring.output)),
+        context.full(items[:, None])[inverse, 0],
     ]
-    y = lab.full.item_vectors[torch.cat((lab.held.next_item, lab.scoring.next_item))]
+    y = context.full.item_vectors[torch.cat((context.held.next_item, context.scoring.next_item))]
     y = y - y.mean(0)
     y = _standard(y @ torch.linalg.eigh(y.T @ y).eigenvectors[:, -_SIZE:])
     y = _standard(y + _NOISE * torch.randn(y.shape, generator=generator))
-    xs = [_predict(_standard(output), y, lab.held.user) for output in outputs]
+    xs = [_predict(_standard(output), y, context.held.user) for output in outputs]
     xs += [xs[0][torch.randperm(len(y), generator=generator)] for _ in range(_NULLS)]
-    pairs = Pairs(torch.stack(xs), y.expand(len(xs), -1, -1), torch.cat((lab.held.user, lab.scoring.user)))
+    pairs = Pairs(
+        torch.stack(xs), y.expand(len(xs), -1, -1), torch.cat((context.held.user, context.scoring.user))
+    )
     return pairs.take(torch.arange(split)), pairs.take(torch.arange(split, len(y)))
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ckv_kernels.layout import CodeSpec
 from ckv_models.pool import PRIVATE_LIMIT
 from ckv_offline.metrics.intervals import Estimate, bootstrap
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.sampling.trace import decode
@@ -17,20 +17,20 @@ _MOST_CLIPPED = 0.01
 _LEAST_LEVELS = 4  # The standard deviation of the stored integers. Below it, rounding adds over 0.5%.
 
 
-def run(lab: Lab) -> Finding:
+def run(context: StudyContext) -> Finding:
     figures, control = {}, {}
-    own = [slot for slot in lab.slots if slot.pool(lab.compressed).spec.private]
-    for slot in own or lab.slots:
+    own = [slot for slot in context.slots if slot.pool(context.compressed).spec.private]
+    for slot in own or context.slots:
         if own:
-            pool, codes = slot.pool(lab.compressed), lab.compressed_held.codes(slot)
+            pool, codes = slot.pool(context.compressed), context.compressed_held.codes(slot)
         else:
-            pool = lab.ladders[slot].pool(CodeSpec(1, min(256, lab.options.max_pool), 1))
-            codes = pool.encode(lab.held[slot])
+            pool = context.ladders[slot].pool(CodeSpec(1, min(256, context.options.max_pool), 1))
+            codes = pool.encode(context.held[slot])
         pooled, private = decode(pool, codes)
-        stored, share = pool.spec.unpack(codes)[1].float(), private_share(pooled, private, lab.held.user)
+        stored, share = pool.spec.unpack(codes)[1].float(), private_share(pooled, private, context.held.user)
         figures[str(slot)] = {
             "variance_share": share.value,
-            "even_share": pool.spec.private / lab.config.width,
+            "even_share": pool.spec.private / context.config.width,
             "clipped": float((stored.abs() >= PRIVATE_LIMIT).float().mean()),
             "levels": float(stored.std(0).min()),
         }

@@ -9,7 +9,7 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.svd import spectrum
 
@@ -32,14 +32,14 @@ class Decomposition(NamedTuple):
     synergy: float
 
 
-def run(lab: Lab) -> Finding:
-    outcome, figures, control = lab.item_classes(lab.held.next_item, _CLASSES), {}, {}
-    for slot, ladder in lab.ladders.items():
+def run(context: StudyContext) -> Finding:
+    outcome, figures, control = context.item_classes(context.held.next_item, _CLASSES), {}, {}
+    for slot, ladder in context.ladders.items():
         rows, fitted, index = ladder.stage(_ENTRIES)
-        private = (lab.held[slot] - rows[index]) @ spectrum(ladder.fitting - rows[fitted])[1][:, 0]
+        private = (context.held[slot] - rows[index]) @ spectrum(ladder.fitting - rows[fitted])[1][:, 0]
         bins = torch.bucketize(private, private.quantile(torch.arange(1, _BINS) / _BINS))
         parts = decompose(count(index, bins, outcome))
-        null = null_added_bits(index, bins, outcome, lab.rng())
+        null = null_added_bits(index, bins, outcome, context.rng())
         added = parts.private_only + parts.synergy - float(null.mean())
         adds = added > max(_LEAST_BITS, 2 * (null.max() - null.mean()))
         figures[str(slot)] = {**parts._asdict(), "added_beyond_null": added, "adds": bool(adds)}

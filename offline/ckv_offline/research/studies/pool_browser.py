@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 
 QUESTION = "What does each pool entry stand for?"
@@ -14,12 +14,12 @@ _ENTRIES = 256
 _ITEMS = 5
 
 
-def run(lab: Lab) -> Finding:
-    known, test = lab.compressed_held, lab.compressed_scoring
+def run(context: StudyContext) -> Finding:
+    known, test = context.compressed_held, context.compressed_scoring
     figures, listings = {}, {}
-    order = torch.randperm(len(test.item), generator=torch.Generator().manual_seed(lab.seed))
-    for slot in lab.slots:
-        spec = slot.pool(lab.compressed).spec
+    order = torch.randperm(len(test.item), generator=torch.Generator().manual_seed(context.seed))
+    for slot in context.slots:
+        spec = slot.pool(context.compressed).spec
         if not spec.stages:
             continue
         index, tested = (spec.unpack(trace.codes(slot))[0][:, 0] for trace in (known, test))
@@ -36,7 +36,7 @@ def run(lab: Lab) -> Finding:
             [
                 str(entry),
                 f"{counts[entry] / len(index):.2%}",
-                *(lab.bundle.item_ids[item] for item in telling[entry]),
+                *(context.bundle.item_ids[item] for item in telling[entry]),
             ]
             for entry in sorted(telling, key=lambda entry: -int(counts[entry]))[:_ENTRIES]
         ]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
@@ -14,16 +14,16 @@ _CLASSES = 32
 _NEGLIGIBLE = 1e-3  # Of the variance. A stage that adds no more has nothing left to tell apart.
 
 
-def run(lab: Lab) -> Finding:
-    trace, usage = lab.compressed_held, {}
-    for slot in lab.slots:
-        pool = slot.pool(lab.compressed)
+def run(context: StudyContext) -> Finding:
+    trace, usage = context.compressed_held, {}
+    for slot in context.slots:
+        pool = slot.pool(context.compressed)
         # A first layer has one vector for each item, and no pool can use more rows than it saw events.
         possible = min(pool.spec.pool_size, perplexity(trace.item) if slot.layer == 0 else len(trace.item))
-        variance = lab.ladders[slot].variance
+        variance = context.ladders[slot].variance
         for stage, index in enumerate(pool.spec.unpack(trace.codes(slot))[0].T):
             # A first stage that gives the common items a row each leaves later stages little to do.
-            spent = slot.layer == 0 and lab.config.items < 4 * pool.spec.pool_size
+            spent = slot.layer == 0 and context.config.items < 4 * pool.spec.pool_size
             idle = stage and (spent or float(pool.rows[stage][index].var(0).sum()) < _NEGLIGIBLE * variance)
             if not idle and variance > _NEGLIGIBLE:
                 usage[f"{slot}, stage {stage + 1}"] = {
@@ -34,11 +34,11 @@ def run(lab: Lab) -> Finding:
                 }
     if not usage:
         return Finding.inconclusive("This model has no pool in use.", "There is nothing to check.")
-    classes = lab.item_classes(trace.next_item, _CLASSES)
-    shuffled = classes[torch.randperm(len(classes), generator=torch.Generator().manual_seed(lab.seed))]
+    classes = context.item_classes(trace.next_item, _CLASSES)
+    shuffled = classes[torch.randperm(len(classes), generator=torch.Generator().manual_seed(context.seed))]
     full, compressed, null = (
         collapse(*pair)
-        for pair in ((lab.held.output, classes), (trace.output, classes), (trace.output, shuffled))
+        for pair in ((context.held.output, classes), (trace.output, classes), (trace.output, shuffled))
     )
     starved = [name for name, found in usage.items() if found["share"] < _LEAST_USE]
     return Finding(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
 from ckv_offline.metrics.intervals import bootstrap
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding
 from ckv_offline.research.studies.sampling.panel import Batch, Panel, make_panel
 
@@ -18,25 +18,25 @@ _USERS = 1000
 _SPAN = 48
 _LEAST_HEADS = 4
 
-Head = tuple[int, int]
+HistoryVersion = tuple[int, int]
 """A layer, and a head in it."""
 
 
-def run(lab: Lab) -> Finding:
-    ordered = make_panel(lab.histories, lab.users["fitting"][:_USERS], min(lab.span, _SPAN))
-    generator = torch.Generator().manual_seed(lab.seed)
+def run(context: StudyContext) -> Finding:
+    ordered = make_panel(context.histories, context.users["fitting"][:_USERS], min(context.span, _SPAN))
+    generator = torch.Generator().manual_seed(context.seed)
     shuffled = [shuffle_past(batch, generator) for batch in ordered]
 
-    def worth_of_order(model: SequenceModel, silenced: Head | None = None) -> Tensor:
-        return _losses(model, shuffled, lab.scored_items, silenced) - _losses(
-            model, ordered, lab.scored_items, silenced
+    def worth_of_order(model: SequenceModel, silenced: HistoryVersion | None = None) -> Tensor:
+        return _losses(model, shuffled, context.scored_items, silenced) - _losses(
+            model, ordered, context.scored_items, silenced
         )
 
-    full, compressed = worth_of_order(lab.full), worth_of_order(lab.compressed)
+    full, compressed = worth_of_order(context.full), worth_of_order(context.compressed)
     heads = {
-        f"layer {layer + 1} head {head + 1}": bootstrap(full - worth_of_order(lab.full, (layer, head)))
-        for layer in range(lab.config.layers)
-        for head in range(lab.config.heads)
+        f"layer {layer + 1} head {head + 1}": bootstrap(full - worth_of_order(context.full, (layer, head)))
+        for layer in range(context.config.layers)
+        for head in range(context.config.heads)
     }
     worth, lost = bootstrap(full), bootstrap(full - compressed)
     top, share = (
@@ -80,7 +80,7 @@ def shuffle_past(batch: Batch, generator: torch.Generator) -> Batch:
     return replace(batch, items=batch.items.gather(1, keys.argsort(1)))
 
 
-def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: Head | None) -> Tensor:
+def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: HistoryVersion | None) -> Tensor:
     def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         key, value = model.as_cached(layer, key, value)
         if silenced and layer == silenced[0]:

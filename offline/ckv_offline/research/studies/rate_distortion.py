@@ -11,7 +11,7 @@ from torch import Tensor
 from ckv_kernels.layout import MAX_PRIVATE, MAX_STAGES, CodeSpec
 from ckv_offline.compression.plan import describe, describe_codes
 from ckv_offline.metrics.intervals import bootstrap
-from ckv_offline.research.studies.context import Lab, codes_of
+from ckv_offline.research.studies.context import StudyContext, codes_of
 from ckv_offline.research.studies.estimators.allocation import (
     Choice,
     Costs,
@@ -33,13 +33,15 @@ _EXACT = 1e-6
 _EVENTS_PER_ROW = 12
 
 
-def run(lab: Lab) -> Finding:
-    held, scoring = (Probe(lab.full, lab.panels[name], lab.scored_items) for name in ("held", "scoring"))
-    costs = _costs_alone(lab, held)
-    choosing, checking = _joint(lab, held), _joint(lab, scoring)
-    contests = {budget: _contest(costs, budget, choosing, checking) for budget in lab.options.budgets}
-    budget = lab.options.budgets[0]
-    plan, result = contests[budget]
+def run(context: StudyContext) -> Finding:
+    held, scoring = (
+        Probe(context.full, context.panels[name], context.scored_items) for name in ("held", "scoring")
+    )
+    costs = _costs_alone(context, held)
+    choosing, checking = _joint(context, held), _joint(context, scoring)
+    ablations = {budget: _contest(costs, budget, choosing, checking) for budget in context.options.budgets}
+    budget = context.options.budgets[0]
+    plan, result = ablations[budget]
     gain = result["less_kl"]
     comparison = f"{abs(gain.value):.0%} {'less' if gain.value >= 0 else 'more'} than"
     if abs(gain.value) < 0.005:
@@ -51,21 +53,22 @@ def run(lab: Lab) -> Finding:
     return Finding(
         (
             headline,
-            f"The plan was chosen on {len(lab.users['held']):,} users and scored on "
-            f"{len(lab.users['scoring']):,} others, and both codes are k-means starts, before distillation.",
+            f"The plan was chosen on {len(context.users['held']):,} users and scored on "
+            f"{len(context.users['scoring']):,} others, and both codes are k-means starts, "
+            "before distillation.",
         ),
         figures={
-            "budgets": {str(size): found for size, (_, found) in contests.items()},
+            "budgets": {str(size): found for size, (_, found) in ablations.items()},
             "kl_alone": {
                 str(slot): {describe(spec): cost for spec, cost in found.items()}
-                for slot, found in zip(lab.slots, costs, strict=True)
+                for slot, found in zip(context.slots, costs, strict=True)
             },
         },
-        control={"less_kl": {str(size): found["less_kl"] for size, (_, found) in contests.items()}},
+        control={"less_kl": {str(size): found["less_kl"] for size, (_, found) in ablations.items()}},
         plot=Lines(
             "bytes per event",
             "KL with only this compressed (nats)",
-            {str(slot): _frontier(found) for slot, found in zip(lab.slots, costs, strict=True)},
+            {str(slot): _frontier(found) for slot, found in zip(context.slots, costs, strict=True)},
             log_y=True,
         ),
         proposal="; ".join(f"Layer {i}: {code}" for i, code in enumerate(result["plan"], 1)) + ".",
@@ -74,50 +77,50 @@ def run(lab: Lab) -> Finding:
     )
 
 
-def candidates(lab: Lab) -> list[CodeSpec]:
+def candidates(context: StudyContext) -> list[CodeSpec]:
     """A pool takes all the rows that its index's bytes, the sample and `max_pool` allow."""
-    budget, items = max(lab.options.budgets), lab.config.items
-    most = min(budget * lab.config.layers - len(lab.slots) + 1, 2 * budget)
-    large = 1 << (max(len(lab.fitting.item) // _EVENTS_PER_ROW, 1).bit_length() - 1)
-    if items <= lab.options.max_pool:
+    budget, items = max(context.options.budgets), context.config.items
+    most = min(budget * context.config.layers - len(context.slots) + 1, 2 * budget)
+    large = 1 << (max(len(context.fitting.item) // _EVENTS_PER_ROW, 1).bit_length() - 1)
+    if items <= context.options.max_pool:
         large = max(large, 1 << (items - 1).bit_length())
-    sizes = sorted({min(size, lab.options.max_pool) for size in (256, max(large, 256))})
+    sizes = sorted({min(size, context.options.max_pool) for size in (256, max(large, 256))})
     specs = [
         CodeSpec(stages, size, private)
         for size in sizes
         for stages in range(size != sizes[0], MAX_STAGES + 1)
-        for private in range(stages == 0, min(MAX_PRIVATE, lab.config.width) + 1)
+        for private in range(stages == 0, min(MAX_PRIVATE, context.config.width) + 1)
     ]
     return [spec for spec in specs if spec.nbytes <= most]
 
 
-def _costs_alone(lab: Lab, probe: Probe) -> Costs:
+def _costs_alone(context: StudyContext, probe: Probe) -> Costs:
     """KL with one slot compressed. Every layer tries every layer's nominees, as a uniform code needs."""
-    specs, errors = candidates(lab), {}
-    for slot in lab.slots:
+    specs, errors = candidates(context), {}
+    for slot in context.slots:
         log.info("  fitting %d codes to %s", len(specs), slot)
-        errors[slot] = _errors(lab, slot, specs)
+        errors[slot] = _errors(context, slot, specs)
     nominees: dict[str, set[CodeSpec]] = {"key": set(), "value": set()}
     for slot, found in errors.items():
         for size in {spec.nbytes for spec in specs}:
             rivals = [spec for spec in specs if spec.nbytes == size]
             nominees[slot.side].update(sorted(rivals, key=found.__getitem__)[:_SHORTLIST])
     costs = []
-    for slot in lab.slots:
+    for slot in context.slots:
         log.info("  measuring %d codes in %s", len(nominees[slot.side]), slot)
         cost = {spec: 0.0 for spec in specs if spec in nominees[slot.side]}
         for spec in cost:
             if errors[slot][spec] > _EXACT:
-                cost[spec] = float(probe.divergence({slot: _looked_up(lab, slot, spec)}).mean())
+                cost[spec] = float(probe.divergence({slot: _looked_up(context, slot, spec)}).mean())
         costs.append(cost)
     return costs
 
 
-def _errors(lab: Lab, slot: Slot, specs: list[CodeSpec]) -> dict[CodeSpec, float]:
+def _errors(context: StudyContext, slot: Slot, specs: list[CodeSpec]) -> dict[CodeSpec, float]:
     """Once a code is exact, so are those that extend it, and they need no fitting."""
     errors: dict[CodeSpec, float] = {}
     for spec in specs:
-        errors[spec] = 0.0 if _exact_prefix(errors, spec) else lab.ladders[slot].error(spec)
+        errors[spec] = 0.0 if _exact_prefix(errors, spec) else context.ladders[slot].error(spec)
     return errors
 
 
@@ -126,25 +129,27 @@ def _exact_prefix(errors: dict[CodeSpec, float], spec: CodeSpec) -> bool:
     return any(errors.get(prefix, 1.0) <= _EXACT for prefix in shorter)
 
 
-def _looked_up(lab: Lab, slot: Slot, spec: CodeSpec) -> Swap:
+def _looked_up(context: StudyContext, slot: Slot, spec: CodeSpec) -> Swap:
     """For a first layer, or for the held users while the layers below are exact."""
-    restored = lab.ladders[slot].restored(spec)
+    restored = context.ladders[slot].restored(spec)
     if slot.layer:
         return lambda batch, exact: restored[batch.rows[:, -exact.shape[1] :]]
-    return lambda batch, _: restored[torch.searchsorted(lab.held_items, batch.items.contiguous())]
+    return lambda batch, _: restored[torch.searchsorted(context.held_items, batch.items.contiguous())]
 
 
-def _joint(lab: Lab, probe: Probe) -> Callable[[Choice], Tensor]:
+def _joint(context: StudyContext, probe: Probe) -> Callable[[Choice], Tensor]:
     """Each user's KL with every slot compressed."""
 
     def swap(slot: Slot, spec: CodeSpec) -> Swap:
         if not slot.layer:
-            return _looked_up(lab, slot, spec)
-        pool = lab.ladders[slot].pool(spec)
+            return _looked_up(context, slot, spec)
+        pool = context.ladders[slot].pool(spec)
         return lambda _, exact: torch.cat([pool(x) for x in exact.flatten(0, 1).split(256)]).view(exact.shape)
 
     return cache(
-        lambda choice: probe.divergence(dict(zip(lab.slots, map(swap, lab.slots, choice), strict=True)))
+        lambda choice: probe.divergence(
+            dict(zip(context.slots, map(swap, context.slots, choice), strict=True))
+        )
     )
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import event_mean
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, spread
 from ckv_offline.research.studies.sampling.trace import Slot
 
@@ -14,21 +14,24 @@ QUESTION = "What do the codes reveal?"
 _CATALOGUE = 50_000  # The most popular items that the reader tries.
 
 
-def run(lab: Lab) -> Finding:
-    known, test = lab.compressed_held, lab.compressed_scoring
-    popularity, generator = lab.bundle.popularity, torch.Generator().manual_seed(lab.seed)
+def run(context: StudyContext) -> Finding:
+    known, test = context.compressed_held, context.compressed_scoring
+    popularity, generator = context.bundle.popularity, torch.Generator().manual_seed(context.seed)
     figures, control = {}, {}
-    for layer in range(lab.config.layers):
+    for layer in range(context.config.layers):
         slots = Slot(layer, "key"), Slot(layer, "value")
         items, weights, codes = known.item, torch.ones(len(known.item)), [known.codes(slot) for slot in slots]
         if layer == 0:  # Whoever has the bundle can encode the catalogue, and needs no example.
             items = popularity.argsort(descending=True, stable=True)[:_CATALOGUE]
             weights = popularity[items] + 1
             codes = [
-                torch.cat([slot.pool(lab.compressed).encode(part) for part in exact.split(1024)])
-                for slot, exact in zip(slots, lab.compressed.first_layer(items), strict=True)
+                torch.cat([slot.pool(context.compressed).encode(part) for part in exact.split(1024)])
+                for slot, exact in zip(slots, context.compressed.first_layer(items), strict=True)
             ]
-        seen, asked = _symbols(lab, slots, codes), _symbols(lab, slots, [test.codes(slot) for slot in slots])
+        seen, asked = (
+            _symbols(context, slots, codes),
+            _symbols(context, slots, [test.codes(slot) for slot in slots]),
+        )
         hits = {name: read_items(seen[name], items, weights, asked[name]) == test.item for name in seen}
         shuffled = asked["whole code"][torch.randperm(len(test.item), generator=generator)]
         guessed = read_items(seen["whole code"], items, weights, shuffled) == test.item
@@ -74,8 +77,8 @@ def read_items(seen: Tensor, items: Tensor, weights: Tensor, asked: Tensor) -> T
     return guesses
 
 
-def _symbols(lab: Lab, slots: tuple[Slot, Slot], codes: list[Tensor]) -> dict[str, Tensor]:
-    parts = [slot.pool(lab.compressed).spec.unpack(code) for slot, code in zip(slots, codes, strict=True)]
+def _symbols(context: StudyContext, slots: tuple[Slot, Slot], codes: list[Tensor]) -> dict[str, Tensor]:
+    parts = [slot.pool(context.compressed).spec.unpack(code) for slot, code in zip(slots, codes, strict=True)]
     # Both first stages come before either second stage, so that a prefix is the coarse part of the code.
     stages = sorted(
         (stage, side) for side, (indices, _) in enumerate(parts) for stage in range(indices.shape[1])

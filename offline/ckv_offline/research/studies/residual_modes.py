@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.svd import spectrum
@@ -16,13 +16,13 @@ _MODES = 4
 _LEAST_ROWS = 50
 
 
-def run(lab: Lab) -> Finding:
+def run(context: StudyContext) -> Finding:
     figures: dict[str, Any] = {}
-    size, control = min(256, lab.options.max_pool), {}
-    generator = torch.Generator().manual_seed(lab.seed)
-    for slot, ladder in lab.ladders.items():
+    size, control = min(256, context.options.max_pool), {}
+    generator = torch.Generator().manual_seed(context.seed)
+    for slot, ladder in context.ladders.items():
         rows, fitted, held = ladder.stage(size)
-        fitting, testing = ladder.fitting - rows[fitted], lab.held[slot] - rows[held]
+        fitting, testing = ladder.fitting - rows[fitted], context.held[slot] - rows[held]
         shuffled = fitted[torch.randperm(len(fitted), generator=generator)]
         one, each, null = (
             (mode_errors(fitting, labels, testing, tested) / ladder.variance).tolist()
@@ -44,7 +44,7 @@ def run(lab: Lab) -> Finding:
     wins = [
         name for name, e in first.items() if e["each"] < 0.9 * min(e["one"], e["stage"], e["null"]) - TINY
     ]
-    basis_bytes = 2 * size * lab.config.width
+    basis_bytes = 2 * size * context.config.width
     columns = {
         "one": "one direction",
         "each": "one for each entry",

@@ -18,7 +18,7 @@ from ckv_offline.compression.plan import describe_codes, plan_document
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.splits import split_of
 from ckv_offline.metrics.intervals import Estimate
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Finding
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.research.studies.report.page import render
@@ -34,30 +34,30 @@ def study(
     bundle: Bundle, histories: Histories, options: StudyOptions, out: Path, compressed: Bundle | None = None
 ) -> dict[str, Any]:
     """Writes report.html, results.json and plan.json in `out`, and returns the results."""
-    lab = Lab(bundle, split_of(bundle, histories).train, options, compressed)
+    context = StudyContext(bundle, split_of(bundle, histories).train, options, compressed)
     findings: dict[str, Finding] = {}
     questions, decided_by = {}, "default"
     for number, name in enumerate(options.names, 1):
         began = time.monotonic()
         log.info("study %d/%d: %s", number, len(options.names), name)
         module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
-        findings[name], questions[name] = module.run(lab), module.QUESTION
+        findings[name], questions[name] = module.run(context), module.QUESTION
         if codes := findings[name].codes:
-            lab.codes, decided_by = codes, name
+            context.codes, decided_by = codes, name
         log.info("  %.0f s", time.monotonic() - began)
 
-    plan = plan_document(lab.codes, bundle.version, decided_by)
+    plan = plan_document(context.codes, bundle.version, decided_by)
     failed = [name for name, finding in findings.items() if finding.passed is False]
     results = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model_version": bundle.version,
-        "model": asdict(lab.config),
+        "model": asdict(context.config),
         "options": asdict(options),
-        "users": {name: len(users) for name, users in lab.users.items()},
+        "users": {name: len(users) for name, users in context.users.items()},
         "compressed_model": {
-            "model_version": lab.given.version if lab.given else None,
-            "codes": describe_codes((lab.given.config.codes if lab.given else None) or lab.codes),
+            "model_version": context.given.version if context.given else None,
+            "codes": describe_codes((context.given.config.codes if context.given else None) or context.codes),
         },
         "verdict": [finding.verdict for finding in findings.values() if finding.verdict],
         "failed_gates": failed,
@@ -66,7 +66,7 @@ def study(
     }
     _write(out / "plan.json", json.dumps(plan, indent=2) + "\n")
     _write(out / "results.json", json.dumps(results, indent=2, allow_nan=False) + "\n")
-    _write(out / "report.html", render(results, findings, lab.codes))
+    _write(out / "report.html", render(results, findings, context.codes))
     return results
 
 

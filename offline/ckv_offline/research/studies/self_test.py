@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
@@ -24,16 +24,16 @@ Problem = tuple[Tensor, Tensor, float]
 """x, y and their mutual information in nats."""
 
 
-def run(lab: Lab) -> Finding:
-    problems = _problems(torch.Generator().manual_seed(lab.seed))
+def run(context: StudyContext) -> Finding:
+    problems = _problems(torch.Generator().manual_seed(context.seed))
     truth = {name: nats for name, (_, _, nats) in problems.items()}
     x, y = map(torch.stack, zip(*(problem[:2] for problem in problems.values()), strict=True))
     pairs = Pairs(x, y, torch.arange(2 * _SAMPLES))
     train, test = map(pairs.take, pairs.user.split(_SAMPLES))
     found = {
-        "InfoNCE-anchor": infonce_anchor(train, test, lab.seed).mean(1).tolist(),
-        "InfoBridge": infobridge(train, test, lab.seed).mean(1).tolist(),
-        _CONTROL: [sliced_information(*pair, lab.seed) for pair in zip(test.x, test.y, strict=True)],
+        "InfoNCE-anchor": infonce_anchor(train, test, context.seed).mean(1).tolist(),
+        "InfoBridge": infobridge(train, test, context.seed).mean(1).tolist(),
+        _CONTROL: [sliced_information(*pair, context.seed) for pair in zip(test.x, test.y, strict=True)],
     }
     estimates = {name: dict(zip(truth, values, strict=True)) for name, values in found.items()}
     failed = {name: _failures(values) for name, values in estimates.items()}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ckv_models.clock import gap_buckets
 from ckv_offline.metrics.intervals import Estimate, bootstrap
-from ckv_offline.research.studies.context import Lab
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
@@ -18,17 +18,17 @@ _LIFT = 3
 _LEAST_SINKS = 20
 
 
-def run(lab: Lab) -> Finding:
-    trace, figures, control = lab.held, {}, {}
-    generator = torch.Generator().manual_seed(lab.seed)
+def run(context: StudyContext) -> Finding:
+    trace, figures, control = context.held, {}, {}
+    generator = torch.Generator().manual_seed(context.seed)
     queries = torch.randperm(len(trace.item), generator=generator)[:_QUERIES]
-    for layer in range(lab.config.layers):
+    for layer in range(context.config.layers):
         norms = trace[layer, "norm"]
         sinks = norms >= norms.quantile(_QUANTILE)
         if not _LEAST_SINKS <= sinks.sum() <= len(sinks) / 2:
             continue
         marks = torch.stack((sinks, sinks[torch.randperm(len(sinks), generator=generator)])).float()
-        drawn, due = torch.cat([_shares(lab, layer, part, marks) for part in queries.split(64)], dim=2)
+        drawn, due = torch.cat([_shares(context, layer, part, marks) for part in queries.split(64)], dim=2)
         found, null = (lift(drawn[i], due[i], trace.user[queries]) for i in range(2))
         figures[f"layer {layer + 1}"] = {"lift": found.value, "null": null.value}
         control[f"layer {layer + 1}"] = {"lift": found, "random_events": null}
@@ -62,10 +62,10 @@ def attention_shares(scores: Tensor, softmax: bool) -> Tensor:
     return scores.softmax(-1) if softmax else F.normalize(F.silu(scores).abs(), p=1, dim=-1)
 
 
-def _shares(lab: Lab, layer: int, queries: Tensor, marks: Tensor) -> Tensor:
+def _shares(context: StudyContext, layer: int, queries: Tensor, marks: Tensor) -> Tensor:
     """[2, marks, queries]: of the attention, averaged over heads, and of the events."""
-    trace, block, config = lab.held, lab.full.blocks[layer], lab.config
-    window = min(config.window, lab.span)
+    trace, block, config = context.held, context.full.blocks[layer], context.config
+    window = min(config.window, context.span)
     rows = queries[:, None] + torch.arange(1 - window, 1)
     seen = (rows >= 0) & (trace.user[rows.clamp_(min=0)] == trace.user[queries, None])
     query, key = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from ckv_kernels.layout import CodeSpec
 from ckv_offline.compression.plan import describe, describe_codes
 from ckv_offline.metrics.intervals import SHUFFLES, bootstrap
-from ckv_offline.research.studies.context import Lab, codes_of
+from ckv_offline.research.studies.context import StudyContext, codes_of
 from ckv_offline.research.studies.estimators.allocation import cheapest
 from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
@@ -22,13 +22,15 @@ _MOST_PRIVATE = 4
 _SHARED = 0.5  # Of the way from chance to identical subspaces.
 
 
-def run(lab: Lab) -> Finding:
-    sizes = sorted({min(size, lab.options.max_pool) for size in _POOL_SIZES})
-    specs = [CodeSpec(1, size, p) for size in sizes for p in range(min(_MOST_PRIVATE, lab.config.width) + 1)]
-    errors = [{spec: lab.ladders[slot].error(spec) for spec in specs} for slot in lab.slots]
+def run(context: StudyContext) -> Finding:
+    sizes = sorted({min(size, context.options.max_pool) for size in _POOL_SIZES})
+    specs = [
+        CodeSpec(1, size, p) for size in sizes for p in range(min(_MOST_PRIVATE, context.config.width) + 1)
+    ]
+    errors = [{spec: context.ladders[slot].error(spec) for spec in specs} for slot in context.slots]
     figures, control, curves = {}, {}, {}
-    for slot, error in zip(lab.slots, errors, strict=True):
-        figures[str(slot)], control[str(slot)], shares = _study(lab, slot)
+    for slot, error in zip(context.slots, errors, strict=True):
+        figures[str(slot)], control[str(slot)], shares = _study(context, slot)
         figures[str(slot)]["pool_error"] = {describe(spec): value for spec, value in error.items()}
         curves[str(slot)] = (range(1, len(shares) + 1), shares.tolist())
 
@@ -37,15 +39,16 @@ def run(lab: Lab) -> Finding:
 
     unshared = [name for name, found in figures.items() if not found["shared"]]
     own = [name for name, found in figures.items() if found["residual_is_more_personal"]]
-    codes = codes_of(cheapest(errors, lab.options.budgets[0] * lab.config.layers, 1)[0])
-    small = CodeSpec(1, min(256, lab.options.max_pool))
+    codes = codes_of(cheapest(errors, context.options.budgets[0] * context.config.layers, 1)[0])
+    small = CodeSpec(1, min(256, context.options.max_pool))
     pooled = (
         f"one pool of {small.pool_size} rows keeps {spread(1 - error[small] for error in errors)} of the "
         "variance of users it was not fitted to"
     )
     return Finding(
         (
-            f"{across('rank_90', 'd')} of {lab.config.width} directions hold 90% of the variance, two groups "
+            f"{across('rank_90', 'd')} of {context.config.width} directions hold 90% of the variance, "
+            "two groups "
             f"of users overlap in their leading ones by {across('overlap', '.2f')} where chance gives "
             f"{across('chance_overlap', '.2f', control)}, and the item alone explains "
             f"{across('item_share')}.",
@@ -102,8 +105,13 @@ def mean_cosine(vectors: Tensor, user: Tensor) -> float:
     return float((means.sum(0).square().sum() - means.square().sum()) / (len(means) * (len(means) - 1)))
 
 
-def _study(lab: Lab, slot: Slot) -> tuple[dict[str, Any], dict[str, Any], Tensor]:
-    fitting, held, user, width = lab.fitting[slot], lab.held[slot], lab.held.user, lab.config.width
+def _study(context: StudyContext, slot: Slot) -> tuple[dict[str, Any], dict[str, Any], Tensor]:
+    fitting, held, user, width = (
+        context.fitting[slot],
+        context.held[slot],
+        context.held.user,
+        context.config.width,
+    )
     variances, directions = spectrum(fitting - fitting.mean(0))
     shares = cumulative_shares(variances)
     rank = int((shares < 0.9).sum()) + 1
@@ -114,7 +122,7 @@ def _study(lab: Lab, slot: Slot) -> tuple[dict[str, Any], dict[str, Any], Tensor
     columns = columns if len(columns[0]) else (torch.zeros(1),) * 4
     gap = bootstrap(*columns, statistic=lambda a, b, c, d: c / (d + TINY) - a / (b + TINY))
 
-    generator = torch.Generator().manual_seed(lab.seed)
+    generator = torch.Generator().manual_seed(context.seed)
     shuffles = [user[torch.randperm(len(user), generator=generator)] for _ in range(SHUFFLES)]
     # Raw vectors in their own basis, offset included. Cosines are comparable only in equal dimensions.
     leading_raw, residual_raw, *_ = (held @ spectrum(fitting)[1]).split(compared, dim=1)
@@ -123,7 +131,7 @@ def _study(lab: Lab, slot: Slot) -> tuple[dict[str, Any], dict[str, Any], Tensor
         "rank_90": rank,
         "overlap": shared,
         "shared": shared - chance > _SHARED * (1 - chance),
-        "item_share": group_share(centred, lab.held.item.unique(return_inverse=True)[1]),
+        "item_share": group_share(centred, context.held.item.unique(return_inverse=True)[1]),
         "user_share_leading": float(columns[0].sum() / (columns[1].sum() + TINY)),
         "user_share_residual": float(columns[2].sum() / (columns[3].sum() + TINY)),
         "residual_is_more_personal": gap.low > 0 and float(shares[rank - 1]) < 0.9999,

@@ -18,7 +18,7 @@ from ckv_offline.metrics.clicks import metrics
 from ckv_offline.tasks.click.evaluation import click_model, model_logits
 from ckv_offline.tasks.click.pieces import Pieces
 from ckv_offline.tasks.click.settings import ClickSettings
-from ckv_offline.tasks.click.trainer import ClickFitting
+from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.tasks.click.training import click_job
 from ckv_offline.tasks.next_item.activations import LayerSample
 from ckv_offline.training.checkpoint import Checkpoints
@@ -55,17 +55,17 @@ def compress(
         else:
             fit_pool(block.keys, sample.key, settings.seed)
 
-    fitting = ClickFitting("distil", model.to(device), known, periods, settings, teacher)
+    trainer = ClickTrainer("distil", model.to(device), known, periods, settings, teacher)
     job = {"teacher": full.version, **click_job(impressions, settings)}
     checkpoint = checkpoints.phase("distil", job) if checkpoints else None
-    fitting.run(settings.distill_epochs, checkpoint, anneal=True)
-    before = metrics(model_logits(teacher, fitting.validation), fitting.validation)
+    trainer.run(settings.distill_epochs, checkpoint, anneal=True)
+    before = metrics(model_logits(teacher, trainer.validation), trainer.validation)
     log.info(
         "compress: validation AUC is %.4f, and %.4f with the full cache",
-        *(fitting.progress.validation["auc"], before["auc"]),
+        *(trainer.progress.validation["auc"], before["auc"]),
     )
-    record = {"settings": settings.record(), **asdict(fitting.progress), "full_validation": before}
-    return replace(full, model=fitting.best.cpu(), training={**full.training, "collective": record})
+    record = {"settings": settings.record(), **asdict(trainer.progress), "full_validation": before}
+    return replace(full, model=trainer.best.cpu(), training={**full.training, "collective": record})
 
 
 @torch.no_grad()
@@ -73,9 +73,9 @@ def _sample(model: ClickModel, training: Impressions, seed: int) -> list[LayerSa
     """For each layer, from events of the training histories."""
     rng, kept, events = np.random.default_rng(seed), [], 0
     for batch in Pieces(training, model.config, 1024, model.prior.device, rng):
-        pasts = model.remember(batch.history, batch.known)
+        layers = model.prefill(batch.history, batch.known)
         held = torch.arange(batch.history.shape[1], device=batch.known.device) < batch.known[:, -1:]
-        kept.append([vectors[held].cpu() for past in pasts for vectors in (past.key, past.value)])
+        kept.append([vectors[held].cpu() for kv in layers for vectors in (kv.key, kv.value)])
         if (events := events + len(kept[-1][0])) >= 4 * _SAMPLED_EVENTS:
             break
     if not events:

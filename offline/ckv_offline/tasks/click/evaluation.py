@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_models.errors import InputError
-from ckv_models.sequence import Cache
+from ckv_models.sequence import KVTransform
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.periods import Periods
@@ -38,12 +38,14 @@ def popularity_logits(model: ClickModel, known: Impressions) -> NDArray[np.float
 
 
 @torch.no_grad()
-def model_logits(model: ClickModel, known: Impressions, cache: Cache | None = None) -> NDArray[np.float32]:
+def model_logits(
+    model: ClickModel, known: Impressions, cache: KVTransform | None = None
+) -> NDArray[np.float32]:
     """What a server would answer. `known` is in the model's numbering."""
     logits, scorable = popularity_logits(model, known), known.items >= 0
     places = np.flatnonzero(scorable)
     for batch in Pieces(known.take(scorable), model.config, _BATCH, model.prior.device):
-        found = model.logits(batch.candidates, model.remember(batch.history, batch.known, cache))
+        found = model.logits(batch.candidates, model.prefill(batch.history, batch.known, cache))
         logits[places[batch.places[batch.real].cpu().numpy()]] = found[batch.real].cpu().numpy()
     return logits
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckv_models.click_blocks import Question, SoftSIMBlock
+from ckv_models.click_blocks import CandidateQuery, SoftSIMBlock
 from ckv_models.click_model import ClickModel
-from ckv_models.sequence import Cache
+from ckv_models.sequence import KVTransform
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import metrics
@@ -16,7 +16,7 @@ from ckv_offline.tasks.click.pieces import ClickBatch, Pieces
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.training import processes
 from ckv_offline.training.missing_inputs import withheld
-from ckv_offline.training.trainer import Loop
+from ckv_offline.training.trainer import Trainer
 
 _MIN_STEPS_PER_EPOCH = 50
 _MIN_BATCH = 64
@@ -42,25 +42,25 @@ class ClickLoss:
         def log_loss(logits: Tensor) -> Tensor:
             return F.binary_cross_entropy_with_logits(logits[batch.real], wanted)
 
-        def read(layer: int, question: Question) -> Tensor:
+        def attend(layer: int, query: CandidateQuery) -> Tensor:
             block = model.readers[layer]
             if isinstance(block, SoftSIMBlock) and not self._teacher:
-                terms.append(log_loss(model.prior[batch.candidates] + block.mean_merit(question, pasts[0])))
-            return block.read(question, pasts[layer])
+                terms.append(log_loss(model.prior[batch.candidates] + block.mean_merit(query, layers[0])))
+            return block.attend(query, layers[layer])
 
         cache = self._straight_through(model, terms) if model.config.codes else None
-        pasts = model.remember(batch.history, batch.known, cache)
-        return sum(terms, log_loss(model.predict(batch.candidates, read)))
+        layers = model.prefill(batch.history, batch.known, cache)
+        return sum(terms, log_loss(model.predict(batch.candidates, attend)))
 
     @torch.no_grad()
     def _wanted(self, batch: ClickBatch) -> Tensor:
         labels, teacher = batch.clicked[batch.real].float(), self._teacher
         if not teacher:
             return labels
-        taught = teacher.logits(batch.candidates, teacher.remember(batch.history, batch.known))
+        taught = teacher.logits(batch.candidates, teacher.prefill(batch.history, batch.known))
         return labels.lerp(taught[batch.real].sigmoid(), self._settings.teacher_weight)
 
-    def _straight_through(self, model: ClickModel, terms: list[Tensor]) -> Cache:
+    def _straight_through(self, model: ClickModel, terms: list[Tensor]) -> KVTransform:
         """Gradients reach both the pool and the projection, and a commitment term keeps them together."""
         weight = self._settings.commitment / (2 * model.config.layers)
 
@@ -77,7 +77,7 @@ class ClickLoss:
         return cache
 
 
-class ClickFitting(Loop[ClickModel, ClickBatch]):
+class ClickTrainer(Trainer[ClickModel, ClickBatch]):
     headline = "auc"
 
     def __init__(

@@ -16,7 +16,7 @@ from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.start import start
-from ckv_offline.tasks.click.trainer import ClickFitting
+from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -47,14 +47,14 @@ def train_full(
     model = ClickModel(config, settings.dropout)
     model.categories, clicks = categories, known.clicks.until(periods.validate_after)
     start(model, periods.training(known), clicks)
-    fitting = ClickFitting("train", model.to(device), known, periods, settings)
+    trainer = ClickTrainer("train", model.to(device), known, periods, settings)
     log.info(
-        f"train: on {len(fitting.training):,} impressions, {fitting.training.clicked.mean():.1%} of them "
-        f"clicks, validating on the next {len(fitting.validation):,}; {int(categories.count_nonzero()):,} of "
+        f"train: on {len(trainer.training):,} impressions, {trainer.training.clicked.mean():.1%} of them "
+        f"clicks, validating on the next {len(trainer.validation):,}; {int(categories.count_nonzero()):,} of "
         f"{len(item_index):,} items have one of {int(categories.max()):,} categories"
     )
     job = click_job(impressions, settings) | {"distill_epochs": None}
-    fitting.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
+    trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
 
     repeats = clicks.repeat_share()
     include_seen = repeats > REPEAT_THRESHOLD if settings.include_seen is None else settings.include_seen
@@ -62,11 +62,11 @@ def train_full(
         "events": job["events"],
         "periods": asdict(periods),
         "repeat_share": repeats,
-        "full": {"settings": settings.record(), **asdict(fitting.progress)},
+        "full": {"settings": settings.record(), **asdict(trainer.progress)},
     }
     popularity = torch.from_numpy(clicks.item_counts()).float()
     rules = replace(clicks.rules, include_seen=include_seen)
-    return Bundle(fitting.best.cpu(), list(item_index), popularity, rules, record)
+    return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
 
 
 def _items_in_training(impressions: Impressions, periods: Periods) -> dict[str, int]:

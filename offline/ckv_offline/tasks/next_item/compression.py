@@ -18,7 +18,7 @@ from ckv_offline.tasks.next_item.methods.tail_clip import clip_private
 from ckv_offline.tasks.next_item.methods.user_choice import chosen_users
 from ckv_offline.tasks.next_item.objectives import Distillation, SoftmaxLoss
 from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
-from ckv_offline.tasks.next_item.trainer import Fitting
+from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.tasks.next_item.training import job_identity
 from ckv_offline.training.checkpoint import Checkpoint, Checkpoints
 from ckv_offline.training.settings import Settings
@@ -50,14 +50,14 @@ def compress(
     split = narrowed(full, student, split, settings)
     job = {"teacher": full.version, **job_identity(histories, settings)}
     checkpoint = checkpoints.phase("distil", job) if checkpoints else None
-    fitting = distil(full, student, split, settings, checkpoint, keep_last=settings.methods.trades_accuracy)
+    trainer = distil(full, student, split, settings, checkpoint, keep_last=settings.methods.trades_accuracy)
     log.info(
         "compress: validation NDCG@10 is %.4f, and %.4f with the full cache",
-        *(fitting.progress.validation["ndcg@10"], full_validation["ndcg@10"]),
+        *(trainer.progress.validation["ndcg@10"], full_validation["ndcg@10"]),
     )
-    record = {"settings": asdict(settings), **asdict(fitting.progress), "full_validation": full_validation}
+    record = {"settings": asdict(settings), **asdict(trainer.progress), "full_validation": full_validation}
     return Bundle(
-        fitting.best.cpu(),
+        trainer.best.cpu(),
         full.item_ids,
         full.popularity,
         full.rules,
@@ -89,10 +89,10 @@ def distil(
     checkpoint: Checkpoint | None = None,
     *,
     keep_last: bool,
-) -> Fitting:
+) -> NextItemTrainer:
     """`full`'s model must be on the student's device."""
     counts = full.popularity.to(student.item_vectors.device)
-    fitting = Fitting(
+    trainer = NextItemTrainer(
         "distil",
         student,
         ExtendedDistillation(_plain(full, settings), student, settings.methods, counts),
@@ -103,8 +103,8 @@ def distil(
         keep_last=keep_last,
     )
     # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
-    fitting.run(settings.distill_epochs, checkpoint, anneal=True)
-    return fitting
+    trainer.run(settings.distill_epochs, checkpoint, anneal=True)
+    return trainer
 
 
 def _plain(full: Bundle, settings: Settings) -> Distillation:

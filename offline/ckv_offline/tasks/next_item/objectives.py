@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckv_models.sequence import Cache, SequenceModel
+from ckv_models.sequence import KVTransform, SequenceModel
 from ckv_offline.tasks.next_item.batches import TrainingBatch
 
 _CPU_ROWS = 256  # Events whose logits are held at once: few enough to stay in the CPU's cache.
@@ -35,7 +35,7 @@ class SoftmaxLoss:
         self,
         model: SequenceModel,
         batch: TrainingBatch,
-        cache: Cache | None = None,
+        cache: KVTransform | None = None,
         teacher: SequenceModel | None = None,
         teacher_weight: float = 0.0,
     ) -> Tensor:
@@ -78,7 +78,9 @@ class SoftmaxLoss:
         return columns, self._correction[columns]
 
 
-def _vectors(model: SequenceModel, batch: TrainingBatch, columns: Tensor, cache: Cache | None) -> _Vectors:
+def _vectors(
+    model: SequenceModel, batch: TrainingBatch, columns: Tensor, cache: KVTransform | None
+) -> _Vectors:
     hidden = model(batch.items, batch.times, batch.target_times, cache=cache).flatten(0, 1)
     items = model.embedding(torch.cat((batch.targets, columns)))
     real = batch.real.flatten().nonzero()[:, 0]
@@ -106,7 +108,9 @@ class Distillation:
         self._loss, self.teacher = loss, teacher
         self._teacher_weight, self._commitment = teacher_weight, commitment
 
-    def __call__(self, model: SequenceModel, batch: TrainingBatch, stored: Cache | None = None) -> Tensor:
+    def __call__(
+        self, model: SequenceModel, batch: TrainingBatch, stored: KVTransform | None = None
+    ) -> Tensor:
         """`stored` replaces the round trip through the model's own pools."""
         errors = []
 

@@ -12,7 +12,7 @@ from ckv_offline.tasks.next_item.batches import Epoch, TrainingBatch
 from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
 from ckv_offline.training import processes
 from ckv_offline.training.settings import Settings
-from ckv_offline.training.trainer import Loop
+from ckv_offline.training.trainer import Trainer
 
 Objective = Callable[[SequenceModel, TrainingBatch], Tensor]
 
@@ -20,7 +20,7 @@ _MIN_STEPS_PER_EPOCH = 50
 _MIN_BATCH_EVENTS = 256
 
 
-class Fitting(Loop[SequenceModel, TrainingBatch]):
+class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
     headline = "ndcg@10"
 
     def __init__(

@@ -18,7 +18,7 @@ from ckv_offline.data.moments import parse_moment, show_moment
 from ckv_offline.data.splits import Holdout
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss
-from ckv_offline.tasks.next_item.trainer import Fitting
+from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.warm_start import grown_model
@@ -93,7 +93,7 @@ def _train(
         codes = settings.layer_codes(config) if pooled else None
         model = SequenceModel(replace(config, codes=codes), settings.dropout)
     loss = SoftmaxLoss(popularity.to(device), settings.negatives)
-    fitting = Fitting(
+    trainer = NextItemTrainer(
         "train",
         model.to(device),
         PaperLoss(loss, settings.peak_weight, settings.balance_weight) if pooled else loss,
@@ -102,10 +102,10 @@ def _train(
         learning_rate=settings.learning_rate,
         include_seen=include_seen,
     )
-    fitting.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
-    record["collective" if pooled else "full"] = {"settings": asdict(settings), **asdict(fitting.progress)}
+    trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
+    record["collective" if pooled else "full"] = {"settings": asdict(settings), **asdict(trainer.progress)}
     rules = replace(histories.rules, include_seen=include_seen)
-    return Bundle(fitting.best.cpu(), list(item_index), popularity, rules, record)
+    return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
 
 
 def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) -> Holdout:

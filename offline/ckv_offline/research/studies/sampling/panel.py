@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.clock import ticks
-from ckv_models.sequence import Cache, SequenceModel
+from ckv_models.sequence import KVTransform, SequenceModel
 from ckv_offline.data.histories import Histories
 from ckv_offline.tasks.next_item.batches import group_by_length
 
@@ -26,7 +26,7 @@ class Batch:
     valid: Tensor
     rows: Tensor  # Each event's number among the whole panel's.
 
-    def outputs(self, model: SequenceModel, count: int, cache: Cache | None = None) -> Tensor:
+    def outputs(self, model: SequenceModel, count: int, cache: KVTransform | None = None) -> Tensor:
         """The model's output after each of the last `count` positions."""
         count = min(count, self.items.shape[1])
         return model(self.items, self.times, self.next_times, valid=self.valid, outputs=count, cache=cache)
