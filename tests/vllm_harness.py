@@ -14,11 +14,11 @@ from vllm import LLM, SamplingParams
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from ckv.main import cli
+from ckv_models.cache_layout import CacheRows
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.state import Snapshot
 from ckv_store.base import open_store
 from ckv_vllm.saved import Owner, PromptCache
@@ -77,7 +77,7 @@ def engine_logprobs(items, codes=None, model="default"):
     else:
         widths = [n for code in engine.config.codes for n in (code.key_bytes, code.values.nbytes)]
         columns = [part.contiguous() for part in torch.tensor(codes).split(widths, dim=1)]
-        snapshot = Snapshot(0, CacheRows(columns[0::2], columns[1::2], None), steps[-2:-1], array("i"))
+        snapshot = Snapshot(0, CacheRows(columns[0::2], columns[1::2]), steps[-2:-1], array("i"))
     vectors, _ = engine.advance([Update(None, snapshot, steps[-1:], 1, len(steps))])
     return (engine.model.item_vectors @ vectors[0]).log_softmax(0)
 

@@ -1,6 +1,6 @@
 """`ckv bench`."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,7 @@ def bench(
     seconds = seconds or _SECONDS.get(name, 3.0)
     settings = Options(config, chosen, batch, users, seconds, rectools_python, vllm_python)
     result = import_module(f"ckv_loadtest.bench.{name}").run(settings)
-    context = {"benchmark": name, "data": "synthetic", "shape": asdict(config), "machine": machine(chosen)}
+    context = {"benchmark": name, "data": "synthetic", "shape": config.to_dict(), "machine": machine(chosen)}
     report(context | result, _describe(result), as_json)
 
 

@@ -51,7 +51,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         "full_kv_bytes_per_event": config.full_kv_bytes_per_event,
         "kv_ratio": ratio,
         **asdict(sizes),
-        "model": asdict(config),
+        "model": config.to_dict(),
         "rules": asdict(bundle.rules),
         "training": bundle.training,
     }

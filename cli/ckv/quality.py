@@ -63,12 +63,13 @@ def quality(
 
 def _sizes(bundle: "Bundle") -> dict[str, int]:
     """What the engine stores for an event that it has encoded, and its account of a whole user."""
+    from ckv_models.cache_layout import TIME
     from ckv_server.engine.encoder import HistoryEncoder
     from ckv_server.engine.footprint import footprint
 
     model = bundle.model.cpu()
     records = HistoryEncoder(model, "torch")(None, [(0, 0)], ()).records
-    stored = (x for x in (*records.keys, *records.values, records.categories) if x is not None)
+    stored = (x for x in records.tensors if x is not records.columns.get(TIME))
     return {"bytes_per_event": sum(x.nbytes for x in stored), **asdict(footprint(model))}
 
 

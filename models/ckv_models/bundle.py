@@ -72,7 +72,7 @@ class Bundle:
         manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "model": asdict(self.config),
+            "model": self.config.to_dict(),
             "rules": asdict(self.rules),
             "search": self.search and asdict(self.search),
             "training": self.training,

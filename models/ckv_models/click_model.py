@@ -52,10 +52,6 @@ class ClickModel(SequenceModel):
         vectors = self.embedding(items) + self.category_embedding(self.categories[items])
         return vectors * self.config.width**0.5
 
-    def category_records(self, items: Tensor) -> Tensor:
-        """The items' categories, as a cache keeps them."""
-        return self.categories[items].to(category_dtype(self.config))
-
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError("this needs a next-item model, and the bundle holds a click model")
 
@@ -86,6 +82,9 @@ class ClickModel(SequenceModel):
                 hidden = block.finish(hidden, attended, gate)
         return layers
 
+    def fill_cache(self, items: Tensor, times: Tensor, cache: KVTransform, outputs: int) -> None:
+        self.prefill(items, items.new_tensor([[items.shape[1]]]), cache, by_item=False)
+
     def predict(self, candidates: Tensor, attend: Attend) -> Tensor:
         """Logits for [batch, m] candidates, none of which affects another."""
         own = hidden = self.embed(candidates)
@@ -103,10 +102,6 @@ class ClickModel(SequenceModel):
 
 def new_model(config: ModelConfig, dropout: float = 0.0) -> SequenceModel:
     return (ClickModel if config.click else SequenceModel)(config, dropout)
-
-
-def category_dtype(config: ModelConfig) -> torch.dtype:
-    return torch.uint8 if config.category_bytes == 1 else torch.int16
 
 
 def _spread(by_item: Tensor, places: Tensor | None) -> Tensor:

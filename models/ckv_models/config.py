@@ -1,6 +1,6 @@
 """A model's shape, and how its cache spends bytes."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ckv_kernels.layout import MAX_POOL_SIZE, CodeSpec
@@ -82,6 +82,7 @@ class ModelConfig:
     time_buckets: int = 1  # HSTU only. Longer gaps share the last bucket; 1 ignores time.
     codes: tuple[LayerCode, ...] | None = None  # One per layer, or None for a full fp16 cache.
     click: ClickConfig | None = None  # None predicts the next item.
+    head: str | None = None  # A name in `HEADS`. None is the task's usual one.
 
     def __post_init__(self) -> None:
         if self.kind not in (kinds := CLICK_KINDS if self.click else KINDS):
@@ -114,6 +115,14 @@ class ModelConfig:
         codes = fields["codes"] and tuple(LayerCode.from_dict(code) for code in fields["codes"])
         click = ClickConfig(**fields["click"]) if fields.get("click") else None
         return cls(**{**fields, "codes": codes, "click": click})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Leaves out an unset field that the first release lacks, so that it can read the rest."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name != "head"}
+
+    @property
+    def head_name(self) -> str:
+        return self.head or ("click" if self.click else "dot")
 
     @property
     def task(self) -> str:

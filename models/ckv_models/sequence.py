@@ -1,4 +1,4 @@
-"""The sequential recommender: item embeddings, a stack of blocks, and dot-product scores."""
+"""The sequential recommender: item embeddings, a stack of blocks, and an output head."""
 
 from collections.abc import Callable
 from typing import Self
@@ -10,6 +10,8 @@ from ckv_models.banded import attend_banded
 from ckv_models.blocks import BLOCKS, Block
 from ckv_models.config import ModelConfig
 from ckv_models.dropout import Dropout
+from ckv_models.errors import InputError
+from ckv_models.heads import HEADS
 from ckv_models.pool import Pool
 
 KVTransform = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -26,14 +28,21 @@ class SequenceModel(nn.Module):
         self.blocks: list[Block] = [self._block(layer, dropout) for layer in range(config.layers)]
         self.layers = nn.ModuleList(self.blocks)
         self.norm = nn.LayerNorm(config.width)
+        if config.head_name not in HEADS:
+            raise InputError(f"head must be one of {', '.join(HEADS)}, not {config.head!r}")
+        self.output_head = HEADS[config.head_name](config, self.embedding)
 
     def _block(self, layer: int, dropout: float) -> Block:
         return BLOCKS[self.config.kind](self.config, layer, dropout)
 
     @property
     def item_vectors(self) -> Tensor:
-        """[items, width]. An item's score is its row times the model's output."""
+        """[items, width]: the input embedding. Scores come from `output_head`."""
         return self.embedding.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
 
     def embed(self, items: Tensor) -> Tensor:
         return self.dropout(self.embedding(items) * self.config.width**0.5)
@@ -41,7 +50,7 @@ class SequenceModel(nn.Module):
     @torch.no_grad()
     def first_layer(self, items: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's exact keys and values, on the model's device. They depend on the item alone."""
-        _, key, value, _ = self.blocks[0].project(self.embed(items.to(self.item_vectors.device)))
+        _, key, value, _ = self.blocks[0].project(self.embed(items.to(self.device)))
         return key, value
 
     @torch.no_grad()
@@ -60,6 +69,10 @@ class SequenceModel(nn.Module):
     def as_cached(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values after a round trip through this model's cache format."""
         return self.blocks[layer].as_cached(key, value)
+
+    def fill_cache(self, items: Tensor, times: Tensor, cache: KVTransform, outputs: int) -> None:
+        """Gives `cache` each layer's keys and values for all that the last `outputs` events attend to."""
+        self(items, times, outputs=outputs, cache=cache)
 
     def forward(
         self,

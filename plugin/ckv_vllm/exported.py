@@ -67,6 +67,8 @@ def export(bundle: Bundle, path: Path) -> None:
             f"only SASRec bundles can be exported, and this one is {bundle.config.kind.upper()}, "
             "for which vLLM has no attention; serve it with `ckv serve`"
         )
+    if (head := bundle.config.head_name) != "dot":
+        raise InputError(f"vLLM can run only the dot-product head, and this bundle has the {head} head")
     weights = {name: tensor.float().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}
     files = {
         _WEIGHTS: safetensors.torch.save(weights),
@@ -102,7 +104,7 @@ def _config(bundle: Bundle, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         SECTION: {
             "format_version": FORMAT_VERSION,
             "model_version": bundle.version,
-            "model": asdict(config),
+            "model": config.to_dict(),
             "rules": asdict(bundle.rules),
             "slopes": slopes,
             "sha256": _checksum(bundle.version, slopes, weights),

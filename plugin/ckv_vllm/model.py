@@ -34,8 +34,9 @@ class SASRec(nn.Module):
         tensors = {name: tensor.clone() for name, tensor in weights}  # A loader may reuse its buffer.
         self._description.check(tensors)
         self.sequence.load_state_dict(tensors)
-        for block, attention in zip(self.sequence.blocks, self._attentions, strict=True):
-            attention.adopt(block)
+        codes = self._description.model.codes
+        for layer, attention in enumerate(self._attentions):
+            attention.adopt(self.sequence.blocks[layer], codes[layer] if codes else None)
         return {f"sequence.{name}" for name in tensors}
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
@@ -49,4 +50,4 @@ class SASRec(nn.Module):
         return self.sequence.norm(hidden)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states.float() @ self.sequence.item_vectors.T
+        return self.sequence.output_head.scores(hidden_states.float())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from ckv_models.cache_layout import COLUMNS
 from ckv_models.errors import InputError
 from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
@@ -61,6 +62,7 @@ def test_only_the_most_clicked_eligible_items_are_scored_unless_more_are_wanted(
 
 def test_the_start_up_check_catches_a_wrong_window(monkeypatch):
     engine = Engine(click_bundle("sim-hard"), EngineOptions(1 << 20, backend="torch"))
-    monkeypatch.setattr(engine.model, "category_records", lambda items: torch.ones_like(items).byte())
+    wrong = COLUMNS["category"]._replace(values=lambda model, items, ticks: torch.ones_like(items))
+    monkeypatch.setitem(COLUMNS, "category", wrong)
     with pytest.raises(InputError, match="refusing to serve"):
         engine.warm_up()

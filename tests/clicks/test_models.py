@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ckv_models.bundle import Bundle
-from ckv_server.engine.paged_cache import event_bytes
+from ckv_models.cache_layout import CacheLayout
 from click_harness import ITEMS, VARIANTS, chances, click_bundle
 
 
@@ -90,7 +90,7 @@ def test_neither_later_events_nor_other_candidates_reach_a_prediction(variant):
 def test_the_reported_bytes_are_all_that_the_arena_keeps(variant, categories, kept, full):
     config = click_bundle(variant, width=128, categories=categories).config
     assert (config.kv_bytes_per_event, config.full_kv_bytes_per_event) == (kept, full)
-    assert event_bytes(config) == kept
+    assert CacheLayout(config).event_bytes == kept
 
 
 @pytest.mark.parametrize("variant", ["eta", "sdim", "sim-hard"])

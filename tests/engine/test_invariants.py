@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from ckv_kernels import ops
+from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
 from ckv_server.engine.core import MAX_STEP_EVENTS, Update
 from ckv_server.engine.footprint import pool_bytes
-from ckv_server.engine.paged_cache import event_bytes
-from ckv_server.engine.state import SPARE_EVENTS
 from engine_harness import ITEMS, Harness, bundle_of, in_float64, recompute
 
 SECOND = 1_000_000
@@ -43,7 +42,7 @@ def test_codes_are_exact_in_float64_whatever_the_batch_pages_evictions_and_resta
     model = in_float64(bundle)
     room = (
         pool_bytes(model)
-        + (bundle.config.window + 80) * event_bytes(bundle.config)
+        + (bundle.config.window + 80) * CacheLayout(bundle.config).event_bytes
         + [10**6, 4000, 2000][seed]
     )
     harness = Harness(bundle, dtype=torch.float64, page_size=rng.choice([1, 4, 7, 16]), cache_bytes=room)

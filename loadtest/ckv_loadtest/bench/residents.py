@@ -9,14 +9,14 @@ import torch
 
 from ckv_kernels.problems import random_codes
 from ckv_loadtest.bench.harness import K
+from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.retrieval import Filter, Ranking
-from ckv_server.engine.state import SPARE_EVENTS, Snapshot
+from ckv_server.engine.state import Snapshot
 
 _MINUTE = 60_000_000
 _VERSION = 0
@@ -26,7 +26,7 @@ _DISTINCT = 4  # Users are copies of this many, each in memory of its own.
 def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: int) -> Snapshot:
     """Random codes or vectors, and random seen items: attention costs the same whatever they hold."""
     events = config.window - 1 + SPARE_EVENTS
-    records = CacheRows.empty(config, events, torch.device("cpu"))
+    records = CacheLayout(config).empty(events)
     for layer, (keys, values) in enumerate(zip(records.keys, records.values, strict=True)):
         if config.codes:
             keys.copy_(random_codes(config.codes[layer].keys, events, generator))
@@ -34,8 +34,8 @@ def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: in
         else:
             keys.copy_(torch.randn(keys.shape, generator=generator))
             values.copy_(keys.flip(0))
-    if records.times is not None:
-        records.times.copy_(torch.arange(events) * 60 - 2**31)
+    if TIME in records.columns:
+        records.columns[TIME].copy_(torch.arange(events) * 60 - 2**31)
     items = torch.randint(config.items, (max(seen, SPARE_EVENTS + 1),), generator=generator).tolist()
     recent = list(
         zip(range((events - SPARE_EVENTS - 1) * _MINUTE, events * _MINUTE, _MINUTE), items, strict=False)

@@ -38,7 +38,7 @@ def start_collective(
             fit_shared_keys(block.keys, block.values, sample, catalogue if layer == 0 else None)
         else:
             fit_pool(block.keys, sample.key, seed, item_keys)
-    return model.to(full.item_vectors.device)
+    return model.to(full.device)
 
 
 @torch.no_grad()

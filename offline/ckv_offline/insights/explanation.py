@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
@@ -70,6 +71,7 @@ def shapley_values(payoffs: NDArray[np.float64]) -> list[float]:
     return values
 
 
+@torch.no_grad()
 def _coalition_scores(
     bundle: Bundle, known: Histories, positions: NDArray[np.int64], edges: list[int], item: int, time: int
 ) -> NDArray[np.float64]:
@@ -80,4 +82,5 @@ def _coalition_scores(
     chosen, ends = positions[kept.nonzero()[1]], np.cumsum(kept.sum(1))
     variants = replace(known, items=known.items[chosen], times=np.minimum(known.times[chosen], time))
     vectors = user_vectors(bundle.model, variants, ends - kept.sum(1), ends, np.full(len(ends), time))
-    return (vectors @ bundle.model.item_vectors.detach()[item]).double().cpu().numpy()
+    scores = [bundle.model.output_head.scores(part)[:, item].clone() for part in vectors.split(16)]
+    return torch.cat(scores).double().cpu().numpy()

@@ -65,7 +65,7 @@ def serve(bundle: Bundle, tastes: Tastes, given: _Given, spare: int) -> Served:
     if session := [item for item, yes in given if yes]:
         times, start, end = np.zeros(len(session), np.int64), np.array([0]), np.array([len(session)])
         alone = Histories([""], bundle.item_ids, np.array(session, np.int32), times, start, end)
-        scores = bundle.model.item_vectors.detach() @ user_vectors(bundle.model, alone, start, end, start)[0]
+        scores = bundle.model.output_head.scores(user_vectors(bundle.model, alone, start, end, start))[0]
     likeliest = tastes.items[tastes.likeliest(dict(given), _K + spare)].tolist()
     best = scores.topk(min(_K + spare, len(scores))).indices.tolist()
     return Served(likeliest, dict(zip(likeliest, scores[likeliest].tolist(), strict=True)), best)

@@ -99,7 +99,7 @@ def _lists(
         vectors[~cold] = user_vectors(
             model, part, part.starts[warm], part.ends[warm], np.full(warm.sum(), time)
         )
-        scores = vectors @ model.item_vectors.T
+        scores = model.output_head.scores(vectors)
         scores[cold] = places
         if not include_seen:
             users = np.repeat(np.arange(len(warm)), part.lengths)

@@ -119,7 +119,7 @@ class Trainer(Generic[Model, Batch]):
         model = self._model.train()
         rng = np.random.default_rng([self._settings.seed, self.progress.epochs])
         torch.manual_seed(int(rng.integers(2**63)) + processes.number())
-        epoch, total = self._batches(rng), torch.zeros((), device=model.item_vectors.device)
+        epoch, total = self._batches(rng), torch.zeros((), device=model.device)
         title, hidden = f"{self._name}: epoch {self.progress.epochs}", None if processes.leads() else True
         for number, batch in enumerate(tqdm(epoch, title, leave=False, disable=hidden)):
             share, weight = self._own_share(batch) if processes.count() > 1 else (batch, 1.0)

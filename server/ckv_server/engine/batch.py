@@ -1,14 +1,15 @@
 """The events that one step encodes, as flat arrays."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from ckv_models.cache_layout import CacheLayout
 from ckv_models.clock import ticks
-from ckv_models.config import ModelConfig
 from ckv_server.engine.state import UserState
 
 
@@ -22,15 +23,19 @@ class ForwardBatch:
     start: NDArray[np.int32]
     length: NDArray[np.int32]
     newest: NDArray[np.int64]  # For each user, the row of their last event, which is the query.
-    times: NDArray[np.int32] | None  # Ticks, if the model uses time.
+    times: NDArray[np.int32] | None  # Ticks, if the cache has any column.
     request_times: NDArray[np.int32] | None  # For each user.
 
 
+Forward = Callable[[ForwardBatch], Tensor]
+"""Stores the batch's codes and times, and returns a row for each user, which the engine's search reads."""
+
+
 def gather_batch(
-    users: Sequence[tuple[UserState, int, int]], config: ModelConfig, page_size: int
+    users: Sequence[tuple[UserState, int, int]], layout: CacheLayout, page_size: int
 ) -> ForwardBatch:
     """Takes each user's state, how many of their newest events to encode, and their request's time."""
-    window = config.window
+    window = layout.window
     width = max(len(state.pages) for state, _, _ in users)
     padding = array("i", bytes(4 * width))
     pages, start, length = array("i"), array("i"), array("i")
@@ -54,6 +59,6 @@ def gather_batch(
         np.frombuffer(start, np.int32),
         np.frombuffer(length, np.int32),
         np.frombuffer(newest, np.int64),
-        ticks(times) if config.uses_time else None,
-        ticks(asked) if config.uses_time else None,
+        ticks(times) if layout.columns else None,
+        ticks(asked) if layout.columns else None,
     )

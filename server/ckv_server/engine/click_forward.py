@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from ckv_kernels.layout import Spans
-from ckv_models.click_model import ClickModel
-from ckv_models.config import ModelConfig
-from ckv_server.engine.batch import ForwardBatch
-from ckv_server.engine.paged_cache import CacheRows, PagedKVCache
-from ckv_server.engine.torch_forward import TorchForward
+from ckv_models.cache_layout import CacheLayout, CacheRows
+from ckv_server.engine.batch import Forward, ForwardBatch
+from ckv_server.engine.paged_cache import PagedKVCache
 
 
 class ClickForward:
-    def __init__(self, step: TorchForward, model: ClickModel, kv_cache: PagedKVCache) -> None:
-        self._step, self._model, self._kv_cache = step, model, kv_cache
+    def __init__(self, forward: Forward, kv_cache: PagedKVCache) -> None:
+        self._forward, self._kv_cache = forward, kv_cache
 
     @torch.inference_mode()
     def __call__(self, batch: ForwardBatch) -> Tensor:
@@ -21,25 +19,22 @@ class ClickForward:
 
         It is a copy, since the user's pages may go to another before their candidates are scored.
         """
-        self._step(batch)
+        self._forward(batch)
         records, device = self._kv_cache.records, self._kv_cache.device
-        if records.categories is not None:
-            items, slots = (torch.from_numpy(array).to(device) for array in (batch.items, batch.slots))
-            records.categories[slots] = self._model.category_records(items)
         pages, start, length = (
             torch.from_numpy(array[batch.newest]).to(device)
             for array in (batch.pages, batch.start, batch.length)
         )
-        slots, _ = Spans(pages, start, length, self._kv_cache.page_size).slots(self._model.config.window)
+        slots, _ = Spans(pages, start, length, self._kv_cache.page_size).slots(self._kv_cache.layout.window)
         parts = (length[:, None], *(tensor[slots].flatten(1) for tensor in records.tensors))
         return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
 
 
-def open_window(row: Tensor, config: ModelConfig) -> CacheRows:
+def open_window(row: Tensor, layout: CacheLayout) -> CacheRows:
     """The user's last `window` events, or all of them if they have fewer."""
     events = int(row[:4].clone().view(torch.int32))
-    records, end = CacheRows.empty(config, events, row.device), 4
+    records, end = layout.empty(events, row.device), 4
     for tensor in records.tensors:
-        end += config.window * tensor.nbytes // events
+        end += layout.window * tensor.nbytes // events
         tensor.flatten().view(torch.uint8).copy_(row[end - tensor.nbytes : end])
     return records

@@ -8,14 +8,20 @@ from torch import Tensor
 
 from ckv_kernels import ops
 from ckv_kernels.layout import Scoring, Spans
+from ckv_models.bundle import Bundle
+from ckv_models.cache_layout import CacheLayout, CacheRows
 from ckv_models.click_blocks import CandidateQuery, LayerKV
 from ckv_models.click_model import Attend, ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.kv_formats import format_of
 from ckv_models.pool import Pool
-from ckv_server.engine.click_forward import open_window
-from ckv_server.engine.paged_cache import CacheRows
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.batch import Forward
+from ckv_server.engine.click_forward import ClickForward, open_window
+from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
+from ckv_server.engine.self_check import SelfCheck
 
 SHORTLIST = 1024
 """A request with more eligible items than this, and than it asks for, has only the most clicked scored."""
@@ -26,20 +32,36 @@ _SCORES_AT_ONCE = 1 << 20  # Bounds the scratch memory of many candidates on a l
 class ClickSearch(ItemSearch):
     """Its queries are `ClickForward`'s rows, and its scores are probabilities."""
 
-    def __init__(self, model: ClickModel, popularity: Tensor, backend: ops.Backend, attention: str) -> None:
-        super().__init__(popularity[:, None], popularity)
+    def __init__(
+        self, bundle: Bundle, model: SequenceModel, backend: ops.Backend, options: EngineOptions
+    ) -> None:
+        assert isinstance(model, ClickModel)
+        super().__init__(bundle.popularity[:, None], bundle.popularity)
+        self._layout = CacheLayout(model.config)
         self._model, self._backend, config = model, backend, model.config
         self._formats = [format_of(block, backend, faiss=False) for block in model.blocks]
         self._on_codes = [
             (block.keys.codebook(config.heads), block.values.codebook(config.heads), block.lag_bias())
             for block in model.blocks
             if isinstance(block.keys, Pool) and isinstance(block.values, Pool)
-            if _attends_on_codes(config, attention)
+            if _attends_on_codes(config, options.attention)
         ]
+
+    def reading(self, forward: Forward, kv_cache: PagedKVCache) -> Forward:
+        return ClickForward(forward, kv_cache)
+
+    def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
+        check.verify_clicks(records, self.probabilities(open_window(query, self._layout), check.candidates))
+
+    def scores(self, queries: Tensor) -> Tensor:
+        """Of the shortlist alone."""
+        return torch.stack(
+            [torch.from_numpy(self.search(row[None], [Filter(1)])[0].scores) for row in queries]
+        )
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         return [
-            self._best(open_window(row, self._model.config), wanted)
+            self._best(open_window(row, self._layout), wanted)
             for row, wanted in zip(queries, filters, strict=True)
         ]
 
@@ -59,14 +81,14 @@ class ClickSearch(ItemSearch):
         if not len(items):
             return model.prior[:0]
         attend = self._reader(window) if window else _read_nothing(config, model.prior)
-        parts = items.to(model.prior.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
+        parts = items.to(model.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
         return torch.cat([model.predict(part[None], attend)[0] for part in parts]).sigmoid()
 
     def _reader(self, window: CacheRows) -> Attend:
         if self._on_codes:
             return lambda layer, query: self._read_codes(window, layer, query)
         known = torch.tensor([[len(window)]], device=window.keys[0].device)
-        categories = None if window.categories is None else window.categories[None]
+        categories = window.columns["category"][None] if "category" in window.columns else None
         expanded = (kv.decode(window.keys[n], window.values[n]) for n, kv in enumerate(self._formats))
         layers = [LayerKV(key[None], value[None], categories, known) for key, value in expanded]
         return lambda layer, query: self._model.readers[layer].attend(query, layers[layer])
@@ -77,8 +99,7 @@ class ClickSearch(ItemSearch):
         zero = torch.zeros(1, dtype=torch.int32, device=query.device)
         span = Spans(zero[None], zero, zero + len(window), self._model.config.window)
         scoring = Scoring(self._model.blocks[layer].softmax, lag_bias.contiguous())
-        shared = self._model.blocks[layer].shares_code
-        codes = (window.values if shared else window.keys)[layer], window.values[layer]
+        codes = window.layer(layer)
         return ops.attend_candidates(query, *codes, keys, values, span, scoring, self._backend).flatten(1)[
             None
         ]

@@ -1,7 +1,7 @@
 """The engine: brings users' codes up to date in batches, and returns their vectors."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,30 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_kernels.ops import Backend, fastest_backend
+from ckv_kernels.ops import fastest_backend
 from ckv_models.bundle import Bundle
-from ckv_models.click_model import ClickModel
-from ckv_models.config import ModelConfig
+from ckv_models.cache_layout import TIME, CacheLayout
 from ckv_models.errors import InputError
 from ckv_server.engine.batch import ForwardBatch, gather_batch
 from ckv_server.engine.cache import UserCache
-from ckv_server.engine.click_forward import ClickForward, open_window
-from ckv_server.engine.click_search import ClickSearch
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
-from ckv_server.engine.graph_forward import GraphForward
+from ckv_server.engine.forward import choose_forward
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.paged_cache import PagedKVCache, event_bytes
-from ckv_server.engine.retrieval import Filter, Items, ItemSearch
+from ckv_server.engine.paged_cache import PagedKVCache
+from ckv_server.engine.retrieval import Filter, Items
+from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, Token, UserState
-from ckv_server.engine.torch_forward import TorchForward
 
 MAX_STEP_EVENTS = 32
 """The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
 
-# Tables cost a product with every codebook row, and expansion a slower gather for every event.
-_ROWS_PER_EVENT_TO_EXPAND = 32
 _ONE_USERS_BOOKKEEPING = 1300
 
 
@@ -61,7 +56,7 @@ class Engine:
     """
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
-        self.bundle, self.config = bundle, bundle.config
+        self.bundle, self.config, self.layout = bundle, bundle.config, CacheLayout(bundle.config)
         model = bundle.model
         if options.device.type != "cpu" or options.dtype != torch.float32:
             model = copy.deepcopy(model).to(options.device, options.dtype)
@@ -70,46 +65,23 @@ class Engine:
         self.encoder = HistoryEncoder(model, backend)
 
         page_size = options.page_size or default_page_size(self.config)
-        page_bytes = page_size * event_bytes(self.config)
+        page_bytes = page_size * self.layout.event_bytes
         pools = pool_bytes(model)
-        self._most_pages = (self.encoder.kept_events + MAX_STEP_EVENTS) // page_size + 2
-        if options.cache_bytes < (least := pools + self._most_pages * page_bytes + _ONE_USERS_BOOKKEEPING):
+        most_pages = (self.layout.kept_events + MAX_STEP_EVENTS) // page_size + 2
+        if options.cache_bytes < (least := pools + most_pages * page_bytes + _ONE_USERS_BOOKKEEPING):
             raise InputError(
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
             )
         pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
-        self.kv_cache = PagedKVCache(self.config, pages, page_size, options.device)
+        self.kv_cache = PagedKVCache(self.layout, pages, page_size, options.device)
         self.cache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
-        self.search = (
-            ClickSearch(model, bundle.popularity, backend, options.attention)
-            if isinstance(model, ClickModel)
-            else ItemSearch(
-                model.item_vectors, bundle.popularity, bundle.search if options.search == "auto" else None
-            )
-        )
-        self._step = self._choose_step(options, backend)
-
-    def _choose_step(self, options: EngineOptions, backend: Backend) -> Callable[[ForwardBatch], Tensor]:
-        faiss = options.search == "faiss"
-        expand = options.attention == "expand" or (
-            options.attention == "auto" and _pools_are_large(self.config)
-        )
-        if isinstance(self.model, ClickModel):
-            step = TorchForward(self.model, self.kv_cache, backend, faiss=faiss, expand=expand)
-            return ClickForward(step, self.model, self.kv_cache)
-        if backend == "numba" and not (options.backend or faiss or expand):
-            from ckv_server.engine import cpu_forward
-
-            if cpu_forward.suits(self.config):
-                return cpu_forward.CpuForward(self.model, self.kv_cache)
-        step = TorchForward(self.model, self.kv_cache, backend, faiss=faiss, expand=expand)
-        if backend == "triton" and not (faiss or expand):  # FAISS waits for the host, which no graph can.
-            return GraphForward(step, self.kv_cache, self._most_pages, self.config.uses_time)
-        return step
+        self.search = choose_search(bundle, model, backend, options)
+        forward = choose_forward(model, self.kv_cache, options, backend, most_pages)
+        self._forward = self.search.reading(forward, self.kv_cache)
 
     def warm_up(self) -> None:
         """Compiles every kernel now, so that no request waits, and checks them against the reference."""
-        check = SelfCheck(self.model, self.encoder.kept_events)
+        check = SelfCheck(self.model, self.layout.kept_events)
         *earlier, second_last, last = check.history
         # An empty id is no user's. The three steps run the encoder, a step of two events, and a step of one.
         self.install("", self.encoder(0, earlier[:-1], ()))
@@ -119,19 +91,13 @@ class Engine:
         assert state is not None
         records = self.snapshot(state).records
         self.cache.release(state)
-        if isinstance(self.search, ClickSearch):
-            window = open_window(vectors[0], self.config)
-            check.verify_clicks(records, self.search.probabilities(window, check.candidates))
-        else:
-            check.verify(records, vectors[0])
+        self.search.verify(check, records, vectors[0])
         self.search.search(vectors, [Filter(1)])
 
     def scores_are_finite(self) -> bool:
         """Tries a history of one event."""
         vectors, _ = self.advance([Update(None, None, [(0, 0)], None, 0)])
-        if self.config.click:
-            return bool(np.isfinite(self.search.search(vectors, [Filter(1)])[0].scores).all())
-        return bool((self.model.item_vectors @ vectors[0]).isfinite().all())
+        return bool(self.search.scores(vectors).isfinite().all())
 
     def install(self, user_id: str, snapshot: Snapshot) -> None:
         """Makes a user resident without running the model."""
@@ -204,23 +170,21 @@ class Engine:
             for update, state in group
             if state.held or update.tokens
         ]
-        vectors = [self._step(gather_batch(users, self.config, self.kv_cache.page_size))] if users else []
+        vectors = [self._step(gather_batch(users, self.layout, self.kv_cache.page_size))] if users else []
         for update, state in group:
             state.history_version = update.history_version
             state.forget_old()
-            self.cache.shrink(state, self.encoder.kept_events)
+            self.cache.shrink(state, self.layout.kept_events)
             if update.user_id is None:
                 self.cache.release(state)
             else:
                 self.cache.check_in(update.user_id, state)
         return vectors
 
-
-def _pools_are_large(config: ModelConfig) -> bool:
-    """Layers that the fused step gathers by itself do not count."""
-    rows = sum(
-        code.keys.entries + code.values.entries
-        for code in config.codes or ()
-        if not (code.keys.suits_gather(config.window) and code.values.suits_gather(config.window))
-    )
-    return rows / config.layers > max(4096, _ROWS_PER_EVENT_TO_EXPAND * config.window)
+    def _step(self, batch: ForwardBatch) -> Tensor:
+        if self.layout.columns.keys() - {TIME}:  # The forward pass stores the times itself.
+            arrays = batch.slots, batch.items, batch.times
+            slots, items, times = (torch.from_numpy(array).to(self.kv_cache.device) for array in arrays)
+            for name, values in self.layout.column_values(self.model, items, times).items():
+                self.kv_cache.records.columns[name][slots] = values
+        return self._forward(batch)

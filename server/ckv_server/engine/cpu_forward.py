@@ -11,6 +11,7 @@ from ckv_kernels.cpu.launch import lanes_dividing, spec_tuple
 from ckv_kernels.cpu.linear import Linear, pack
 from ckv_kernels.cpu.record import record_list
 from ckv_models.blocks import Block, SASRecBlock
+from ckv_models.cache_layout import TIME
 from ckv_models.clock import bucket_edges
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
@@ -30,17 +31,18 @@ def suits(config: ModelConfig) -> bool:
 class CpuForward:
     def __init__(self, model: SequenceModel, kv_cache: PagedKVCache) -> None:
         config, records = model.config, kv_cache.records
-        arenas = enumerate(zip(records.keys, records.values, strict=True))
-        self._layers = record_list([_layer(model, number, keys, values) for number, (keys, values) in arenas])
-        times = _NO_TIMES if records.times is None else records.times.numpy()
+        # Of a shared code, the step writes the keys' first, and the values' over it.
+        self._layers = record_list([_layer(model, n, *records.layer(n)) for n in range(config.layers)])
+        times = records.columns[TIME].numpy() if config.uses_time else _NO_TIMES
         edges = bucket_edges(config.time_buckets, torch.device("cpu")).numpy()
         embedding = model.item_vectors.numpy()
         self._model = step.Model(embedding, _norm(model.norm), times, edges, kv_cache.page_size)
+        self._timed = config.uses_time
         self._lengths = (0,) * config.heads, lanes_dividing(config.head_size)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' codes, and returns each user's vector."""
-        times = (_NO_TIMES, _NO_TIMES) if batch.times is None else (batch.times, batch.request_times)
+        times = (batch.times, batch.request_times) if self._timed else (_NO_TIMES, _NO_TIMES)
         spans = batch.pages, batch.start, batch.length, batch.newest
         return torch.from_numpy(
             step.step(self._model, self._layers, batch.items, batch.slots, *spans, *times, *self._lengths)
@@ -57,8 +59,6 @@ def _linear(module: nn.Linear) -> Linear:
 
 def _layer(model: SequenceModel, number: int, key_arena: Tensor, value_arena: Tensor) -> step.Layer:
     block, config = model.blocks[number], model.config
-    if not key_arena.shape[1]:  # A shared code. The step writes the keys' first, and the values' over it.
-        key_arena = value_arena
     weights = block.projection.weight.unflatten(0, (-1, config.width))
     biases = block.projection.bias.unflatten(0, (-1, config.width))
     # SASRec's keys and values are linear in the layer's input, so the router can read that directly,

@@ -3,11 +3,11 @@
 from array import array
 from dataclasses import dataclass
 
+from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.paged_cache import event_bytes
-from ckv_server.engine.state import SPARE_EVENTS, UserState
+from ckv_server.engine.state import UserState
 
 
 @dataclass(frozen=True)
@@ -36,5 +36,5 @@ def footprint(model: SequenceModel) -> Footprint:
         recent_items=array("i", range(SPARE_EVENTS + 1)),
         seen=array("i", range(min(config.window, config.items))),
     )
-    resident = pages * page_size * event_bytes(config) + state.host_bytes
+    resident = pages * page_size * CacheLayout(config).event_bytes + state.host_bytes
     return Footprint(pool_bytes(model), resident, config.window * config.full_kv_bytes_per_event)

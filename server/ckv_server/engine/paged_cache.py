@@ -1,56 +1,13 @@
 """The device memory that holds every user's codes, in pages of a few events each."""
 
 from array import array
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_models.click_model import category_dtype
-from ckv_models.config import ModelConfig
+from ckv_models.cache_layout import CacheLayout, CacheRows
 from ckv_models.errors import InputError
-
-
-@dataclass(frozen=True)
-class CacheRows:
-    """Rows of per-event data: a code or an fp16 vector for each layer, and what else the model reads."""
-
-    keys: list[Tensor]
-    values: list[Tensor]
-    times: Tensor | None
-    categories: Tensor | None = None
-
-    @classmethod
-    def empty(cls, config: ModelConfig, rows: int, device: torch.device) -> "CacheRows":
-        def layers(side: str) -> list[Tensor]:
-            if config.codes is None:
-                shapes, dtype = [config.kv_width] * config.layers, torch.float16
-            else:
-                shapes = [code.key_bytes if side == "keys" else code.values.nbytes for code in config.codes]
-                dtype = torch.uint8
-            return [torch.empty(rows, columns, dtype=dtype, device=device) for columns in shapes]
-
-        times = torch.empty(rows, dtype=torch.int32, device=device) if config.uses_time else None
-        categories = (
-            torch.empty(rows, dtype=category_dtype(config), device=device) if config.category_bytes else None
-        )
-        return cls(layers("keys"), layers("values"), times, categories)
-
-    def __len__(self) -> int:
-        return len(self.keys[0])
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return self.keys + self.values + [tensor for tensor in self.beside if tensor is not None]
-
-    @property
-    def beside(self) -> tuple[Tensor | None, Tensor | None]:
-        return self.times, self.categories
-
-
-def event_bytes(config: ModelConfig) -> int:
-    return sum(tensor.nbytes for tensor in CacheRows.empty(config, 1, torch.device("cpu")).tensors)
 
 
 class PageAllocator:
@@ -81,21 +38,21 @@ class PageAllocator:
 
 
 class PagedKVCache:
-    def __init__(self, config: ModelConfig, pages: int, page_size: int, device: torch.device) -> None:
-        self.page_size, self.device = page_size, device
-        self.page_bytes = page_size * event_bytes(config)
+    def __init__(self, layout: CacheLayout, pages: int, page_size: int, device: torch.device) -> None:
+        self.layout, self.page_size, self.device = layout, page_size, device
+        self.page_bytes = page_size * layout.event_bytes
         self.allocator = PageAllocator(pages)
         self.scratch_page = pages  # Nobody's: the padding rows of a batch write here.
-        slots, sample = (pages + 1) * page_size, CacheRows.empty(config, 0, device)
+        slots, sample = (pages + 1) * page_size, layout.empty(0, device)
         self._stacked: Tensor | None = None  # All the layers' records, when they have one size.
         try:
             if len({records.shape for records in sample.keys + sample.values}) > 1:
-                self.records = CacheRows.empty(config, slots, device)
+                self.records = layout.empty(slots, device)
             else:
-                self._stacked = sample.keys[0].new_empty(2 * config.layers, slots, sample.keys[0].shape[1])
-                layers = list(self._stacked)
-                beside = (None if tensor is None else tensor.new_empty(slots) for tensor in sample.beside)
-                self.records = CacheRows(layers[: config.layers], layers[config.layers :], *beside)
+                layers = len(sample.keys)
+                self._stacked = sample.keys[0].new_empty(2 * layers, slots, sample.keys[0].shape[1])
+                columns = {name: column.new_empty(slots) for name, column in sample.columns.items()}
+                self.records = CacheRows([*self._stacked[:layers]], [*self._stacked[layers:]], columns)
         except RuntimeError as error:
             raise InputError(
                 f"cannot allocate {pages * self.page_bytes:,} bytes on {device}; lower --cache-bytes"
@@ -118,9 +75,8 @@ class PagedKVCache:
 
     def read(self, pages: array, count: int) -> CacheRows:
         """A copy, on the host."""
-        slots, held = self._slots(pages, count), self.records
-        keys, values = ([x.index_select(0, slots).cpu() for x in side] for side in (held.keys, held.values))
-        return CacheRows(keys, values, *(None if x is None else x[slots].cpu() for x in held.beside))
+        slots = self._slots(pages, count)
+        return self.records.map(lambda held: held.index_select(0, slots).cpu())
 
     def _slots(self, pages: array, count: int) -> Tensor:
         starts = np.array(pages, np.int64)[:, None] * self.page_size

@@ -10,7 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_kernels.cpu.select import first_eligible
+from ckv_models.cache_layout import CacheRows
 from ckv_models.faiss_search import GPU_MAX_K, ApproximateIndex, FlatIndex, Found, SearchPlan, faiss_serves
+from ckv_server.engine.batch import Forward
+from ckv_server.engine.paged_cache import PagedKVCache
+from ckv_server.engine.self_check import SelfCheck
 
 Items = NDArray[np.int32]
 NO_ITEMS: Items = np.empty(0, np.int32)
@@ -51,6 +55,16 @@ class ItemSearch:
         self._shares = (popularity / popularity.sum().clamp(min=1)).numpy()
         self._by_popularity = _rank(np.arange(len(popularity)), self._shares)
 
+    def reading(self, forward: Forward, kv_cache: PagedKVCache) -> Forward:
+        """The forward pass whose rows are this search's queries."""
+        return forward
+
+    def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
+        check.verify(records, query)
+
+    def scores(self, queries: Tensor) -> Tensor:
+        return queries @ self._vectors.T
+
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         found: dict[int, Ranking] = {}
         depths = {row: self._likely_depth(wanted) for row, wanted in enumerate(filters)}
@@ -83,7 +97,7 @@ class ItemSearch:
         return (2 * wanted.k + _MARGIN) * self._items // max(1, len(wanted.allowed) - banned)
 
     def _product_top(self, queries: Tensor, depth: int) -> Found:
-        scores, items = (queries @ self._vectors.T).topk(depth)
+        scores, items = self.scores(queries).topk(depth)
         return scores.float().cpu().numpy(), items.cpu().numpy()
 
     def _scan(self, query: Tensor, wanted: Filter) -> Ranking:
@@ -93,10 +107,14 @@ class ItemSearch:
             items = torch.tensor(wanted.allowed, dtype=torch.long, device=query.device)
             few = len(items) < self._items // 4  # Copying out many rows would cost more than scoring all.
             scores = self._vectors[items] @ query if few else (self._vectors @ query)[items]
-        scores, best = scores.topk(min(_certain_depth(wanted), len(scores)))
-        return _keep(
-            (best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted
-        )
+        return best_of(scores, items, wanted)
+
+
+def best_of(scores: Tensor, items: Tensor | None, wanted: Filter) -> Ranking:
+    """`scores` are those of `items`, or else of every item."""
+    narrows = items is None and wanted.allowed is not None
+    scores, best = scores.topk(len(scores) if narrows else min(_certain_depth(wanted), len(scores)))
+    return _keep((best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted)
 
 
 def _certain_depth(wanted: Filter) -> int:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ckv_kernels import ops
+from ckv_models.cache_layout import CacheRows
 from ckv_models.click_model import ClickModel
 from ckv_models.clock import ticks
 from ckv_models.errors import InputError
 from ckv_models.pool import HalfPrecision, Pool
 from ckv_models.sequence import KVTransform, SequenceModel
-from ckv_server.engine.paged_cache import CacheRows
 
 _EVENTS = 150  # Several pages, and more than one block of any kernel.
 _CANDIDATES = 41
@@ -55,8 +55,7 @@ class SelfCheck:
 
         def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             block = model.blocks[layer]
-            values = records.values[layer].to(device)
-            keys = values if block.shares_code else records.keys[layer].to(device)
+            keys, values = (side.to(device) for side in records.layer(layer))
             cached_key, cached_value = block.as_cached(key, value)
             return (
                 _checked(block.keys, key, cached_key, keys, f"layer {layer}'s keys"),

@@ -5,10 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ckv_server.engine.paged_cache import CacheRows
-
-SPARE_EVENTS = 16
-"""How many events a late one may precede without a rebuild. That many are kept beyond the window."""
+from ckv_models.cache_layout import SPARE_EVENTS, CacheRows
 
 # The state, its four arrays, its version, its id and its place in the cache, as measured on CPython 3.11.
 _FIXED_BYTES = 900

@@ -6,6 +6,7 @@ from torch import Tensor
 from ckv_kernels.layout import Scoring, Spans
 from ckv_kernels.ops import Backend
 from ckv_models.blocks import Block
+from ckv_models.cache_layout import TIME
 from ckv_models.clock import gap_buckets
 from ckv_models.kv_formats import format_of
 from ckv_models.sequence import SequenceModel
@@ -44,15 +45,15 @@ class TorchForward:
     ) -> Tensor:
         model, records = self._model, self._kv_cache.records
         spans = Spans(pages, start, length, self._kv_cache.page_size)
-        if records.times is not None and times is not None:
-            records.times[slots] = times
+        if TIME in records.columns and times is not None:
+            records.columns[TIME][slots] = times
         hidden = model.embed(items)
         for layer, (block, kv) in enumerate(zip(model.blocks, self._formats, strict=True)):
             query, key, value, gate = block.project(hidden)
             keys, values = records.keys[layer], records.values[layer]
             kv.write(key, value, keys, values, slots)
             if block is model.blocks[-1]:  # Nothing stores this layer's output, so only the queries go on.
-                if model.config.click:  # Its queries are the candidates, which come later.
+                if model.output_head.attends:  # Its queries are the candidates, which come later.
                     return hidden[:0]
                 times = request_times
                 if newest is not None and len(newest) < len(items):
@@ -68,7 +69,7 @@ class TorchForward:
         return model.norm(hidden)
 
     def _time_bias(self, block: Block, spans: Spans, now: Tensor | None) -> Tensor | None:
-        times = self._kv_cache.records.times
+        times = self._kv_cache.records.columns.get(TIME)
         if block.time_bias is None or times is None or now is None:
             return None
         slots, _ = spans.slots(block.config.window)

@@ -34,7 +34,7 @@ class ServedModel:
 
     def encode_user(self, user_id: str) -> Snapshot:
         encoder = self.engine.encoder
-        tail = self._store.tail(user_id, encoder.needed_events, self.counts)
+        tail = self._store.tail(user_id, self.engine.layout.needed_events, self.counts)
         return encoder(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
 
     def encode_session(self, session: Iterable[Event]) -> Snapshot:
@@ -75,7 +75,7 @@ class ServedModel:
     def _by_cosine(self) -> tuple[torch.Tensor, ItemSearch]:
         """Made on first use, since it is another copy of the item vectors."""
         model = self.engine.model
-        items = torch.arange(model.config.items, device=model.item_vectors.device)
+        items = torch.arange(model.config.items, device=model.device)
         vectors = torch.nn.functional.normalize(model.embed(items), dim=1)
         return vectors, ItemSearch(vectors, self.bundle.popularity)
 

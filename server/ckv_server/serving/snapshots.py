@@ -5,10 +5,8 @@ import zlib
 from array import array
 
 import numpy as np
-import torch
 
 from ckv_server.engine.core import Engine
-from ckv_server.engine.paged_cache import CacheRows
 from ckv_server.engine.state import Snapshot
 from ckv_store.events import HistoryVersion
 
@@ -20,7 +18,7 @@ _HEADER = struct.Struct(
 
 def layout_name(engine: Engine) -> str:
     """Saved codes are read only by an engine with the same name."""
-    return f"{_FORMAT_VERSION}/{engine.bundle.version}/{engine.encoder.kept_events}"
+    return f"{_FORMAT_VERSION}/{engine.bundle.version}/{engine.layout.name}"
 
 
 def pack(snapshot: Snapshot) -> bytes:
@@ -39,7 +37,7 @@ def unpack(data: bytes, engine: Engine) -> Snapshot | None:
     if len(data) < _HEADER.size + 4 or zlib.crc32(memoryview(data)[:-4]).to_bytes(4) != data[-4:]:
         return None
     seq, digest, rows, recent_count, seen_count = _HEADER.unpack_from(data)
-    records = CacheRows.empty(engine.config, rows, torch.device("cpu"))
+    records = engine.layout.empty(rows)
     recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
     arrays, offset = [recent, seen, *(tensor.numpy() for tensor in records.tensors)], _HEADER.size
     if offset + sum(values.nbytes for values in arrays) != len(data) - 4:

@@ -52,7 +52,7 @@ def study(
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model_version": bundle.version,
-        "model": asdict(context.config),
+        "model": context.config.to_dict(),
         "options": asdict(options),
         "users": {name: len(users) for name, users in context.users.items()},
         "compressed_model": {

@@ -72,7 +72,7 @@ def compress(
 def _sample(model: ClickModel, training: Impressions, seed: int) -> list[LayerSample]:
     """For each layer, from events of the training histories."""
     rng, kept, events = np.random.default_rng(seed), [], 0
-    for batch in Pieces(training, model.config, 1024, model.prior.device, rng):
+    for batch in Pieces(training, model.config, 1024, model.device, rng):
         layers = model.prefill(batch.history, batch.known)
         held = torch.arange(batch.history.shape[1], device=batch.known.device) < batch.known[:, -1:]
         kept.append([vectors[held].cpu() for kv in layers for vectors in (kv.key, kv.value)])

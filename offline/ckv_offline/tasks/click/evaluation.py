@@ -44,7 +44,7 @@ def model_logits(
     """What a server would answer. `known` is in the model's numbering."""
     logits, scorable = popularity_logits(model, known), known.items >= 0
     places = np.flatnonzero(scorable)
-    for batch in Pieces(known.take(scorable), model.config, _BATCH, model.prior.device):
+    for batch in Pieces(known.take(scorable), model.config, _BATCH, model.device):
         found = model.logits(batch.candidates, model.prefill(batch.history, batch.known, cache))
         logits[places[batch.places[batch.real].cpu().numpy()]] = found[batch.real].cpu().numpy()
     return logits

@@ -98,7 +98,7 @@ class ClickTrainer(Trainer[ClickModel, ClickBatch]):
 
     def _batches(self, rng: np.random.Generator) -> Pieces:
         size = min(self._settings.batch_events, max(self._most // _MIN_STEPS_PER_EPOCH, _MIN_BATCH))
-        return Pieces(self.training, self.best.config, size, self.best.prior.device, rng, self._most)
+        return Pieces(self.training, self.best.config, size, self.best.device, rng, self._most)
 
     def _judge(self, candidate: ClickModel) -> tuple[float, dict[str, float]]:
         figures = metrics(model_logits(candidate, self.validation), self.validation)

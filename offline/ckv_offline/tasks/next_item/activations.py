@@ -35,7 +35,7 @@ def sample_activations(
         return model.as_cached(layer, key, value)
 
     kept = []
-    for batch in Epoch(histories, model.config.window, _BATCH_EVENTS, rng, model.item_vectors.device):
+    for batch in Epoch(histories, model.config.window, _BATCH_EVENTS, rng, model.device):
         computed.clear()
         model(batch.items, batch.times, batch.target_times, cache=cache)
         chosen = batch.real & torch.from_numpy(rng.random(batch.real.shape) < share).to(batch.real.device)

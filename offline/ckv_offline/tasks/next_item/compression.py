@@ -91,7 +91,7 @@ def distil(
     keep_last: bool,
 ) -> NextItemTrainer:
     """`full`'s model must be on the student's device."""
-    counts = full.popularity.to(student.item_vectors.device)
+    counts = full.popularity.to(student.device)
     trainer = NextItemTrainer(
         "distil",
         student,
@@ -108,5 +108,5 @@ def distil(
 
 
 def _plain(full: Bundle, settings: Settings) -> Distillation:
-    loss = SoftmaxLoss(full.popularity.to(full.model.item_vectors.device), settings.negatives)
+    loss = SoftmaxLoss(full.popularity.to(full.model.device), settings.negatives)
     return Distillation(loss, full.model, settings.teacher_weight, settings.commitment)

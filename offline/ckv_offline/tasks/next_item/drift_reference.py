@@ -56,7 +56,7 @@ def _moments(
     starts, ends = _random_spans(train, users, longest + 1, rng)
     spans = replace(train, starts=starts, ends=ends)
     mean, square = torch.zeros(width, dtype=torch.float64), torch.zeros(width, width, dtype=torch.float64)
-    for batch in Epoch(spans, longest, _BATCH_EVENTS, rng, model.item_vectors.device):
+    for batch in Epoch(spans, longest, _BATCH_EVENTS, rng, model.device):
         vectors = model(batch.items, batch.times, batch.target_times)[batch.real].double().cpu()
         counts = batch.real.sum(1).cpu()
         weighted = vectors / (len(users) * counts.repeat_interleave(counts))[:, None]

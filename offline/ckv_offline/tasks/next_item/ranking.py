@@ -26,7 +26,7 @@ def user_vectors(
     request_times: NDArray[np.int64],
 ) -> Tensor:
     """The model's output after each non-empty span of events, over its whole receptive field."""
-    device = model.item_vectors.device
+    device = model.device
     lengths = np.minimum(ends - starts, model.config.receptive_field)
     vectors = model.item_vectors.new_zeros(len(ends), model.config.width)
     for group in group_by_length(lengths, _BATCH_TOKENS):
@@ -44,14 +44,15 @@ def user_vectors(
     return vectors
 
 
+@torch.no_grad()
 def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool, context: int | None = None) -> Tensor:
     """Ranks from 0. `context` hides all but that many of the newest events from the model."""
     histories = cases.histories
     starts = cases.starts if context is None else np.maximum(cases.starts, cases.targets - context)
     vectors = user_vectors(model, histories, starts, cases.targets, histories.times[cases.targets])
-    items = model.item_vectors.detach()
+    scores = model.output_head.scores
     return torch.cat(
-        [target_ranks(vectors[part] @ items.T, cases, part, include_seen) for part in case_parts(cases)]
+        [target_ranks(scores(vectors[part]), cases, part, include_seen) for part in case_parts(cases)]
     )
 
 

@@ -31,7 +31,7 @@ def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
     queries = user_vectors(
         model, known, known.starts[users], known.ends[users], known.times[known.ends[users] - 1]
     )
-    plan = calibrate(model.item_vectors.detach(), queries)
+    plan = calibrate(model.output_head.item_vectors.detach(), queries)
     log.info("search: %s", plan or "no approximate index is both accurate and fast, so search stays exact")
     return replace(bundle, search=plan)
 

@@ -42,7 +42,7 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
         train, model = self._split.train, self._model
         tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
         tokens = min(self._settings.batch_events, tokens)
-        return Epoch(train, model.config.window, tokens, rng, model.item_vectors.device)
+        return Epoch(train, model.config.window, tokens, rng, model.device)
 
     def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:
         share = batch.rows(processes.own_part(len(batch.items)))

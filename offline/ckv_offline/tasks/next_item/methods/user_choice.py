@@ -63,7 +63,7 @@ def pool_gradients(
     A row's gradient is the sum over the events that use it. So one backward pass to the cached vectors
     serves a whole batch of users, and no user's full gradient is ever held.
     """
-    device, width = model.item_vectors.device, model.config.width
+    device, width = model.device, model.config.width
     torch.manual_seed(seed)
     pools = [module for module in model.modules() if isinstance(module, Pool)]
     signs = {pool: torch.randn_like(pool.rows).sign() for pool in pools}

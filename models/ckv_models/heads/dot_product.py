@@ -1,0 +1,10 @@
+"""An item's score is its vector times the user's."""
+
+from torch import Tensor
+
+from ckv_models.heads.base import OutputHead
+
+
+class DotProductHead(OutputHead):
+    def scores(self, users: Tensor) -> Tensor:
+        return users @ self.item_vectors.T

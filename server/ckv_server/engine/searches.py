@@ -1,0 +1,46 @@
+"""The engine's half of each output head: how its best items are found."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ckv_kernels.ops import Backend
+from ckv_models.bundle import Bundle
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.click_search import ClickSearch
+from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking, best_of
+
+
+class _ScanSearch(ItemSearch):
+    """Has the head score every item. It serves any head that has nothing faster."""
+
+    def __init__(self, bundle: Bundle, model: SequenceModel, backend: Backend, _: EngineOptions) -> None:
+        super().__init__(bundle.popularity[:, None], bundle.popularity)
+        self._head = model.output_head
+
+    def scores(self, queries: Tensor) -> Tensor:
+        return self._head.scores(queries)
+
+    @torch.inference_mode()
+    def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
+        return [best_of(row, None, wanted) for row, wanted in zip(self.scores(queries), filters, strict=True)]
+
+
+def _by_product(bundle: Bundle, model: SequenceModel, _: Backend, options: EngineOptions) -> ItemSearch:
+    plan = bundle.search if options.search == "auto" else None
+    return ItemSearch(model.output_head.item_vectors, bundle.popularity, plan)
+
+
+SEARCHES: dict[str, Callable[[Bundle, SequenceModel, Backend, EngineOptions], ItemSearch]] = {
+    "dot": _by_product,
+    "click": ClickSearch,
+}
+
+
+def choose_search(
+    bundle: Bundle, model: SequenceModel, backend: Backend, options: EngineOptions
+) -> ItemSearch:
+    """`model` is the bundle's, on the device."""
+    return SEARCHES.get(model.config.head_name, _ScanSearch)(bundle, model, backend, options)
