@@ -4,7 +4,8 @@ import os
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-import ckv.main  # noqa: F401
+import ckv.main
+import ckv.serving  # noqa: F401
 import ckv_server.app  # noqa: F401
 from ckv_models.devices import use_threads
 from ckv_server.engine.core import Engine

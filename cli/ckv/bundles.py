@@ -1,6 +1,5 @@
 """What the commands that make bundles share."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +13,6 @@ from ckv_offline.files.options import ReadOptions
 if TYPE_CHECKING:
     from ckv_models.bundle import Bundle
     from ckv_offline.data.histories import Histories
-
-log = logging.getLogger(__name__)
 
 fitting_options = options.stacked(
     click.option("--out", type=PATH, required=True, help="The bundle directory to write."),
@@ -31,11 +28,9 @@ fitting_options = options.stacked(
 
 
 def read_log(events: Path, reading: ReadOptions) -> "Histories":
-    from ckv_offline.files.event_file import read_events
+    from ckv_offline.files import event_file
 
-    with read_events(events, reading) as file:
-        log.info(file.summary.describe())
-        return file.histories()
+    return event_file.read_log(events, reading)
 
 
 def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:

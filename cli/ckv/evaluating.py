@@ -1,6 +1,7 @@
 """Commands that run a bundle over an event log."""
 
 import time
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -56,39 +57,20 @@ def evaluate(
 
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
-    from ckv_offline.tasks.next_item import evaluation
+    from ckv_offline.tasks.choice import task_of
+    from ckv_offline.training.task import Evaluation
 
     chosen, new = prepare(device, threads), Bundle.load(bundle)
-    old = Bundle.load(incumbent) if incumbent else None
-    if old and old.config.task != new.config.task:
-        raise InputError(f"a {new.config.task} model cannot be compared with a {old.config.task} model")
-    if new.config.click:
-        from ckv import clicks
-        from ckv_offline.tasks.click.evaluation import evaluate as evaluate_clicks
-
-        impressions = clicks.read_impressions(events, reading)
-        result = evaluate_clicks(new, impressions, chosen, after=cut, incumbent=old, max_drop=max_drop)
-        lines = clicks.describe_quality(result) + _remarks(result, "they get the mean click rate")
-    else:
-        result = evaluation.evaluate(
-            new, read_log(events, reading), chosen, k, after=cut, incumbent=old, max_drop=max_drop
-        )
-        lines = _describe(result, k) + _remarks(result, "misses")
-    report(result, "\n".join(lines), as_json)
+    task, old = task_of(new), Bundle.load(incumbent) if incumbent else None
+    if old and task_of(old) is not task:
+        raise InputError(f"a {task.name} model cannot be compared with a {task_of(old).name} model")
+    how = Evaluation(k, cut, old, max_drop)
+    result = task.evaluate(new, task.read(events, reading), chosen, how)
+    heading, columns, names, unknown = astuple(task.summary(result, how))
+    rows = [[n.replace("_", " "), *(f"{x:.4f}" for x in result[n].values())] for n in names if n in result]
+    report(result, "\n".join([heading, table([["", *columns], *rows]), *_remarks(result, unknown)]), as_json)
     if gate and not result["passed"]:
         raise SystemExit(_GATE_FAILED)
-
-
-def _describe(result: dict[str, Any], k: int) -> list[str]:
-    rows = [["", f"HR@{k}", f"NDCG@{k}"]]
-    for name in ("model", "incumbent", "last_item_only", "popularity"):
-        if name in result:
-            rows.append([name.replace("_", " "), *(f"{value:.4f}" for value in result[name].values())])
-    cases = f"{result['users']:,} users' last events"
-    if result["after"]:
-        cases = f"{result['cases']:,} events of {result['users']:,} users after {result['after']}"
-    lines = [f"{cases}, all items ranked, seen items {'kept' if result['include_seen'] else 'removed'}"]
-    return [*lines, table(rows)]
 
 
 def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:

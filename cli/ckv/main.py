@@ -3,23 +3,40 @@
 import logging
 import os
 import sys
+from importlib import import_module
 
 import click
 
-from ckv import benchmarks, compression, exporting, insights, methods, models, quality, serving, trials
 from ckv_models.errors import InputError
 from ckv_store.events import StoreError
 
+_MODULES = (
+    *("models", "compression", "exporting", "insights", "serving", "trials", "benchmarks"),
+    *("studies", "methods", "quality"),
+)
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+
+class _Commands(click.Group):
+    """Imports modules only until it finds the command, so that no everyday one loads the research code."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module in _MODULES:
+            if cmd_name not in self.commands:
+                for command in import_module(f"ckv.{module}").COMMANDS:
+                    self.add_command(command)
+        return self.commands.get(cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        self.get_command(ctx, "")
+        return super().list_commands(ctx)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="collectivekv")
 def cli() -> None:
     """Sequential recommendation from a KV cache of about 4 bytes per event and layer."""
-
-
-for group in (models, compression, exporting, insights, methods, quality, serving, trials, benchmarks):
-    for command in group.COMMANDS:
-        cli.add_command(command)
 
 
 def main() -> None:

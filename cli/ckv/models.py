@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from ckv import options
-from ckv.bundles import describe_bundle, fitting_options, read_log
+from ckv.bundles import describe_bundle, fitting_options
 from ckv.evaluating import evaluate, top_k
 from ckv.ingest import ingest
 from ckv.options import PATH
 from ckv_offline.files.options import ReadOptions
+from ckv_offline.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,7 @@ log = logging.getLogger(__name__)
     type=click.Choice(["sasrec", "hstu", "sim", "eta", "sdim", "twin"]),
     help="[default: sasrec, or twin for clicks]",
 )
-@click.option(
-    "--task", type=click.Choice(["next-item", "click"]), help="[default: click for sim, eta, sdim and twin]"
-)
+@click.option("--task", type=click.Choice([*TASKS]), help="[default: click for sim, eta, sdim and twin]")
 @click.option("--kv", type=click.Choice(["collective", "full"]), help="The cache.  [default: collective]")
 @click.option(
     "--recipe",
@@ -59,7 +58,6 @@ log = logging.getLogger(__name__)
 def train(
     events: Path,
     out: Path,
-    task: str | None,
     items: Path | None,
     category_col: str | None,
     keep_full: Path | None,
@@ -75,24 +73,16 @@ def train(
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
     from ckv_offline.pipeline import check_plan, train_bundle
-    from ckv_offline.tasks.click.settings import ClickSettings, asks_for_clicks
+    from ckv_offline.tasks.choice import choose_task
     from ckv_offline.training.processes import join
-    from ckv_offline.training.settings import Settings
+    from ckv_offline.training.task import ItemFile
 
-    parent = Bundle.load(warm_start).for_next_item("--warm-start") if warm_start else None
-    if asks_for_clicks(config, task, flags["model"]):
-        from ckv import clicks
-
-        if parent:
-            raise click.UsageError("--warm-start is for next-item models")
-        for_clicks, chosen = ClickSettings.load(config, **flags), join(prepare(device, threads))
-        bundle = clicks.train(events, reading, for_clicks, chosen, out, keep_full, items, category_col)
-    else:
-        if flags["search"] or items or category_col:
-            raise click.UsageError("--search, --items and --category-col need --task click")
-        settings, chosen = Settings.load(config, parent, **flags), join(prepare(device, threads))
-        check_plan(settings, out, keep_full)
-        bundle = train_bundle(read_log(events, reading), settings, chosen, out, keep_full, parent)
+    parent = Bundle.load(warm_start) if warm_start else None
+    task, settings = choose_task(config, parent, **flags)
+    chosen = join(prepare(device, threads))
+    check_plan(settings, out, keep_full)
+    data = task.read(events, reading, ItemFile(items, category_col))
+    bundle = train_bundle(data, settings, chosen, out, keep_full, parent)
     describe_bundle(bundle, out, as_json)
     if bundle.rules.label:
         log.info(

@@ -96,8 +96,9 @@ def replay(
     from ckv_loadtest import replay
     from ckv_models.bundle import Bundle
     from ckv_offline.files.event_file import read_histories
+    from ckv_offline.metrics.ranks import metrics
     from ckv_offline.tasks.next_item.evaluation import held_out_cases
-    from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
+    from ckv_offline.tasks.next_item.ranking import model_ranks
 
     loaded = Bundle.load(bundle).for_next_item("ckv replay")
     cases = held_out_cases(loaded, read_histories(events, reading))

@@ -12,7 +12,7 @@ from ckv_loadtest import session
 from ckv_loadtest.traffic import Traffic
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases
-from ckv_offline.tasks.next_item.ranking import metrics
+from ckv_offline.metrics.ranks import metrics
 from collectivekv._channel import Endpoint
 from collectivekv.v1 import recommender_pb2 as pb
 

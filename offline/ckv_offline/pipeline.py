@@ -1,21 +1,23 @@
-"""From histories to a saved bundle, resuming where an earlier run stopped."""
+"""From a task's data to a saved bundle, resuming where an earlier run stopped."""
 
-from dataclasses import replace
+import logging
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
 from ckv_models.bundle import Bundle, check_destination
 from ckv_models.devices import keep_freed_memory
 from ckv_models.errors import InputError
-from ckv_offline.data.histories import Histories
-from ckv_offline.tasks.next_item.compression import compress
-from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
-from ckv_offline.tasks.next_item.search_plan import with_search_plan
-from ckv_offline.tasks.next_item.training import train_full, train_with_pools
+from ckv_offline.tasks.choice import task_named, task_of
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.processes import leads
 from ckv_offline.training.settings import Settings
+from ckv_offline.training.task import Dataset, Task, job_identity
+from ckv_offline.training.warm_start import grown_codes
+
+log = logging.getLogger(__name__)
 
 
 def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
@@ -33,7 +35,7 @@ def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
 
 
 def train_bundle(
-    histories: Histories,
+    data: Dataset,
     settings: Settings,
     device: torch.device,
     out: Path,
@@ -41,27 +43,84 @@ def train_bundle(
     parent: Bundle | None = None,
 ) -> Bundle:
     keep_freed_memory()
-    checkpoints = Checkpoints(out)
-    if settings.recipe == "paper":
-        return _finish(train_with_pools(histories, settings, device, checkpoints), histories, out)
-    bundle = train_full(histories, settings, device, checkpoints, parent)
+    task, checkpoints = task_named(settings.task), Checkpoints(out)
+    bundle = task.train(data, settings, device, checkpoints, parent)
+    if task.name != bundle.config.task:
+        bundle.training["task"] = task.name
     if keep_full and leads():
-        with_drift_reference(bundle, histories).save(keep_full)
-    if settings.kv == "collective":
-        bundle = compress(bundle, histories, settings, device, checkpoints)
-    return _finish(bundle, histories, out)
+        task.complete(bundle, data).save(keep_full)
+    if settings.kv == "collective" and not bundle.config.codes:
+        if parent:
+            settings = replace(settings, codes=grown_codes(settings.codes, parent, bundle.config.items))
+        bundle = compress(bundle, data, settings, device, checkpoints)
+    return _finish(task, bundle, data, out)
 
 
 def compress_bundle(
-    full: Bundle, histories: Histories, settings: Settings, device: torch.device, out: Path
+    full: Bundle, data: Dataset, settings: Settings, device: torch.device, out: Path
 ) -> Bundle:
     keep_freed_memory()
-    return _finish(compress(full, histories, settings, device, Checkpoints(out)), histories, out)
+    return _finish(task_of(full), compress(full, data, settings, device, Checkpoints(out)), data, out)
 
 
-def _finish(bundle: Bundle, histories: Histories, out: Path) -> Bundle:
+def compress(
+    full: Bundle,
+    data: Dataset,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None = None,
+) -> Bundle:
+    """Starts the pools with k-means, then distils the whole model from `full`."""
+    if full.config.codes is not None:
+        raise InputError("this bundle is already compressed; compress one trained with --kv full")
+    if settings.recipe == "paper":
+        raise InputError("the paper's recipe trains from scratch; use it with ckv train")
+    task, codes, teacher = task_of(full), settings.layer_codes(full.config), full.model.to(device).eval()
+    log.info("compress: starting the pools with k-means")
+    torch.manual_seed(settings.seed)
+    trainer = task.distiller(full, data, codes, settings)
+    job = {"teacher": full.version, **job_identity(data, settings)}
+    # While the weights move, vectors keep changing pool rows. Annealing lets the two settle together.
+    trainer.run(
+        settings.distill_epochs, checkpoints.phase("distil", job) if checkpoints else None, anneal=True
+    )
+    _, before = trainer.judge(teacher)
+    log.info(
+        "compress: validation %s is %.4f, and %.4f with the full cache",
+        *(task.metric.upper(), trainer.progress.validation[task.metric], before[task.metric]),
+    )
+    record = {"settings": settings.record(), **asdict(trainer.progress), "full_validation": before}
+    training = {**full.training, "collective": record}
+    return Bundle(trainer.best.cpu(), full.item_ids, full.popularity, full.rules, training)
+
+
+def _finish(task: Task, bundle: Bundle, data: Dataset, out: Path) -> Bundle:
     if leads():
-        bundle = with_drift_reference(with_search_plan(bundle, histories), histories)
+        bundle = task.complete(bundle, data)
         bundle.save(out)
         Checkpoints(out).remove()
     return bundle
+
+
+class Gate(NamedTuple):
+    status: Literal["passed", "uncertain", "failed"]
+    message: str
+
+
+def check_quality(
+    full: Bundle, compressed: Bundle, data: Dataset, device: torch.device, share: float
+) -> Gate:
+    """Whether `compressed`, which was made of `full` and `data`, keeps `share` of the lead over chance."""
+    task, record = task_of(full), compressed.training["collective"]
+    ours, theirs = record["validation"][task.metric], record["full_validation"][task.metric]
+    measured = f"validation {task.metric.upper()} is {ours:.4f}, against {theirs:.4f} with the full cache"
+    required = f"the required {100 * share:g}%{' of its lead over chance' * bool(task.chance)}"
+    if ours >= theirs - (1 - share) * max(0.0, theirs - task.chance):
+        return Gate("passed", f"{measured}: at least {required}")
+    for bundle in (full, compressed):
+        bundle.model.to(device)
+    if task.clearly_below(full, compressed, data, share):
+        return Gate("failed", f"{measured}: below {required}")
+    return Gate(
+        "uncertain", f"{measured}: below {required}, but too few users differ to tell that from chance"
+    )

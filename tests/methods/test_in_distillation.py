@@ -13,14 +13,15 @@ from ckv_models.config import choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
 from ckv_offline.files.event_file import read_histories
+from ckv_offline.pipeline import compress
 from ckv_offline.research.ablations.run import ABLATIONS
 from ckv_offline.tasks.next_item.activations import sample_activations
 from ckv_offline.tasks.next_item.batches import pieces_at
-from ckv_offline.tasks.next_item.compression import compress, start_student
+from ckv_offline.tasks.next_item.compression import start_student
 from ckv_offline.tasks.next_item.methods.tail_clip import clip_private
 from ckv_offline.tasks.next_item.methods.user_choice import chosen_users, pool_gradients
 from ckv_offline.tasks.next_item.objectives import Distillation, SoftmaxLoss
-from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.tasks.next_item.training import train as train_full
 from ckv_offline.training.checkpoint import Checkpoint, Checkpoints
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.settings import Settings

@@ -3,8 +3,8 @@ import torch
 
 from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.files.event_file import read_histories
-from ckv_offline.tasks.next_item.compression import compress
-from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.pipeline import compress
+from ckv_offline.tasks.next_item.training import train as train_full
 from offline_logs import CPU, TINY
 
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.metrics.bootstrap import interval
+from ckv_offline.metrics.intervals import interval
 from ckv_offline.research.artifacts import ArtifactCache, same_settings
 from ckv_offline.research.quality import suites
 from ckv_offline.research.quality.next_item import ALL_VARIANTS, suite_of
@@ -20,7 +20,7 @@ from ckv_offline.research.quality.next_item_models import Int8, Subject
 from ckv_offline.research.quality.next_item_scores import Trial
 from ckv_offline.tasks.next_item.evaluation import evaluate
 from ckv_offline.training.settings import Settings
-from ckv_offline.training.trainer import Loop
+from ckv_offline.training.trainer import Trainer
 from offline_logs import CPU
 
 SUBJECT = Subject("ml-100k", "sasrec", Settings(window=8, epochs=1, distill_epochs=1))
@@ -82,14 +82,14 @@ def test_the_page_is_filled_in_between_its_markers(root, results):
 
 
 def test_a_second_run_trains_nothing(root, results, monkeypatch):
-    monkeypatch.delattr(Loop, "run")
+    monkeypatch.delattr(Trainer, "run")
     assert run(root, "--only", "*/longer", "--only", "*/paper-*") == results
 
 
 def test_a_bundle_is_adopted_only_if_its_events_and_settings_match(root, results, tmp_path, monkeypatch):
     shutil.copytree(root / "out/bundles", tmp_path / "bundles")
     shutil.copytree(root / "data", tmp_path / "data")
-    monkeypatch.delattr(Loop, "run")
+    monkeypatch.delattr(Trainer, "run")
     artifacts = ArtifactCache(root / "data", tmp_path, CPU)
     assert artifacts.adopted(SUBJECT.compressed(artifacts, "collective"))
     for change in ({"seed": 1}, {"epochs": 2}, {"teacher_weight": 0.5}, {"code": "paper"}):

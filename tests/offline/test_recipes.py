@@ -14,10 +14,9 @@ from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
 from ckv_offline.compression.pool_start import start_collective
 from ckv_offline.data.histories import Histories
-from ckv_offline.pipeline import check_plan, train_bundle
+from ckv_offline.pipeline import check_plan, compress, train_bundle
 from ckv_offline.tasks.next_item.activations import sample_activations
 from ckv_offline.tasks.next_item.batches import Epoch
-from ckv_offline.tasks.next_item.compression import compress
 from ckv_offline.tasks.next_item.evaluation import evaluate
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss, balance_loss, peak_loss

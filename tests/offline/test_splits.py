@@ -5,9 +5,9 @@ import numpy as np
 from ckv_models.bundle import Bundle
 from ckv_offline.data.histories import leave_one_out
 from ckv_offline.data.splits import Holdout, cases_after, split_of
+from ckv_offline.pipeline import compress
 from ckv_offline.tasks.next_item.batches import Epoch
-from ckv_offline.tasks.next_item.compression import compress
-from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.tasks.next_item.training import train as train_full
 from offline_logs import BRIEF, CPU, START, as_lists, at, histories_of, random_users, same_weights
 
 

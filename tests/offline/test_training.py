@@ -7,11 +7,11 @@ import torch
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.splits import split_of
-from ckv_offline.pipeline import check_plan, train_bundle
-from ckv_offline.tasks.next_item.compression import compress
+from ckv_offline.metrics.ranks import metrics
+from ckv_offline.pipeline import check_plan, compress, train_bundle
 from ckv_offline.tasks.next_item.evaluation import evaluate
-from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
-from ckv_offline.tasks.next_item.training import train_full
+from ckv_offline.tasks.next_item.ranking import model_ranks
+from ckv_offline.tasks.next_item.training import train as train_full
 from ckv_offline.training.checkpoint import Checkpoint, Checkpoints
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.warm_start import grown_model
@@ -138,7 +138,10 @@ def test_a_log_with_nothing_to_learn_is_refused(users, until, message):
 @pytest.mark.parametrize("kind", ["full", "collective"])
 def test_a_grown_model_keeps_its_parents_weights(request, kind):
     parent = request.getfixturevalue(kind)
-    grown, weights = grown_model(parent, parent.config.items + 3, 0.0), parent.model.state_dict()
+    grown, weights = (
+        grown_model(parent, replace(parent.config, items=parent.config.items + 3), 0.0),
+        parent.model.state_dict(),
+    )
     assert grown.config.codes is None and len(grown.item_vectors) == parent.config.items + 3
     assert all(torch.equal(new[: len(weights[n])], weights[n]) for n, new in grown.state_dict().items())
 

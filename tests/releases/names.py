@@ -97,8 +97,8 @@ def commands(folder, command=cli, path="ckv"):
                 f"reads {parameter.envvar}": parameter.envvar,
             } | {f"takes {choice}": True for choice in getattr(parameter.type, "choices", ())}
             yield from (f"{name} {fact}" for fact, holds in facts.items() if holds)
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(folder, inner, f"{path} {name}")
+    for name in command.list_commands(None) if isinstance(command, click.Group) else ():
+        yield from commands(folder, command.get_command(None, name), f"{path} {name}")
 
 
 def client(folder):
@@ -166,7 +166,7 @@ def _reported(lines, *more):
     for line in lines:
         words = line.split()
         command = " ".join(
-            words[: 2 if hasattr(cli.commands[words[0]], "commands") or "bench" in words else 1]
+            words[: 2 if isinstance(cli.get_command(None, words[0]), click.Group) or "bench" in words else 1]
         )
         yield from (f"ckv {command}: {key}" for key in _keys(ckv(*words, *more)))
 

@@ -15,7 +15,7 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.research.studies.options import NAMES, StudyOptions
 from ckv_offline.research.studies.run import study
-from ckv_offline.tasks.next_item.gate import clearly_below
+from ckv_offline.tasks.next_item.task import clearly_below
 from study_models import blank, random_log
 
 ODD_IDS = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{$", "{{ 7 * 7 }}", "007", "=1+1", "é&amp;"]

@@ -9,11 +9,10 @@ from pytest import approx
 
 from ckv_kernels.layout import CodeSpec
 from ckv_models.config import LayerCode
-from ckv_offline.compression.pool_start import start_collective
+from ckv_offline.compression.pool_start import LayerSample, start_collective
 from ckv_offline.research.studies import information, norm_balance, pool_health, positional_heads, sinks, svd
 from ckv_offline.research.studies.sampling.probe import Probe
 from ckv_offline.research.studies.sampling.trace import Slot
-from ckv_offline.tasks.next_item.activations import LayerSample
 from ckv_offline.tasks.next_item.ranking import user_vectors
 from study_models import KEY, QUERY, VALUE, WIDTH, blank, context_of, log_of, random_log, silence
 

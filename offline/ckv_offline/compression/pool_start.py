@@ -1,21 +1,29 @@
 """The pool that distillation starts from: k-means stages, then the residual's leading directions."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ckv_kernels.layout import MAX_POOL_SIZE
+from ckv_models.click_model import new_model
 from ckv_models.config import LayerCode
 from ckv_models.faiss_search import load_faiss
 from ckv_models.pool import PRIVATE_LIMIT, Pool, nearest
 from ckv_models.sequence import SequenceModel
-from ckv_offline.compression.shared_start import fit_shared_keys
-from ckv_offline.tasks.next_item.activations import LayerSample
 
 _SMALL_POOL = 256
 _SCORES = 1 << 19
+_SWEEPS = 4
 _PRIVATE_HEADROOM = 1.2  # Private values drift in distillation; int8 has precision to spare.
+
+
+@dataclass(frozen=True)
+class LayerSample:
+    """Each is [events, width], on the host."""
+
+    key: Tensor
+    value: Tensor
 
 
 @torch.no_grad()
@@ -27,7 +35,7 @@ def start_collective(
     dropout: float = 0.0,
 ) -> SequenceModel:
     """A copy of `full` whose keys and values go through pools fitted to `samples`."""
-    model = SequenceModel(replace(full.config, codes=codes), dropout).eval()
+    model = new_model(replace(full.config, codes=codes), dropout).eval()
     model.load_state_dict(full.state_dict(), strict=False)
     catalogue = catalogue_vectors(full)
     for layer, (block, sample) in enumerate(zip(model.blocks, samples, strict=True)):
@@ -58,6 +66,34 @@ def fit_pool(pool: Pool, vectors: Tensor, seed: int, catalogue: Tensor | None = 
         residual = residual - rows[assign(residual, rows)]
     if pool.spec.private:
         set_private(pool, *fit_private(residual, vectors, pool.spec.private))
+
+
+@torch.no_grad()
+def fit_shared_keys(
+    keys: Pool, values: Pool, sample: LayerSample, catalogue: tuple[Tensor, Tensor] | None
+) -> None:
+    """Fits the keys' pool by least squares to the code of `values`, which is already fitted.
+
+    Each sweep moves every row by the mean error of the keys that use it.
+    `catalogue` has a first layer's key and value for every item, so that rare items get rows too.
+    """
+    key, value = sample.key, sample.value
+    if catalogue:
+        key, value = torch.cat((key, catalogue[0])), torch.cat((value, catalogue[1]))
+    indices, _, private = values.parts(value)
+    residual = key.clone()
+    keys.rows.zero_()
+    for _ in range(_SWEEPS if keys.spec.stages > 1 else 1):
+        for rows, index in zip(keys.rows, indices.T, strict=True):
+            counts = torch.bincount(index, minlength=len(rows)).clamp(min=1)
+            change = torch.zeros_like(rows).index_add_(0, index, residual) / counts[:, None]
+            rows += change
+            residual -= change[index]
+    keys.step.copy_(values.step)
+    if keys.spec.private:
+        amounts = private * keys.step
+        ridge = 1e-3 * len(amounts) * keys.step.square().diag()
+        keys.basis.copy_(torch.linalg.solve(amounts.T @ amounts + ridge, amounts.T @ residual))
 
 
 def fit_stage(vectors: Tensor, size: int, seed: int, catalogue: Tensor | None = None) -> Tensor:

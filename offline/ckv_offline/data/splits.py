@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases, Histories, Split, leave_one_out, sample_users
-from ckv_offline.training.settings import Settings
 
+HOLDOUT_USERS = 25_000
 _ENOUGH_VALIDATION_USERS = 500
 _FEWEST_NEW_USERS = 20
 _CASES_PER_USER = 10
@@ -19,7 +19,7 @@ _CASES_PER_USER = 10
 @dataclass(frozen=True)
 class Holdout:
     kind: str = "leave-one-out"
-    users: int = Settings.holdout_users
+    users: int = HOLDOUT_USERS
     until: int | None = None  # Later events are left out altogether.
     new_after: int | None = None  # The bundle that this one started from has seen events up to here.
 
@@ -50,13 +50,17 @@ class Holdout:
         if self.new_after is not None:
             active = users[past.times[past.ends[users] - 1] > self.new_after]
             users = active if len(active) >= _FEWEST_NEW_USERS else users
-        wanted = max(len(users) // 10, min(_ENOUGH_VALIDATION_USERS, (len(users) + 1) // 2))
-        users = sample_users(past, users, min(wanted, self.users))
+        users = sample_users(past, users, min(users_to_validate(len(users), 10), self.users))
         ends = past.ends.copy()
         ends[users] -= 1
         return Split(
             replace(past, ends=ends), Cases(past, users, ends[users]), Cases(past, users[:0], ends[:0])
         )
+
+
+def users_to_validate(users: int, one_in: int) -> int:
+    """A small log gives up to half of its users."""
+    return max(users // one_in, min(_ENOUGH_VALIDATION_USERS, (users + 1) // 2))
 
 
 def split_of(bundle: Bundle, histories: Histories) -> Split:

@@ -1,5 +1,6 @@
 """An event file, read once into DuckDB and then offered as histories or as events to store."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,6 +19,8 @@ from ckv_offline.files.staging import BY_RULE, REASONS, stage
 from ckv_offline.files.summary import Summary, summarise
 from ckv_offline.files.tables import explained, open_source
 from ckv_store.events import Event
+
+log = logging.getLogger(__name__)
 
 
 class EventFile:
@@ -129,4 +132,11 @@ def read_events(path: Path, options: ReadOptions | None = None) -> Iterator[Even
 
 def read_histories(path: Path, options: ReadOptions | None = None) -> Histories:
     with read_events(path, options) as file:
+        return file.histories()
+
+
+def read_log(path: Path, options: ReadOptions) -> Histories:
+    """Also logs what was read."""
+    with read_events(path, options) as file:
+        log.info(file.summary.describe())
         return file.histories()

@@ -15,6 +15,7 @@ from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories, sample_users
 from ckv_offline.insights.onboarding import choose_questions
 from ckv_offline.insights.tastes import Tastes, learn_tastes
+from ckv_offline.metrics import ranks
 from ckv_offline.tasks.next_item.ranking import user_vectors
 
 _MOST_QUESTIONS = 10
@@ -23,7 +24,7 @@ _WAYS = ("request", "shortlist_order", "events_only")
 
 _MOST_USERS, _FEWEST_USERS = 5000, 30
 _K = 10
-_DISCOUNTS = 1 / np.log2(np.arange(_K) + 2)
+_DISCOUNTS = ranks.gains(np.arange(_K)).numpy()
 
 _Given = tuple[tuple[int, bool], ...]  # `Answers`, hashable.
 _Arm = Callable[[set[int]], _Given]  # Questions a user who has these items.

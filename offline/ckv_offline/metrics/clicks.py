@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckv_offline.data.impressions import Impressions
-from ckv_offline.metrics.bootstrap import interval
+from ckv_offline.metrics.intervals import interval
 
 _DRAWS = 500
 

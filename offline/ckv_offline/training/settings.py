@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, get_args, get_type_hints
 
@@ -11,6 +11,7 @@ from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.moments import parse_moment
+from ckv_offline.data.splits import HOLDOUT_USERS
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.warm_start import inherited_settings
 
@@ -36,6 +37,7 @@ _SPARSE_ITEMS, _SPARSE_EVENTS_PER_ITEM = 2000, 25
 class Settings:
     """docs/training.md explains each one."""
 
+    task: str = "next-item"
     model: str = "sasrec"
     kv: str = "collective"
     width: int = 128
@@ -51,7 +53,7 @@ class Settings:
     dropout: float | None = None
     batch_events: int = 4096
     negatives: int = 1024
-    holdout_users: int = 25_000
+    holdout_users: int = HOLDOUT_USERS
     split: str = "leave-one-out"
     until: str | None = None
     include_seen: bool | None = None
@@ -93,19 +95,32 @@ class Settings:
     @classmethod
     def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> Self:
         """A flag that is None was not given. `parent` is the bundle that training starts from."""
-        try:
-            chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read the config file {file}: {error}") from error
-        if unknown := chosen.keys() - {setting.name for setting in fields(cls)}:
+        chosen, names = read_config(file), {setting.name for setting in fields(cls)}
+        if unknown := chosen.keys() - names:
             raise InputError(f"the config file {file} has an unknown setting: {min(unknown)}")
         if "methods" in chosen:
             chosen["methods"] = Methods.from_table(chosen["methods"])
         chosen |= {name: value for name, value in flags.items() if value is not None}
+        if foreign := chosen.keys() - names:
+            raise InputError(f"--{min(foreign)} does not apply to the task {cls.task}; name another --task")
         if parent and chosen.get("recipe") == "paper":
             raise InputError("the paper's recipe trains from scratch, so it cannot start from a bundle")
         implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
-        return cls(**implied | (inherited_settings(parent, chosen) if parent else {}) | chosen)
+        return cls(
+            **implied
+            | (inherited_settings(parent, cls.shape_of(parent.config), chosen) if parent else {})
+            | chosen
+        )
+
+    @classmethod
+    def shape_of(cls, config: ModelConfig) -> dict[str, Any]:
+        """The settings that a model's weights fix."""
+        return {"model": config.kind} | {
+            n: getattr(config, n) for n in ("width", "layers", "heads", "window")
+        }
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
 
     def suited_to(self, histories: Histories) -> "Settings":
         """Chooses the regularisation that was not set. Many items with few events each need far more."""
@@ -147,6 +162,13 @@ class Settings:
                 f"these codes take {share:.5g} of the full cache, over the budget of {self.budget:g}"
             )
         return codes
+
+
+def read_config(file: Path | None) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text("utf-8-sig")) if file else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the config file {file}: {error}") from error
 
 
 def _check(name: str, value: Any, types: tuple[type, ...]) -> None:

@@ -83,7 +83,7 @@ class Trainer(Generic[Model, Batch]):
     def _batches(self, rng: np.random.Generator) -> Batches[Batch]:
         raise NotImplementedError
 
-    def _judge(self, candidate: Model) -> tuple[float, dict[str, float]]:
+    def judge(self, candidate: Model) -> tuple[float, dict[str, float]]:
         """A validation score, above −1 and the higher the better, and the figures to record."""
         raise NotImplementedError
 
@@ -150,7 +150,7 @@ class Trainer(Generic[Model, Batch]):
 
     def _validate(self) -> str:
         candidate = copy.deepcopy(self._average).round_weights()
-        score, figures = processes.from_leader(self._judge(candidate))
+        score, figures = processes.from_leader(self.judge(candidate))
         if score > self.progress.best_score or self._keep_last:
             self.progress.best_epoch, self.progress.best_score = self.progress.epochs, score
             self.progress.validation = figures

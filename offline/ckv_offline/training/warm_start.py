@@ -5,36 +5,52 @@ from typing import Any
 
 import torch
 
+from ckv_kernels.layout import MAX_POOL_SIZE
 from ckv_models.bundle import Bundle
+from ckv_models.click_model import new_model
+from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
 
 _RARE_SHARE = 0.1
+_ONE_BYTE_POOL = 256
 
 
-def inherited_settings(parent: Bundle, chosen: dict[str, Any]) -> dict[str, Any]:
-    """The settings that `parent` supplies. Its shape cannot be changed; the rest can."""
-    config = parent.config
-    shape = {"model": config.kind} | {n: getattr(config, n) for n in ("width", "layers", "heads", "window")}
+def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `parent` supplies. Its `shape` cannot be changed; the rest can."""
     for name, value in shape.items():
         if chosen.get(name, value) != value:
             raise InputError(f"{name} is {value} in the bundle to start from, so it cannot be {chosen[name]}")
     inherited = {**shape, "include_seen": parent.rules.include_seen, "split": "time"}
-    if config.codes and not chosen.keys() & {"code", "budget"}:
-        inherited["codes"] = [asdict(replace(code, router="nearest")) for code in config.codes]
+    if parent.config.codes and not chosen.keys() & {"code", "budget"}:
+        inherited["codes"] = _codes_of(parent)
     return inherited
 
 
+def grown_codes(codes: list | None, parent: Bundle, items: int) -> list | None:
+    """If the codes are the parent's, a first-layer pool that had a row for every item gets more rows."""
+    if not codes or codes != _codes_of(parent):
+        return codes
+    first = dict(codes[0])
+    for side in ("keys", "values"):
+        if (size := first[side]["pool_size"]) > _ONE_BYTE_POOL and size >= parent.config.items:
+            first[side] = first[side] | {"pool_size": max(size, min(items, MAX_POOL_SIZE))}
+    return [first, *codes[1:]]
+
+
+def _codes_of(parent: Bundle) -> list[dict[str, Any]]:
+    return [asdict(replace(code, router="nearest")) for code in parent.config.codes or ()]
+
+
 @torch.no_grad()
-def grown_model(parent: Bundle, items: int, dropout: float) -> SequenceModel:
-    """`parent`'s weights with a full cache, and rows for new items after its own.
+def grown_model(parent: Bundle, config: ModelConfig, dropout: float) -> SequenceModel:
+    """`parent`'s weights with a full cache. Each table has the parent's rows, and then any new ones.
 
     A new item starts beside the rarest known ones, so that it is not recommended before it is learned.
     """
-    model = SequenceModel(replace(parent.config, items=items, codes=None), dropout)
-    known = parent.model.item_vectors.cpu()
-    rare = parent.popularity.argsort(stable=True)[: max(1, int(_RARE_SHARE * len(known)))]
-    vectors = torch.cat((known, model.item_vectors[len(known) :] + known[rare].mean(0)))
-    weights = {**parent.model.state_dict(), "embedding.weight": vectors}
-    model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    model, known = new_model(replace(config, codes=None), dropout), parent.model.state_dict()
+    rare = parent.popularity.argsort(stable=True)[: max(1, int(_RARE_SHARE * parent.config.items))]
+    model.item_vectors.add_(parent.model.item_vectors.cpu()[rare].mean(0))
+    for name, weights in model.state_dict().items():
+        weights[tuple(map(slice, known[name].shape))] = known[name]
     return model

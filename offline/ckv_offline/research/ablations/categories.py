@@ -16,8 +16,9 @@ from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.click_data import impressions_of
 from ckv_offline.tasks.click.evaluation import click_model, model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
-from ckv_offline.tasks.click.training import click_job, train_full
+from ckv_offline.tasks.click.training import train
 from ckv_offline.training.methods import Methods
+from ckv_offline.training.task import job_identity
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def _logits(context: AblationContext, impressions: Impressions, rate: float) -> 
     )
 
     def run() -> Saved:
-        bundle = train_full(impressions, settings, _CPU)
+        bundle = train(impressions, settings, _CPU)
         cases = _cases(impressions.known_to(bundle.item_index), Periods.of(bundle, impressions))
         model, found = click_model(bundle), {}
         for given, categories in (("with", model.categories), ("without", 0 * model.categories)):
@@ -75,7 +76,7 @@ def _logits(context: AblationContext, impressions: Impressions, rate: float) -> 
                 found[f"{part} {given}"] = torch.from_numpy(model_logits(model, held))
         return found, {}
 
-    return context.saved(f"clicks-category_dropout={rate}", click_job(impressions, settings), run)[0]
+    return context.saved(f"clicks-category_dropout={rate}", job_identity(impressions, settings), run)[0]
 
 
 def _cases(impressions: Impressions, periods: Periods) -> dict[str, Impressions]:

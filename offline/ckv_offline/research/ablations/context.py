@@ -20,7 +20,7 @@ from ckv_offline.data.histories import Cases, Histories, sample_users
 from ckv_offline.data.splits import split_of
 from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.options import StudyOptions
-from ckv_offline.tasks.next_item.compression import distil, narrowed, start_student
+from ckv_offline.tasks.next_item.compression import narrowed, start_student, student_trainer
 from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_offline.training.checkpoint import Checkpoint
 from ckv_offline.training.methods import Methods
@@ -82,8 +82,11 @@ class AblationContext:
             student = self._blank(code)
             student.load_state_dict(start.model.state_dict())
             chosen = narrowed(self.full, student, split, settings)
-            model = distil(self.full, student, chosen, settings, keep_last=True).best
-            return model, {"event_share": float(chosen.train.lengths.sum() / split.train.lengths.sum())}
+            trainer = student_trainer(self.full, student, chosen, settings, keep_last=True)
+            trainer.run(settings.distill_epochs, anneal=True)
+            return trainer.best, {
+                "event_share": float(chosen.train.lengths.sum() / split.train.lengths.sum())
+            }
 
         job = start.job | {name: getattr(settings, name) for name in _DISTILLING}
         return self.outcome(_name(f"distilled{draw}", code, methods), job, run, self._blank(code))

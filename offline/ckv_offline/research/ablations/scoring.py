@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckv_offline.metrics.ranks import gains
 from ckv_offline.research.ablations.context import AblationContext, Outcome
 from ckv_offline.tasks.next_item.ranking import case_parts, target_ranks
 
@@ -30,8 +31,9 @@ def score(context: AblationContext, outcome: Outcome, part: str, discount: float
         ranks.append(target_ranks(ours, cases, rows, context.full.rules.include_seen))
         shown.append(ours.topk(min(_K, ours.shape[1])).indices.flatten())
     rank, user = torch.cat(ranks), torch.from_numpy(cases.users).unique(return_inverse=True)[1]
-    gains = (rank < _K) / torch.log2(rank + 2)
-    ndcg, divergence = (user.bincount(x.double()) / user.bincount() for x in (gains, torch.cat(divergences)))
+    ndcg, divergence = (
+        user.bincount(x.double()) / user.bincount() for x in (gains(rank, _K), torch.cat(divergences))
+    )
     return Scores(ndcg, divergence, len(torch.cat(shown).unique()) / len(offsets))
 
 

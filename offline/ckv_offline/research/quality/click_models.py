@@ -9,9 +9,9 @@ from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
+from ckv_offline.pipeline import compress_bundle, train_bundle
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.click_data import impressions_of
-from ckv_offline.tasks.click.pipeline import compress_bundle, train_bundle
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.trainer import ClickTrainer
 

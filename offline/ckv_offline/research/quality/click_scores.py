@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
-from ckv_offline.metrics.bootstrap import interval
 from ckv_offline.metrics.clicks import auc, auc_interval, losses, metrics
+from ckv_offline.metrics.intervals import interval
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
 from ckv_offline.tasks.click.evaluation import click_model, model_logits, popularity_logits

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ckv_models.bundle import Bundle
+from ckv_offline.metrics.ranks import metrics
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality import next_item_tables
 from ckv_offline.research.quality.cells import Cell, Result, Suite
 from ckv_offline.research.quality.next_item_models import Int8, Subject, with_int8_cache
 from ckv_offline.research.quality.next_item_scores import Trial
-from ckv_offline.tasks.next_item.ranking import metrics
 from ckv_offline.training.settings import Settings
 
 Measure = Callable[[Subject, ArtifactCache], Result]

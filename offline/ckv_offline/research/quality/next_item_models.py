@@ -92,7 +92,7 @@ class Subject:
         def make(path: Path) -> None:
             trainer = NextItemTrainer(
                 "longer",
-                grown_model(full, full.config.items, settings.distill_dropout).to(device),
+                grown_model(full, full.config, settings.distill_dropout).to(device),
                 SoftmaxLoss(full.popularity.to(device), settings.negatives),
                 split_of(full, self.log(artifacts)),
                 settings,

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
 from ckv_offline.data.histories import Histories
-from ckv_offline.metrics.bootstrap import interval
+from ckv_offline.metrics.intervals import interval
+from ckv_offline.metrics.ranks import gains, metrics
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
 from ckv_offline.tasks.next_item.evaluation import Served, own_cases
-from ckv_offline.tasks.next_item.ranking import metrics
 
 Ranks = NDArray[np.float64]
 
@@ -47,8 +47,8 @@ class Trial:
     def _paired(self, ranks: Ranks, chosen: NDArray[np.bool_]) -> Result:
         if not chosen.any():
             return {"cases": 0}
-        ours, theirs, users = _gains(ranks[chosen]), _gains(self.full[chosen]), self._cases.users[chosen]
-        difference = ours - theirs
+        ours, theirs = (gains(each[chosen], _K).numpy() for each in (ranks, self.full))
+        difference, users = ours - theirs, self._cases.users[chosen]
         return {
             "cases": len(users),
             "users": len(np.unique(users)),
@@ -66,10 +66,6 @@ class Trial:
             f"next-item/{bundle.version}/{name}",
             lambda: ranks(Served(bundle, self._cases, self._workshop.device)).numpy(),
         )
-
-
-def _gains(ranks: Ranks) -> NDArray[np.float64]:
-    return (ranks < _K) / np.log2(ranks + 2)
 
 
 def _band(low: float, high: float) -> str:

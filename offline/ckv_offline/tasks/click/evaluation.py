@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,12 @@ from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import auc, auc_interval, metrics
-from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP
+from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, comparison
 from ckv_offline.tasks.click.pieces import Pieces
 
 log = logging.getLogger(__name__)
 
 _BATCH = 2048
-_FEWEST_USERS = 30  # Below this, an interval from resampling users cannot be trusted.
 
 
 def click_model(bundle: Bundle) -> ClickModel:
@@ -96,21 +96,9 @@ def evaluate(
 
 
 def compare(new: NDArray, old: NDArray, test: Impressions, max_drop: float) -> dict[str, Any]:
-    """`new` holds unless it is clearly worse, or loses more than `max_drop` of `old`'s AUC above chance."""
     before = auc(old, test.clicked)
-    difference, interval, verdict = auc(new, test.clicked) - before, None, "too few users"
-    if len(np.unique(test.users)) >= _FEWEST_USERS:
-        interval = auc_interval(new, old, test)
-        verdict = "better" if interval[0] > 0 else "worse" if interval[1] < 0 else "no clear difference"
-    return {
-        "metric": "auc",
-        "difference": difference,
-        "interval_95": interval,
-        "verdict": verdict,
-        "max_drop": max_drop,
-        "holds": verdict in ("better", "no clear difference")
-        and difference >= -max_drop * max(0.0, before - 0.5),
-    }
+    difference, interval = auc(new, test.clicked) - before, partial(auc_interval, new, old, test)
+    return comparison("auc", difference, interval, test.users, before - 0.5, max_drop)
 
 
 def _facts(name: str, bundle: Bundle, known: Impressions, periods: Periods) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckv_models.config import ModelConfig
 from ckv_offline.data.impressions import Impressions
-from ckv_offline.tasks.next_item.batches import group_by_length
+from ckv_offline.data.lengths import group_by_length
 
 _PIECE_EVENTS = 128  # Impressions and clicks together, for each layer: a deeper history costs more to repeat.
 _MOST_PIECE_EVENTS = 1024

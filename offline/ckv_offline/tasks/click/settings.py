@@ -1,12 +1,9 @@
 """A click model's training settings: those of a next-item model that apply, with their own defaults."""
 
-import tomllib
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
-from ckv_models.config import CLICK_KINDS, KINDS, ClickConfig, LayerCode, ModelConfig
+from ckv_models.config import ClickConfig, LayerCode, ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.settings import Settings
@@ -44,7 +41,7 @@ class ClickSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, choices in (("task", ["click"]), ("split", ["time"]), ("search", ["soft", "hard"])):
+        for name, choices in (("split", ["time"]), ("search", ["soft", "hard"])):
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"a click model's {name} must be {' or '.join(choices)}, not {value!r}")
         for setting in fields(self):
@@ -52,6 +49,12 @@ class ClickSettings(Settings):
                 raise InputError(f"{setting.name} does not apply to a click model")
         if replace(self.methods, category_dropout=0.0) != Methods():
             raise InputError("of the [methods], only category_dropout applies to a click model")
+
+    @classmethod
+    def shape_of(cls, config: ModelConfig) -> dict[str, Any]:
+        assert config.click
+        search = "hard" if config.click.hard_search else "soft"
+        return super().shape_of(config) | {"search": search, "search_k": config.click.search_k}
 
     def record(self) -> dict[str, Any]:
         chosen = {name: value for name, value in asdict(self).items() if name in _APPLYING}
@@ -77,15 +80,3 @@ class ClickSettings(Settings):
 
 
 _APPLYING = {*_AS_FOR_NEXT_ITEM, *ClickSettings.__annotations__}
-
-
-def asks_for_clicks(file: Path | None, task: str | None, model: str | None) -> bool:
-    """The flags decide, and then the config file. A model that only predicts clicks implies the task."""
-    chosen: dict[str, Any] = {}
-    with suppress(OSError, ValueError):  # `Settings.load` explains it.
-        chosen = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
-    task, model = task or chosen.get("task"), model or chosen.get("model")
-    clicks_only = model in CLICK_KINDS and model not in KINDS
-    if task == "next-item" and clicks_only:
-        raise InputError(f"{model} predicts clicks, so its task cannot be next-item")
-    return task == "click" or clicks_only

@@ -100,7 +100,7 @@ class ClickTrainer(Trainer[ClickModel, ClickBatch]):
         size = min(self._settings.batch_events, max(self._most // _MIN_STEPS_PER_EPOCH, _MIN_BATCH))
         return Pieces(self.training, self.best.config, size, self.best.device, rng, self._most)
 
-    def _judge(self, candidate: ClickModel) -> tuple[float, dict[str, float]]:
+    def judge(self, candidate: ClickModel) -> tuple[float, dict[str, float]]:
         figures = metrics(model_logits(candidate, self.validation), self.validation)
         return figures["auc"], figures
 

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,21 +17,20 @@ from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.start import start
 from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.training.checkpoint import Checkpoints
+from ckv_offline.training.task import job_identity
 
 log = logging.getLogger(__name__)
 
 
-def click_job(impressions: Impressions, settings: ClickSettings) -> dict[str, Any]:
-    """A checkpoint outlives a change to when training stops."""
-    return settings.record() | dict.fromkeys(("epochs", "patience")) | {"events": impressions.fingerprint()}
-
-
-def train_full(
+def train(
     impressions: Impressions,
     settings: ClickSettings,
     device: torch.device,
     checkpoints: Checkpoints | None = None,
+    parent: Bundle | None = None,
 ) -> Bundle:
+    if settings.model != "hstu" and settings.layers not in (1, ClickSettings.layers):
+        log.warning(f"warning: {settings.model} has one layer, so layers is ignored")
     periods = Periods.choose(impressions, settings.until)
     item_index = _items_in_training(impressions, periods)
     known = impressions.known_to(item_index)
@@ -53,7 +51,7 @@ def train_full(
         f"clicks, validating on the next {len(trainer.validation):,}; {int(categories.count_nonzero()):,} of "
         f"{len(item_index):,} items have one of {int(categories.max()):,} categories"
     )
-    job = click_job(impressions, settings) | {"distill_epochs": None}
+    job = job_identity(impressions, settings)
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
 
     repeats = clicks.repeat_share()

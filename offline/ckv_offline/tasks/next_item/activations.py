@@ -1,24 +1,15 @@
 """A sample of the keys and values that a model computes on a log."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
+from ckv_offline.compression.pool_start import LayerSample
 from ckv_offline.data.histories import Histories
 from ckv_offline.tasks.next_item.batches import Epoch
 
 _BATCH_EVENTS = 2048
-
-
-@dataclass(frozen=True)
-class LayerSample:
-    """Each is [events, width], on the host."""
-
-    key: Tensor
-    value: Tensor
 
 
 @torch.no_grad()

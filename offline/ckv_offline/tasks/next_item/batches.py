@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ckv_models.clock import ticks
 from ckv_offline.data.histories import Histories
+from ckv_offline.data.lengths import group_by_length
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,6 @@ class TrainingBatch:
             self.real[part],
             self.targets[first:last],
         )
-
-
-def group_by_length(lengths: NDArray[np.int64], tokens: int) -> list[NDArray[np.intp]]:
-    """Groups of similar lengths, each within `tokens` once padded. Equal lengths keep their order."""
-    order = np.argsort(-lengths, kind="stable")
-    groups, first = [], 0
-    while first < len(order):
-        size = max(1, tokens // max(1, int(lengths[order[first]])))
-        groups.append(order[first : first + size])
-        first += size
-    return groups
 
 
 class Epoch:

@@ -14,7 +14,8 @@ from ckv_offline.data.histories import Cases, Histories, leave_one_out
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.splits import Holdout, cases_after
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, compare
-from ckv_offline.tasks.next_item.ranking import metrics, model_ranks, popularity_ranks
+from ckv_offline.metrics.ranks import metrics
+from ckv_offline.tasks.next_item.ranking import model_ranks, popularity_ranks
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ckv_models.clock import ticks
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories
-from ckv_offline.tasks.next_item.batches import group_by_length
+from ckv_offline.data.lengths import group_by_length
 
 _BATCH_TOKENS = 8192
 _BATCH_CASES = 256
@@ -63,11 +63,6 @@ def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Te
             for part in case_parts(cases)
         ]
     )
-
-
-def metrics(ranks: Tensor, k: int = 10) -> dict[str, float]:
-    hits = (ranks < k).double()
-    return {f"hr@{k}": hits.mean().item(), f"ndcg@{k}": (hits / torch.log2(ranks.double() + 2)).mean().item()}
 
 
 def case_parts(cases: Cases) -> Iterator[slice]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Split
+from ckv_offline.metrics.ranks import gains, metrics
 from ckv_offline.tasks.next_item.batches import Epoch, TrainingBatch
-from ckv_offline.tasks.next_item.ranking import metrics, model_ranks
+from ckv_offline.tasks.next_item.ranking import model_ranks
 from ckv_offline.training import processes
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.trainer import Trainer
@@ -48,11 +49,11 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
         share = batch.rows(processes.own_part(len(batch.items)))
         return share, len(share.targets) / len(batch.targets)
 
-    def _judge(self, candidate: SequenceModel) -> tuple[float, dict[str, float]]:
+    def judge(self, candidate: SequenceModel) -> tuple[float, dict[str, float]]:
         cases = self._split.validation
         part = processes.own_part(len(cases))
         cases = Cases(cases.histories, cases.users[part], cases.targets[part])
         own = [model_ranks(candidate, cases, self._include_seen)] if len(cases) else []
         ranks = torch.cat([found for each in processes.from_all(own) for found in each])
         # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
-        return (1 / torch.log2(ranks + 2)).mean().item(), metrics(ranks)
+        return gains(ranks).mean().item(), metrics(ranks)

@@ -21,43 +21,18 @@ from ckv_offline.tasks.next_item.paper_loss import PaperLoss
 from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.settings import Settings
+from ckv_offline.training.task import job_identity
 from ckv_offline.training.warm_start import grown_model
 
 log = logging.getLogger(__name__)
 
-# A checkpoint outlives a change to these, so that a stopped run can be given more or fewer epochs.
-_STOPPING = ("epochs", "distill_epochs", "patience")
 
-
-def job_identity(histories: Histories, settings: Settings) -> dict[str, Any]:
-    chosen = {name: value for name, value in asdict(settings).items() if name not in _STOPPING}
-    return {"events": histories.fingerprint(), **chosen}
-
-
-def train_full(
+def train(
     histories: Histories,
     settings: Settings,
     device: torch.device,
     checkpoints: Checkpoints | None = None,
     parent: Bundle | None = None,
-) -> Bundle:
-    """`parent` is a bundle to start from. All its items are kept, even those that the log has lost."""
-    return _train(histories, replace(settings, recipe="distill"), device, checkpoints, parent)
-
-
-def train_with_pools(
-    histories: Histories, settings: Settings, device: torch.device, checkpoints: Checkpoints | None = None
-) -> Bundle:
-    """The paper's recipe."""
-    return _train(histories, replace(settings, recipe="paper"), device, checkpoints, None)
-
-
-def _train(
-    histories: Histories,
-    settings: Settings,
-    device: torch.device,
-    checkpoints: Checkpoints | None,
-    parent: Bundle | None,
 ) -> Bundle:
     holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
     assert settings.dropout is not None
@@ -83,7 +58,7 @@ def _train(
     torch.manual_seed(settings.seed)
     pooled = settings.recipe == "paper"
     if parent:
-        model = grown_model(parent, len(item_index), settings.dropout)
+        model = grown_model(parent, replace(parent.config, items=len(item_index)), settings.dropout)
         new_items = len(item_index) - len(parent.item_ids)
         job["warm_start"] = record["warm_start"] = {"model_version": parent.version, "new_items": new_items}
         log.info(f"train: starting from model {parent.version}, with {new_items:,} new items")
@@ -103,7 +78,7 @@ def _train(
         include_seen=include_seen,
     )
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
-    record["collective" if pooled else "full"] = {"settings": asdict(settings), **asdict(trainer.progress)}
+    record["collective" if pooled else "full"] = {"settings": settings.record(), **asdict(trainer.progress)}
     rules = replace(histories.rules, include_seen=include_seen)
     return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
 

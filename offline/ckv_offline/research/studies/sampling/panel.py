@@ -10,7 +10,7 @@ from torch import Tensor
 from ckv_models.clock import ticks
 from ckv_models.sequence import KVTransform, SequenceModel
 from ckv_offline.data.histories import Histories
-from ckv_offline.tasks.next_item.batches import group_by_length
+from ckv_offline.data.lengths import group_by_length
 
 _BATCH_EVENTS = 4096
 

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_offline.compression.pool_start import private_steps
-from ckv_offline.tasks.next_item.activations import LayerSample
+from ckv_offline.compression.pool_start import LayerSample, private_steps
 
 _FITTED_VALUES = 8192
 

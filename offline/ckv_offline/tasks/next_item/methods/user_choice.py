@@ -12,7 +12,8 @@ from torch import Tensor
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Histories
-from ckv_offline.tasks.next_item.batches import TrainingBatch, group_by_length, pieces_at
+from ckv_offline.data.lengths import group_by_length
+from ckv_offline.tasks.next_item.batches import TrainingBatch, pieces_at
 from ckv_offline.tasks.next_item.objectives import Distillation
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.processes import from_leader

@@ -1,0 +1,77 @@
+"""`ckv study`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckv import options
+from ckv.bundles import read_log
+from ckv.options import PATH, report
+from ckv_offline.files.options import ReadOptions
+from ckv_offline.research.studies.options import NAMES, StudyOptions, chosen_budgets, chosen_names
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("events", type=PATH)
+@click.option(
+    "--out", type=PATH, required=True, help="A directory for report.html, results.json and plan.json."
+)
+@click.option("--only", metavar="NAME,…", help=f"Run only these: {', '.join(NAMES)}.")
+@click.option(
+    "--bytes",
+    "budgets",
+    default=str(StudyOptions.budgets[0]),
+    show_default=True,
+    metavar="N,…",
+    help="Mean bytes per event and layer. The first is planned for, and any others are compared.",
+)
+@click.option(
+    "--max-pool",
+    type=click.IntRange(2, 4096),
+    default=StudyOptions.max_pool,
+    show_default=True,
+    help="The most rows in a pool. Over 256 is more accurate, and slower to serve.",
+)
+@click.option("--compressed", type=PATH, help="A compressed bundle to examine.  [default: the plan's start]")
+@click.option(
+    "--sample",
+    type=click.IntRange(1000, 1_000_000),
+    default=StudyOptions.sample,
+    show_default=True,
+    help="Events to fit pools to. Time and memory grow with it.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@options.threads
+@options.reading
+@options.as_json
+def study(
+    bundle: Path,
+    events: Path,
+    out: Path,
+    only: str | None,
+    budgets: str,
+    compressed: Path | None,
+    threads: int | None,
+    reading: ReadOptions,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Find out whether a model's keys and values are shareable, and plan how to spend the bytes."""
+    chosen = StudyOptions(chosen_names(only), chosen_budgets(budgets), **flags)
+
+    from ckv_models.bundle import Bundle
+    from ckv_models.devices import keep_freed_memory, use_threads
+    from ckv_offline.research.studies import run
+
+    use_threads(threads)
+    keep_freed_memory()
+    studied = Bundle.load(bundle).for_next_item("ckv study")
+    given = Bundle.load(compressed).for_next_item("ckv study") if compressed else None
+    run.check_inputs(studied, given, out)
+    results = run.study(studied, read_log(events, reading), chosen, out, given)
+    report(results, run.summarise(results, out), as_json)
+
+
+COMMANDS = (study,)
