@@ -44,25 +44,21 @@ def methods(
     """Compare each optional method with its control, on a --kv full bundle. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import keep_freed_memory, use_threads
-    from ckv_models.errors import InputError
     from ckv_offline.research.ablations import run
     from ckv_offline.research.ablations.context import AblationContext
+    from ckv_offline.research.experiment import file_errors_explained
     from ckv_offline.training.settings import Settings
 
     use_threads(threads)
     keep_freed_memory()
     settings, full = Settings.load(config), Bundle.load(bundle).for_next_item("ckv methods")
     chosen = [name.strip().lower().replace("_", "-") for name in only.split(",") if name.strip()]
-    data = events.resolve().parent.name
-    try:
-        run.check_inputs(full, chosen, out, docs)
-        context = AblationContext(full, events, read_log(events, reading), settings, users, out)
-        results = run.run_ablations(context, chosen, test)
-        table = run.write_results(results, data, out)
-        if docs:
-            run.redraw(results, data, docs)
-    except OSError as error:
-        raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
+    with file_errors_explained():
+        ablations = run.Ablations(full, chosen, out, docs)
+        results = ablations.run(
+            AblationContext(full, events, read_log(events, reading), settings, users, out), test
+        )
+        table = ablations.report({events.resolve().parent.name: results}, results)
     report(results, table, as_json)
 
 

@@ -37,27 +37,20 @@ def quality(
     DATA has a folder for each set: ml-100k, ml-1m, amazon-beauty, kuairand-pure-2w.
     """
     from ckv_models.devices import keep_freed_memory, prepare
-    from ckv_models.errors import InputError
     from ckv_offline.research.artifacts import ArtifactCache
-    from ckv_offline.research.quality import page, run
+    from ckv_offline.research.experiment import file_errors_explained
+    from ckv_offline.research.quality import run
     from ckv_offline.research.quality.suites import SUITES
 
     cells = run.choose_cells(SUITES, only)
     if list_only:
         names = [cell.name for cell in cells]
         return report({"cells": names}, "\n".join(names), as_json)
-    if docs:
-        page.check_docs(docs)
-    artifacts = ArtifactCache(data, out, prepare(device, threads), _sizes)
-    keep_freed_memory()
-    try:
-        run.measure(cells, artifacts)
-        results = run.gather(SUITES, artifacts)
-        text = page.write_report(SUITES, results, out)
-        if docs:
-            page.redraw(SUITES, results, docs)
-    except OSError as error:
-        raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
+    with file_errors_explained():
+        benchmark = run.QualityBenchmark(SUITES, out, docs)
+        keep_freed_memory()
+        results = benchmark.run(cells, ArtifactCache(data, out, prepare(device, threads), _sizes))
+        text = benchmark.report(results)
     report(results, text, as_json)
 
 

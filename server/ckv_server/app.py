@@ -23,7 +23,8 @@ from ckv_server.control.deployment import Deployment
 from ckv_server.control.swaps import Swapper, starting_model, wanted_model
 from ckv_server.control.upkeep import Upkeep
 from ckv_server.engine.options import EngineOptions
-from ckv_server.handlers.access import check_exposure, server_credentials
+from ckv_server.handlers.access import check_exposure
+from ckv_server.handlers.endpoints import Service
 from ckv_server.handlers.management import AdminService, CatalogueService
 from ckv_server.handlers.parsing import Parser
 from ckv_server.handlers.recommender import RecommenderService
@@ -32,22 +33,17 @@ from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
 from ckv_server.rpc.health import Health
 from ckv_server.rpc.routes import ServiceRoutes
+from ckv_server.rpc.tls import server_credentials
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.drift import DriftGauges
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store, open_store
-from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
 
 log = logging.getLogger(__name__)
 
-_SERVICES = (
-    recommender_pb2.DESCRIPTOR.services_by_name["RecommenderService"],
-    catalogue_pb2.DESCRIPTOR.services_by_name["CatalogueService"],
-    admin_pb2.DESCRIPTOR.services_by_name["AdminService"],
-)
 _GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     # Calls that Python has not picked up yet. gRPC cancels those past a limit with no reason given, so a
@@ -129,7 +125,7 @@ class _App:
         self._deployment, self._store, self._options, self._settings = deployment, store, options, settings
         self._metrics = Metrics()
         self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
-        self._recommender = Recommender(model, store, self._saver, self._metrics)
+        self._scheduler = Scheduler(model, store, self._saver, self._metrics)
 
     async def run(self, front: Front, credentials: grpc.ServerCredentials | None) -> None:
         settings, stop, version = self._settings, asyncio.Event(), self._deployment.current
@@ -159,30 +155,29 @@ class _App:
             started()
             await stop.wait()
             log.info("draining")
-        self._recommender.save_residents(settings.drain_seconds)
+        self._scheduler.runner.save_residents(settings.drain_seconds)
         log.info("stopped")
 
     def _add_services(self, server: grpc.aio.Server, stack: AsyncExitStack) -> list[str]:
         """Starts the threads that they need, and returns their names."""
-        settings, metrics, store, recommender = self._settings, self._metrics, self._store, self._recommender
-        dispatcher = Dispatcher(recommender, settings, metrics)
+        settings, metrics, store, scheduler = self._settings, self._metrics, self._store, self._scheduler
+        dispatcher = Dispatcher(scheduler, settings, metrics)
         batcher = dispatcher.batcher
         reads, writes, swaps = (SideThread(name, settings, metrics) for name in ("read", "write", "swap"))
-        swapper = Swapper(self._deployment, recommender, batcher, store, self._options, settings, metrics)
-        upkeep = Upkeep(recommender, batcher, self._saver, swapper, store, settings, metrics)
+        swapper = Swapper(self._deployment, scheduler, batcher, store, self._options, settings, metrics)
+        upkeep = Upkeep(scheduler, batcher, self._saver, swapper, store, settings, metrics)
         for close in (batcher.close, reads.close, writes.close, swaps.close, upkeep.close):
             stack.push_async_callback(asyncio.to_thread, close)
         stack.callback(swapper.stopping.set)
-        metrics.watch(lambda: recommender.model.engine, lambda: batcher.waiting)
-        metrics.registry.register(DriftGauges(lambda: recommender.drift))
+        metrics.watch(lambda: scheduler.model.engine, lambda: batcher.waiting)
+        metrics.registry.register(DriftGauges(lambda: scheduler.runner.drift))
 
-        parser = Parser(settings, lambda: recommender.model.item_sizes)
-        services = recommending, catalogue, admin = [
-            ServiceRoutes(service, settings, metrics) for service in _SERVICES
+        parser = Parser(settings, lambda: scheduler.model.item_sizes)
+        services: list[Service] = [
+            RecommenderService(parser, dispatcher, reads, scheduler, store, metrics),
+            CatalogueService(parser, writes, scheduler, store),
+            AdminService(swaps, swapper),
         ]
-        RecommenderService(recommending, parser, dispatcher, reads, recommender, store, settings)
-        CatalogueService(catalogue, parser, writes, recommender, store)
-        AdminService(admin, swaps, swapper)
         for service in services:
-            service.add_to(server)
-        return [service.name for service in services]
+            ServiceRoutes(service, settings, metrics).add_to(server)
+        return [service.descriptor.full_name for service in services]

@@ -9,7 +9,6 @@ from ckv_models.rules import Rules
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality import click_cells, click_models, click_scores, run
-from ckv_offline.research.quality.page import write_report
 from ckv_offline.tasks.click.settings import ClickSettings
 from click_harness import ITEMS, synthetic_rows
 
@@ -25,8 +24,8 @@ def test_every_variant_is_measured_drawn_and_not_trained_twice(tmp_path, monkeyp
     subject = click_models.ClickSubject("ml-100k", "twin", ClickSettings(width=16, window=8, epochs=1))
     suite = click_cells.suite_of([(subject, click_cells.ALL_VARIANTS)])
     artifacts = ArtifactCache(tmp_path / "data", tmp_path / "out", torch.device("cpu"), _sizes)
-    run.measure(suite.cells, artifacts)
-    results = run.gather([suite], artifacts)
+    benchmark = run.QualityBenchmark([suite], artifacts.out)
+    results = benchmark.run(suite.cells, artifacts)
     found = {name.rpartition("/")[2]: result for name, result in results.items()}
     assert [found[name]["bytes_per_event"] for name in ("full", "int8", "collective", "pool-only")] == [
         64,
@@ -37,13 +36,12 @@ def test_every_variant_is_measured_drawn_and_not_trained_twice(tmp_path, monkeyp
     assert {result["full_auc"] for result in found.values()} == {found["full"]["auc"]}
     assert found["popularity"]["auc"] == found["full"]["popularity"]["auc"]
     assert sum(band["cases"] for band in found["collective"]["by_length"].values()) <= found["full"]["cases"]
-    text = write_report([suite], results, artifacts.out)
+    text = benchmark.report(results)
     assert f"{found['collective']['auc']:.4f}" in text and "Not measured" not in text
 
     for maker in ("train_bundle", "compress_bundle", "ClickTrainer"):
         monkeypatch.setattr(click_models, maker, lambda *_: pytest.fail("it trained again"))
-    run.measure(suite.cells, artifacts)
-    assert run.gather([suite], artifacts) == results
+    assert benchmark.run(suite.cells, artifacts) == results
 
 
 def test_the_last_label_is_from_an_earlier_time_and_the_same_user():

@@ -1,4 +1,4 @@
-"""Admission and lanes. The real recommender is held at chosen points, so nothing depends on timing."""
+"""Admission and lanes. The real scheduler is held at chosen points, so nothing depends on timing."""
 
 import queue
 import threading
@@ -12,8 +12,9 @@ from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.jobs import Lane, RecommendJob, RecommendParams
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.jobs import Lane, RecommendJob
+from ckv_server.scheduler.scheduler import Scheduler
+from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
 from ckv_store.base import open_store
@@ -23,7 +24,7 @@ from service_harness import eventually, small_bundle
 OPTIONS = EngineOptions(1 << 20)
 
 
-class Rig(Recommender):
+class Rig(Scheduler):
     def __init__(self, bundle, store):
         metrics = Metrics()
         super().__init__(
@@ -46,8 +47,9 @@ class Rig(Recommender):
         return super().process(jobs)
 
     def run_background(self, *jobs):
+        lane = jobs[0].lane
         super().run_background(*jobs)
-        self._pass(jobs[0].lane)
+        self._pass(lane)
 
     def release(self):
         for gate in self.gates.values():
@@ -154,7 +156,7 @@ def test_a_rebuild_that_a_swap_overtakes_is_done_again(rig):
     rig.gates[Lane.REBUILD].clear()
     overtaken, newer = rig.ask("u", 50), prepare_model(small_bundle(1), OPTIONS, rig.store)
     eventually(lambda: rig.reached)
-    rig.batcher.control(lambda: rig.end_swap(newer))
+    rig.batcher.control(lambda: (rig.begin_swap(rig.runner_for(newer)), rig.end_swap()))
     rig.release()
     fresh = rig.ask("v", 50)
     assert rig.answered(overtaken, fresh)
@@ -177,12 +179,12 @@ def test_a_rebuild_that_another_process_s_deletion_overtakes_is_not_kept(rig):
 def test_a_deletion_elsewhere_during_a_swap_reaches_the_new_models_cache(rig):
     assert rig.answered(rig.ask("u", 5), rig.ask("v", 5))
     newer = prepare_model(small_bundle(1), OPTIONS, rig.store)
-    rig.batcher.control(rig.begin_swap)
+    rig.batcher.control(lambda: rig.begin_swap(rig.runner_for(newer)))
     for user in "uv":
         newer.engine.install(user, newer.encode_user(user))
     rig.store.delete_user("u")
     rig.follow_deletions(rig.batcher.control)
-    rig.batcher.control(lambda: rig.end_swap(newer))
+    rig.batcher.control(rig.end_swap)
     assert [user for user, _ in newer.engine.cache.residents()] == ["v"]
 
 
@@ -202,7 +204,7 @@ def test_a_batch_calls_the_store_once_and_its_loads_share_one_read(rig):
     assert rig.answered(*(rig.ask(user, 50) for user in users))
     rig._saver.flush()
     rig.store.append([Event(user, "item-1") for user in users])  # As another replica would.
-    store = rig._store = rig._saver._store = rig.model._store = Mock(wraps=rig.store)
+    store = rig._store = rig.runner._store = rig._saver._store = rig.model._store = Mock(wraps=rig.store)
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange"]
     rig.batcher.control(lambda: [*map(rig.model.engine.cache.drop, users)])
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange", "load_codes", "exchange"]

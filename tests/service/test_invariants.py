@@ -1,4 +1,4 @@
-"""Two recommenders share a real store under random traffic, and must equal the model's own forward pass."""
+"""Two schedulers share a real store under random traffic, and must equal the model's own forward pass."""
 
 import copy
 import random
@@ -14,9 +14,10 @@ from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import pool_bytes
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, RecommendParams
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
+from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.serving.snapshots import layout_name
 from ckv_store.base import open_store
@@ -43,25 +44,25 @@ class Worker:
         self.store = open_store(self.directory)
         self.saver = CodeSaver(self.store, 1 << 20, self.metrics)
         model = ServedModel(Engine(self.bundle, self.options), self.store)
-        self.recommender = Recommender(model, self.store, self.saver, self.metrics)
+        self.scheduler = Scheduler(model, self.store, self.saver, self.metrics)
 
     def close(self):
         self.store.close()
 
     def run(self, jobs):
         waiting = jobs
-        while waiting := self.recommender.process(waiting):
+        while waiting := self.scheduler.process(waiting):
             for job in waiting:
-                self.recommender.run_background(job)
+                self.scheduler.run_background(job)
         for job in jobs:
             if job.error:
                 raise job.error
 
     def follow(self):
-        self.recommender.follow_deletions(lambda action: action())
+        self.scheduler.follow_deletions(lambda action: action())
 
     def held(self):
-        return {*dict(self.recommender.model.engine.cache.residents()), *self.saver.pending_users()}
+        return {*dict(self.scheduler.model.engine.cache.residents()), *self.saver.pending_users()}
 
     def count(self, name):
         return self.metrics.registry.get_sample_value(f"ckv_cache_{name}_total")
@@ -150,7 +151,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
             worker, chance = rng.choice([first, first, first, second]), rng.random()
             if chance < 0.05:
                 if chance < 0.03:
-                    worker.recommender.save_residents(60)
+                    worker.scheduler.runner.save_residents(60)
                 worker.close()
                 worker.start()
             elif chance < 0.07:
@@ -175,7 +176,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
                         each.follow()
                         assert user not in each.held()
             elif chance < 0.45:
-                worker.recommender.save_unsaved(3)
+                worker.scheduler.runner.save_unsaved(3)
                 worker.saver.flush()
             jobs = [
                 IngestJob(events=world.new_events(user))
@@ -194,7 +195,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
                 world.acknowledge(job)
                 if job.user_id:
                     check(job, world.history(job.user_id, worker.store), model)
-            assert worker.recommender.model.engine.cache.nbytes <= worker.options.cache_bytes
+            assert worker.scheduler.model.engine.cache.nbytes <= worker.options.cache_bytes
     assert min(map(first.count, ("hits", "loads", "rebuilds", "evictions"))) >= 10
 
 
@@ -238,10 +239,10 @@ def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
         )
         worker.run([before])
         worker.saver.flush()
-        name = layout_name(worker.recommender.model.engine)
+        name = layout_name(worker.scheduler.model.engine)
         data = bytearray(worker.store.load_codes(["u"], name)[0])
         data[-20] ^= 1
         worker.store.save_codes([SavedCodes("u", 40, name, bytes(data))], 1 << 20)
-        worker.recommender.model.engine.cache.drop("u")
+        worker.scheduler.model.engine.cache.drop("u")
         worker.run([after])
     assert (after.scores, worker.count("loads"), worker.count("rebuilds")) == (before.scores, 0, 2)

@@ -10,8 +10,9 @@ import pytest
 
 from ckv.serving import serve
 from ckv_models.errors import InputError
-from ckv_server.handlers.access import check_exposure, server_credentials
+from ckv_server.handlers.access import check_exposure
 from ckv_server.logs import JsonFormatter
+from ckv_server.rpc.tls import server_credentials
 from ckv_server.settings import ServerSettings
 from ckv_store.events import RESERVED_PREFIX
 from collectivekv import Client, ClientError, Event, RecommendRequest

@@ -31,9 +31,10 @@ from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_server.control.swaps import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import RecommendJob, RecommendParams
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.jobs import RecommendJob
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.drift import MOST_USERS, DriftMonitor
+from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store, open_store
 from ckv_store.events import Event
@@ -115,14 +116,14 @@ def overhead(store: Store, seconds: float = 0.7) -> None:
     bundle, names = replace(random_bundle(config), drift=reference), [*map(str, range(MOST_USERS // 2))]
     store.append([Event(name, f"item-{item}") for name in names for item in range(8)])
     model = prepare_model(bundle, EngineOptions(), store)
-    recommender, turns = Recommender(model, store, CodeSaver(store, 0, metrics), metrics), cycle(names)
+    scheduler, turns = Scheduler(model, store, CodeSaver(store, 0, metrics), metrics), cycle(names)
 
     def request(monitor: DriftMonitor, batch: int) -> None:
         jobs = [
             RecommendJob(user_id=name, wanted=RecommendParams(K), time=0) for name in islice(turns, batch)
         ]
-        recommender.drift = monitor
-        if recommender.process(jobs) or len(jobs[-1].item_ids) != K:
+        scheduler.runner.drift = monitor
+        if scheduler.process(jobs) or len(jobs[-1].item_ids) != K:
             raise RuntimeError("a benchmark request was not answered")
 
     for others in (0, MOST_USERS):

@@ -13,9 +13,10 @@ from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import Job, RecommendJob, RecommendParams
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.jobs import Job, RecommendJob
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
+from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store, open_store
 from ckv_store.events import Event
@@ -33,8 +34,8 @@ def run(options: Options) -> dict[str, Any]:
         event_bytes = _fill(store, server, config.items, config.window)
         model, metrics = ServedModel(engine, store), Metrics()
         saver = CodeSaver(store, _ROOM_BYTES, metrics)
-        loading = Recommender(model, store, saver, metrics)
-        rebuilding = Recommender(model, store, CodeSaver(store, 0, metrics), Metrics())
+        loading = Scheduler(model, store, saver, metrics)
+        rebuilding = Scheduler(model, store, CodeSaver(store, 0, metrics), Metrics())
         _cold_request(loading)
         saver.flush()
         contenders = {"load": partial(_cold_request, loading), "rebuild": partial(_cold_request, rebuilding)}
@@ -68,11 +69,11 @@ def _fill(store: Store, server: LocalValkey, items: int, events: int) -> float:
         return (used() - before) / (_USERS * events)
 
 
-def _cold_request(recommender: Recommender) -> None:
-    recommender.model.engine.cache.drop("user-0")
+def _cold_request(scheduler: Scheduler) -> None:
+    scheduler.model.engine.cache.drop("user-0")
     job = RecommendJob(user_id="user-0", wanted=RecommendParams(K), time=0)
     waiting: list[Job] = [job]
-    while waiting := recommender.process(waiting):
-        recommender.run_background(*waiting)
+    while waiting := scheduler.process(waiting):
+        scheduler.run_background(*waiting)
     if job.error:
         raise job.error

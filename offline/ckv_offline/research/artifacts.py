@@ -1,4 +1,4 @@
-"""The benchmark's work folder, which keeps bundles and scores so that a stopped run loses little."""
+"""An experiment's work folder, which keeps bundles and scores so that a stopped run loses little."""
 
 import hashlib
 import logging
@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
+from ckv_offline.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Saved = tuple[dict[str, torch.Tensor], dict[str, Any]]
 
 
 class ArtifactCache:
@@ -52,7 +54,7 @@ class ArtifactCache:
         path = self.out / "bundles" / name
         if path.exists() and fits(found := Bundle.load(path)):
             return found
-        log.info(f"quality: making {path}{', whose events or settings differ' if path.exists() else ''}")
+        log.info(f"making {path}{', whose events or settings differ' if path.exists() else ''}")
         path.parent.mkdir(parents=True, exist_ok=True)
         make(path)
         made = Bundle.load(path)
@@ -72,6 +74,14 @@ class ArtifactCache:
             np.save(staged, compute())
             staged.replace(path)
         return np.load(path)
+
+    def tensors(self, name: str, job: dict[str, Any], run: Callable[[], Saved]) -> Saved:
+        """Keeps a run's tensors and facts, for as long as `job` stays the same."""
+        checkpoint = Checkpoint(self.out / "runs" / f"{name}.safetensors", job)
+        if not (saved := checkpoint.load()):
+            log.info("running %s", name)
+            checkpoint.save(*(saved := run()))
+        return saved
 
 
 def same_settings(recorded: dict[str, Any], settings: Any, ignored: Iterable[str] = ()) -> bool:

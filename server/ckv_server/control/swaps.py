@@ -11,12 +11,12 @@ from pathlib import Path
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_server.control.deployment import Deployment, Record, keep_copy, load_copy
-from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store
@@ -76,7 +76,7 @@ class Swapper:
     def __init__(
         self,
         deployment: Deployment,
-        recommender: Recommender,
+        scheduler: Scheduler,
         batcher: Batcher,
         store: Store,
         options: EngineOptions,
@@ -85,7 +85,7 @@ class Swapper:
     ) -> None:
         self.deployment = deployment  # As served here, which may be behind the store.
         self.stopping = threading.Event()
-        self._recommender, self._batcher, self._store = recommender, batcher, store
+        self._scheduler, self._batcher, self._store = scheduler, batcher, store
         self._options, self._settings, self._metrics = options, settings, metrics
         self._turn = threading.Lock()
         self._failed, self._retry_at = "", 0.0
@@ -163,7 +163,7 @@ class Swapper:
         self.deployment = new
 
     def _prepared(self, bundle: Bundle) -> ServedModel:
-        if (task := bundle.config.task) != (served := self._recommender.model.bundle.config.task):
+        if (task := bundle.config.task) != (served := self._scheduler.model.bundle.config.task):
             raise InputError(f"a {task} model's scores mean something else than this {served} model's")
         model = prepare_model(bundle, self._options, self._store)
         if not model.engine.scores_are_finite():
@@ -171,30 +171,19 @@ class Swapper:
         return model
 
     def _serve(self, model: ServedModel, deployment: Deployment) -> None:
-        recommender = self._recommender
+        scheduler, deadline = self._scheduler, time.monotonic() + self._settings.swap_warm_seconds
+        runner = scheduler.runner_for(model)
         recent: list[str] = []
-        self._batcher.control(lambda: recent.extend(recommender.begin_swap()))
+        self._batcher.control(lambda: recent.extend(scheduler.begin_swap(runner)))
         try:
-            self._warm(model, recent)
+            runner.warm(recent, lambda: not self.stopping.is_set() and time.monotonic() < deadline)
             model.catalogue.refresh()
         except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
             self._metrics.store_failed(error)
         except BaseException:
-            self._batcher.control(lambda: recommender.end_swap(None))
+            self._batcher.control(lambda: scheduler.end_swap(serve=False))
             raise
-        self._batcher.control(lambda: recommender.end_swap(model))
+        self._batcher.control(scheduler.end_swap)
         log.info("swapped model %s for %s", self.deployment.current, deployment.current)
         self.deployment = deployment
         gc.collect()  # Cheap, since what was there at start-up is frozen.
-
-    def _warm(self, model: ServedModel, user_ids: list[str]) -> None:
-        """Fills the new model's cache while the old one serves, so that the switch finds these users warm."""
-        deadline, cache, warmed = time.monotonic() + self._settings.swap_warm_seconds, model.engine.cache, []
-        for user_id in user_ids:
-            if self.stopping.is_set() or time.monotonic() >= deadline or cache.evictions:
-                break
-            snapshot = model.encode_user(user_id)
-            model.engine.advance([Update(user_id, snapshot, (), snapshot.history_version, 0)])
-            warmed.append(user_id)
-        for user_id in reversed(warmed):  # Restores their order of use.
-            cache.peek(user_id)

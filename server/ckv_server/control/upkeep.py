@@ -10,7 +10,7 @@ from ckv_models.devices import use_threads
 from ckv_server.control.swaps import Swapper
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store
@@ -31,7 +31,7 @@ class Upkeep:
 
     def __init__(
         self,
-        recommender: Recommender,
+        scheduler: Scheduler,
         batcher: Batcher,
         saver: CodeSaver,
         swapper: Swapper,
@@ -39,7 +39,7 @@ class Upkeep:
         settings: ServerSettings,
         metrics: Metrics,
     ) -> None:
-        self._recommender, self._batcher, self._saver = recommender, batcher, saver
+        self._scheduler, self._batcher, self._saver = scheduler, batcher, saver
         self._store, self._settings, self._metrics = store, settings, metrics
         self._closing = threading.Event()
         chores = {
@@ -73,14 +73,14 @@ class Upkeep:
             self._closing.wait(seconds)
 
     def _save(self) -> None:
-        self._batcher.control(lambda: self._recommender.save_unsaved(_RESIDENTS_PER_SAVE))
+        self._batcher.control(lambda: self._scheduler.runner.save_unsaved(_RESIDENTS_PER_SAVE))
         self._saver.flush()
 
     def _follow(self) -> None:
-        self._recommender.model.catalogue.refresh()
+        self._scheduler.model.catalogue.refresh()
 
     def _follow_deletions(self) -> None:
-        self._recommender.follow_deletions(self._batcher.control)
+        self._scheduler.follow_deletions(self._batcher.control)
 
     def _expire(self) -> None:
         """Removing a user's oldest event voids their codes, so the cut-off moves only once a day."""

@@ -1,15 +1,12 @@
-"""Who may call what, and the server's TLS."""
+"""Who may call what."""
 
 import hmac
 import ipaddress
 import logging
 import socket
-import ssl
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
-
-import grpc
 
 from ckv_models.errors import InputError
 from ckv_server.errors import Forbidden, Unauthenticated
@@ -18,8 +15,8 @@ from ckv_store.events import RESERVED_PREFIX
 
 log = logging.getLogger(__name__)
 
-Guard = Callable[[grpc.aio.ServicerContext, Any], None]
-"""Given a call and its request, raises unless the caller may make it."""
+Guard = Callable[[bytes, Any], None]
+"""Given a call's bearer token and its request, raises unless the caller may make it."""
 
 
 class Access(Enum):
@@ -35,8 +32,7 @@ def guard_for(access: Access, settings: ServerSettings) -> Guard | None:
     if not (app or access is Access.ADMIN or (admin and access is Access.CATALOGUE)):
         return None
 
-    def guard(context: grpc.aio.ServicerContext, request: Any) -> None:
-        token = _bearer(context)
+    def guard(token: bytes, request: Any) -> None:
         if admin and hmac.compare_digest(token, admin):
             return
         is_app = bool(app) and hmac.compare_digest(token, app)
@@ -52,13 +48,6 @@ def guard_for(access: Access, settings: ServerSettings) -> Guard | None:
         raise Unauthenticated("the token is missing or wrong; send it as `authorization: Bearer TOKEN`")
 
     return guard
-
-
-def _bearer(context: grpc.aio.ServicerContext) -> bytes:
-    for key, value in context.invocation_metadata() or ():
-        if key == "authorization" and value[:7].lower() == "bearer ":
-            return value[7:].strip().encode(errors="replace")
-    return b""
 
 
 def check_exposure(settings: ServerSettings) -> None:
@@ -86,27 +75,3 @@ def _is_loopback(host: str) -> bool:
         raise InputError(
             f"cannot listen on {host!r} (--host): {getattr(error, 'strerror', error)}"
         ) from error
-
-
-def server_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
-    """None without TLS. The files are tried with `ssl` first, since gRPC would not say what is wrong."""
-    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (cert or key or client_ca):
-        return None
-    if not (cert and key):
-        raise InputError("TLS needs both --tls-cert and --tls-key")
-    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
-    try:
-        context.load_cert_chain(cert, key, password="")
-        if client_ca:
-            flags = "--tls-client-ca"
-            context.load_verify_locations(client_ca)
-    except ssl.SSLError as error:
-        raise InputError(
-            f"cannot use {flags}: expected matching, unencrypted PEM ({error.reason})"
-        ) from error
-    except OSError as error:
-        raise InputError(f"cannot read {flags}: {error.strerror}") from error
-    return grpc.ssl_server_credentials(
-        [(key.read_bytes(), cert.read_bytes())], client_ca and client_ca.read_bytes(), bool(client_ca)
-    )

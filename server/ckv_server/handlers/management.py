@@ -7,10 +7,10 @@ from ckv_models.errors import InputError
 from ckv_server.control.swaps import Swapper
 from ckv_server.errors import Busy
 from ckv_server.handlers.access import Access
+from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.parsing import Parser, check_reply
-from ckv_server.rpc.routes import ServiceRoutes
 from ckv_server.scheduler.dispatch import SideThread
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_store.base import Store
 from ckv_store.events import ItemUpdate
 from collectivekv.v1 import admin_pb2, catalogue_pb2
@@ -19,17 +19,20 @@ _PATH_BYTES = 4096
 
 
 class CatalogueService:
+    descriptor = catalogue_pb2.DESCRIPTOR.services_by_name["CatalogueService"]
+
     def __init__(
         self,
-        methods: ServiceRoutes,
         parser: Parser,
         writes: SideThread,
-        recommender: Recommender,
+        scheduler: Scheduler,
         store: Store,
     ) -> None:
-        self._parser, self._writes, self._recommender, self._store = parser, writes, recommender, store
-        methods.unary("UpdateItems", self._update_items, Access.CATALOGUE)
-        methods.unary("GetItems", self._get_items, Access.APP)
+        self._parser, self._writes, self._scheduler, self._store = parser, writes, scheduler, store
+        self.endpoints = {
+            "UpdateItems": Endpoint(self._update_items, Access.CATALOGUE),
+            "GetItems": Endpoint(self._get_items, Access.APP),
+        }
 
     async def _update_items(
         self, request: catalogue_pb2.UpdateItemsRequest
@@ -39,10 +42,10 @@ class CatalogueService:
 
     def _apply(self, updates: list[ItemUpdate]) -> None:
         self._store.update_items(updates)
-        self._recommender.model.catalogue.refresh()
+        self._scheduler.model.catalogue.refresh()
 
     async def _get_items(self, request: catalogue_pb2.GetItemsRequest) -> catalogue_pb2.GetItemsResponse:
-        model, reply = self._recommender.model, catalogue_pb2.GetItemsResponse()
+        model, reply = self._scheduler.model, catalogue_pb2.GetItemsResponse()
         for item_id in self._parser.item_ids(request):
             tags, hidden = model.catalogue.listing(item_id)
             reply.items.add(item_id=item_id, tags=tags, hidden=hidden, known=item_id in model.index)
@@ -51,11 +54,15 @@ class CatalogueService:
 
 
 class AdminService:
-    def __init__(self, methods: ServiceRoutes, swaps: SideThread, swapper: Swapper) -> None:
+    descriptor = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
+
+    def __init__(self, swaps: SideThread, swapper: Swapper) -> None:
         self._swaps, self._swapper = swaps, swapper
-        methods.unary("LoadModel", self._load_model, Access.ADMIN)
-        methods.unary("RollbackModel", lambda _: self._swap(swapper.roll_back), Access.ADMIN)
-        methods.unary("GetModel", self._get_model, Access.ADMIN)
+        self.endpoints = {
+            "LoadModel": Endpoint(self._load_model, Access.ADMIN),
+            "RollbackModel": Endpoint(lambda _: self._swap(swapper.roll_back), Access.ADMIN),
+            "GetModel": Endpoint(self._get_model, Access.ADMIN),
+        }
 
     async def _load_model(self, request: admin_pb2.LoadModelRequest) -> admin_pb2.ModelStatus:
         if not 0 < len(request.path.encode()) <= _PATH_BYTES:

@@ -4,11 +4,14 @@ import base64
 import struct
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from google.protobuf.message import DecodeError
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, RecommendParams, Tags
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
+from ckv_server.serving.params import RecommendParams, Tags
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
 from collectivekv.v1 import catalogue_pb2
@@ -196,6 +199,14 @@ class Parser:
         except InputError as error:
             raise InputError(f"events[{len(events)}].{error}") from None
         return events
+
+
+def decode(kind: Any, data: bytes) -> Any:
+    """gRPC would report a message that it could not decode as the server's fault."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
 
 
 def page_token(last: Entry) -> str:

@@ -1,22 +1,21 @@
 """`RecommenderService`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-
-import grpc
 
 from ckv_models.errors import InputError
 from ckv_server.errors import Overloaded
 from ckv_server.handlers import replies
 from ckv_server.handlers.access import Access
-from ckv_server.handlers.parsing import Parser, page_token
-from ckv_server.rpc.routes import Meter, ServiceRoutes, decode
+from ckv_server.handlers.endpoints import Endpoint
+from ckv_server.handlers.parsing import Parser, decode, page_token
+from ckv_server.handlers.status import Meter
+from ckv_server.metrics import Metrics
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.jobs import RecommendJob
-from ckv_server.scheduler.scheduler import Recommender
-from ckv_server.settings import ServerSettings
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_store.base import Store
 from collectivekv.v1 import recommender_pb2 as pb
 
@@ -24,28 +23,31 @@ Send = Callable[[pb.RecommendResponse], None]
 
 
 class RecommenderService:
+    descriptor = pb.DESCRIPTOR.services_by_name["RecommenderService"]
+
     def __init__(
         self,
-        methods: ServiceRoutes,
         parser: Parser,
         dispatcher: Dispatcher,
         reads: SideThread,
-        recommender: Recommender,
+        scheduler: Scheduler,
         store: Store,
-        settings: ServerSettings,
+        metrics: Metrics,
     ) -> None:
         self._dispatcher, self._parser, self._reads = dispatcher, parser, reads
-        self._recommender, self._store, self._settings = recommender, store, settings
-        self._batches, self._streams = methods.meter("BatchRecommend"), methods.meter("StreamRecommend")
-        methods.unary("Ingest", self._ingest, Access.APP)
-        methods.unary("Recommend", self._recommend, Access.APP)
-        methods.unary("BatchRecommend", self._batch_recommend, Access.APP, counts_itself=True)
-        methods.stream("StreamRecommend", self._stream_recommend, Access.APP)
-        methods.unary("Rank", self._rank, Access.APP)
-        methods.unary("SimilarItems", self._similar_items, Access.APP)
-        methods.unary("GetHistory", self._get_history, Access.HISTORY)
-        methods.unary("DeleteUser", self._delete_user, Access.HISTORY)
-        methods.unary("DeleteEvents", self._delete_events, Access.HISTORY)
+        self._scheduler, self._store = scheduler, store
+        self._batches, streams = Meter(metrics, "BatchRecommend"), Meter(metrics, "StreamRecommend")
+        self.endpoints = {
+            "Ingest": Endpoint(self._ingest, Access.APP),
+            "Recommend": Endpoint(self._recommend, Access.APP),
+            "BatchRecommend": Endpoint(self._batch_recommend, Access.APP, counts_itself=True),
+            "StreamRecommend": Endpoint(lambda: Requests(dispatcher, parser, streams), Access.APP),
+            "Rank": Endpoint(self._rank, Access.APP),
+            "SimilarItems": Endpoint(self._similar_items, Access.APP),
+            "GetHistory": Endpoint(self._get_history, Access.HISTORY),
+            "DeleteUser": Endpoint(self._delete_user, Access.HISTORY),
+            "DeleteEvents": Endpoint(self._delete_events, Access.HISTORY),
+        }
 
     async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
         return replies.ingest_reply(await self._dispatcher.run(self._parser.ingest(request)))
@@ -60,7 +62,7 @@ class RecommenderService:
 
     async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
         item_id, wanted = self._parser.similar(request)
-        model = self._recommender.model
+        model = self._scheduler.model
         item_ids, scores = await self._reads.run(partial(model.similar, item_id, wanted))
         items = [pb.ScoredItem(item_id=i, score=score) for i, score in zip(item_ids, scores, strict=True)]
         return pb.SimilarItemsResponse(items=items, model_version=model.version)
@@ -94,40 +96,15 @@ class RecommenderService:
             if len(responses) == count:
                 done.set()
 
-        with _Requests(self._dispatcher, self._parser, self._batches) as requests:
+        with Requests(self._dispatcher, self._parser, self._batches) as requests:
             for position, request in enumerate(batch.requests):
                 requests.start(request, partial(collect, position))
             if count:
                 await done.wait()
         return pb.BatchRecommendResponse(responses=[responses[position] for position in range(count)])
 
-    async def _stream_recommend(
-        self, incoming: AsyncIterator[bytes], context: grpc.aio.ServicerContext
-    ) -> None:
-        """Reads while it writes, and stops reading when too many replies are owed."""
-        finished: asyncio.Queue[pb.RecommendResponse] = asyncio.Queue()
-        room = asyncio.Semaphore(self._settings.max_batch_requests)
 
-        async def write() -> None:
-            while True:
-                await context.write((await finished.get()).SerializeToString())
-                room.release()
-
-        with _Requests(self._dispatcher, self._parser, self._streams) as requests:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    writer = tasks.create_task(write())
-                    async for data in incoming:
-                        await room.acquire()
-                        requests.start(data, finished.put_nowait)
-                    for _ in range(self._settings.max_batch_requests):  # Until every reply is written.
-                        await room.acquire()
-                    writer.cancel()
-            except* grpc.aio.BaseError:
-                pass  # The caller has gone.
-
-
-class _Requests:
+class Requests:
     """The requests of one batch or stream. Each gets a reply or an error, unless the call ends first."""
 
     def __init__(self, dispatcher: Dispatcher, parser: Parser, meter: Meter) -> None:
@@ -155,7 +132,7 @@ class _Requests:
             else replies.recommend_reply(job, request_id)
         )
 
-    def __enter__(self) -> "_Requests":
+    def __enter__(self) -> "Requests":
         return self
 
     def __exit__(self, *_: object) -> None:

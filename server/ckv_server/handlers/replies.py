@@ -1,41 +1,18 @@
-"""Turns finished jobs into replies, and errors into status codes."""
+"""Turns finished jobs into replies."""
 
 from collections import Counter
 
-import grpc
-
-from ckv_models.errors import InputError
-from ckv_server import errors
+from ckv_server.handlers.status import status_of
 from ckv_server.scheduler.jobs import IngestJob, RecommendJob
-from ckv_store.events import Status, StoreError
+from ckv_store.events import Status
 from collectivekv.v1 import recommender_pb2 as pb
 
-ERROR_CODES: dict[type[Exception], grpc.StatusCode] = {
-    InputError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    StoreError: grpc.StatusCode.UNAVAILABLE,
-    errors.Stopping: grpc.StatusCode.UNAVAILABLE,
-    errors.NotFound: grpc.StatusCode.NOT_FOUND,
-    errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
-    errors.Busy: grpc.StatusCode.ABORTED,
-    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
-    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
-}
-_MESSAGE_CHARACTERS = 400  # A status travels in a header, and clients refuse large ones.
 _STATUSES = {status: getattr(pb, f"EVENT_STATUS_{status.name}") for status in Status}
-
-
-def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """An unexpected error's text is withheld, since it could hold anything."""
-    for kind, code in ERROR_CODES.items():
-        if isinstance(error, kind):
-            return code, str(error)[:_MESSAGE_CHARACTERS]
-    return grpc.StatusCode.INTERNAL, "internal error; see the server's log"
 
 
 def error_reply(error: Exception, request_id: str) -> pb.RecommendResponse:
     code, message = status_of(error)
-    return pb.RecommendResponse(request_id=request_id, error=pb.Error(code=code.value[0], message=message))
+    return pb.RecommendResponse(request_id=request_id, error=pb.Error(code=code.value, message=message))
 
 
 def ingest_reply(job: IngestJob) -> pb.IngestResponse:

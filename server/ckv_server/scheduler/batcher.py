@@ -10,8 +10,8 @@ from time import perf_counter, process_time, sleep
 from ckv_models.devices import use_threads
 from ckv_server.errors import Overloaded, Stopping
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, Lane, RecommendJob
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.jobs import ControlJob, Job, Lane, RecommendJob, RequestState
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 
@@ -30,12 +30,12 @@ class Batcher:
 
     def __init__(
         self,
-        recommender: Recommender,
+        scheduler: Scheduler,
         settings: ServerSettings,
         metrics: Metrics,
         deliver: Callable[[list[Job]], None],
     ) -> None:
-        self._recommender, self._settings, self._metrics = recommender, settings, metrics
+        self._scheduler, self._settings, self._metrics = scheduler, settings, metrics
         self._deliver = deliver
         self.waiting = 0  # Submitted and not yet delivered.
         self._weight = 0  # Theirs.
@@ -124,7 +124,7 @@ class Batcher:
                     observe(began - job.submitted)
                     job.submitted = 0.0
             try:
-                unfinished = self._recommender.process(live)
+                unfinished = self._scheduler.process(live)
             except Exception as error:
                 log.exception("a batch failed")
                 unfinished = []
@@ -207,7 +207,7 @@ class Batcher:
         failure: Exception | None = None
         try:
             if wanted := [job for job in jobs if not job.abandoned]:
-                self._recommender.run_background(*wanted)
+                self._scheduler.run_background(*wanted)
         except StoreError as error:
             self._metrics.store_failed(error)
             failure = error
@@ -249,4 +249,4 @@ def _must_finish(job: Job) -> bool:
     """A rebuild that outlasted its caller is kept, or a user with short deadlines would never get warm."""
     if isinstance(job, RecommendJob):
         return job.prepared is not None
-    return isinstance(job, DeleteJob) and job.lane is not None
+    return job.state is RequestState.DELETING

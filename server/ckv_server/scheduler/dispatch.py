@@ -10,7 +10,7 @@ from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.batcher import Batcher
 from ckv_server.scheduler.jobs import Job
-from ckv_server.scheduler.scheduler import Recommender
+from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 
@@ -21,9 +21,9 @@ Result = TypeVar("Result")
 class Dispatcher:
     """Use it on the event loop only. The loop is woken once for each batch, not for each job."""
 
-    def __init__(self, recommender: Recommender, settings: ServerSettings, metrics: Metrics) -> None:
+    def __init__(self, scheduler: Scheduler, settings: ServerSettings, metrics: Metrics) -> None:
         self._loop = asyncio.get_running_loop()
-        self.batcher = Batcher(recommender, settings, metrics, self._deliver)
+        self.batcher = Batcher(scheduler, settings, metrics, self._deliver)
 
     def start(self, job: SomeJob, done: Callable[[SomeJob], object]) -> None:
         """`done` is called on the loop, unless the job has been abandoned by then."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any
 
 from ckv_server.engine.core import Update
+from ckv_server.serving.params import RecommendParams
 from ckv_store.events import Event, Outcome
+
+_LONG_HISTORY = 20_000
 
 
 class Lane(Enum):
@@ -18,19 +21,33 @@ class Lane(Enum):
     DELETE = "delete"
 
 
-class Tags(NamedTuple):
-    any_of: frozenset[str]
-    all_of: frozenset[str]
-    none_of: frozenset[str]
+class RequestState(Enum):
+    """Where a job stands. One that gets an `error` ends there, whatever its state."""
+
+    NEW = auto()  # Waiting for its first batch.
+    STORED = auto()  # Its batch stores its events, and then tries the resident codes.
+    LOADING = auto()  # In a lane, reading saved codes.
+    LOADED = auto()  # Back for a batch, with them in `prepared` if there were any.
+    REBUILDING = auto()  # In a lane, encoding the history.
+    REBUILT = auto()  # Back for a batch, with the codes in `prepared`.
+    DELETING = auto()  # In a lane, or back for a batch that drops the user's codes again.
+    DONE = auto()
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, several times for each request.
 
 
-class RecommendParams(NamedTuple):
-    """What a request asks of the items in its reply."""
-
-    k: int
-    exclude: Sequence[str] = ()
-    allow: Sequence[str] | None = None
-    tags: Tags | None = None
+_S = RequestState
+_MOVES = {
+    _S.NEW: (_S.STORED, _S.DELETING, _S.DONE),
+    _S.STORED: (_S.DONE, _S.LOADING, _S.REBUILDING),
+    _S.LOADING: (_S.LOADED,),
+    _S.LOADED: (_S.DONE, _S.REBUILDING, _S.STORED),  # It starts again if a swap overtook it.
+    _S.REBUILDING: (_S.REBUILT,),
+    _S.REBUILT: (_S.DONE, _S.REBUILDING, _S.STORED),
+    _S.DELETING: (_S.DONE,),
+    _S.DONE: (),
+}
+_LANES = {_S.LOADING: Lane.LOAD, _S.REBUILDING: Lane.REBUILD, _S.DELETING: Lane.DELETE}
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,12 +58,23 @@ class Job:
     events: Sequence[Event] = ()  # Stored before anything else is done.
     outcomes: list[Outcome] | None = None  # Set once they are stored.
     error: Exception | None = None
-    lane: Lane | None = None  # Where it must go next, or last went.
+    state: RequestState = RequestState.NEW
+    length: int = 0  # The user's last sequence number, once a batch has read it.
 
     weight: int = 1  # Its share of the queue: a large request counts as several.
     submitted: float = 0.0
     abandoned: bool = False  # Its caller has gone, so it is dropped if it has not begun.
     waiter: Any = None  # The transport's own.
+
+    def move(self, state: RequestState) -> None:
+        assert state in _MOVES[self.state], (self.state, state)
+        self.state = state
+
+    @property
+    def lane(self) -> Lane | None:
+        """Where it must go before it can finish."""
+        lane = _LANES.get(self.state)
+        return Lane.LONG_REBUILD if lane is Lane.REBUILD and self.length > _LONG_HISTORY else lane
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -71,8 +99,8 @@ class RecommendJob(Job):
     include_seen: bool | None = None
     ranks: bool = False  # Whether `wanted.allow` holds candidates, to be returned even if unknown.
 
-    length: int = 0  # The user's last sequence number, once a miss has read it.
-    prepared: Update | None = None  # By a lane, for the model `model_version`.
+    prepared: Update | None = None  # By a lane.
+    prepared_by: str = ""  # The version of the model that it is for.
 
     item_ids: Sequence[str] = ()
     scores: Sequence[float] = ()

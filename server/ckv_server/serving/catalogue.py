@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from ckv_server.engine.retrieval import NO_ITEMS, Items
-from ckv_server.scheduler.jobs import Tags
+from ckv_server.serving.params import Tags
 from ckv_store.base import Store
 from ckv_store.events import Listing
 

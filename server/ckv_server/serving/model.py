@@ -10,8 +10,8 @@ from ckv_server.engine.core import Engine
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
 from ckv_server.engine.state import Snapshot, Token
 from ckv_server.errors import NotFound
-from ckv_server.scheduler.jobs import RecommendParams
 from ckv_server.serving.catalogue import Catalogue, intersection, union
+from ckv_server.serving.params import RecommendParams
 from ckv_store.base import Store
 from ckv_store.events import Action, Event
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import auc, auc_interval
-from ckv_offline.research.ablations.context import AblationContext, Saved
+from ckv_offline.research.ablations.context import AblationContext
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.verdict import Contrast, verdict
-from ckv_offline.research.artifacts import ArtifactCache
+from ckv_offline.research.artifacts import Saved
 from ckv_offline.research.quality.click_data import impressions_of
 from ckv_offline.tasks.click.evaluation import click_model, model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
@@ -28,11 +28,11 @@ _EPOCHS = 3
 
 
 def category_dropout(context: AblationContext) -> Iterator[Row]:
-    folder = context.events.resolve().parent
+    folder = context.events.parent
     if not any((folder / films).is_file() for films in ("u.item", "movies.dat")):
         log.info("methods: skipping category-dropout, which needs a log in a MovieLens folder")
         return
-    impressions = impressions_of(folder.name, ArtifactCache(folder.parent, context.out, _CPU))
+    impressions = impressions_of(folder.name, context.artifacts)
     ours, control = (_logits(context, impressions, rate) for rate in (_RATE, 0.0))
     cases = _cases(impressions, Periods.choose(impressions, None))
 

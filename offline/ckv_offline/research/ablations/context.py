@@ -1,7 +1,6 @@
 """Where the methods run. Each runs once, from a shared start, and its outcome is saved."""
 
 import copy
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ckv_models.bundle import Bundle
@@ -18,17 +18,13 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories, sample_users
 from ckv_offline.data.splits import split_of
+from ckv_offline.research.artifacts import ArtifactCache, Saved
 from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.tasks.next_item.compression import narrowed, start_student, student_trainer
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from ckv_offline.training.checkpoint import Checkpoint
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.settings import Settings
-
-log = logging.getLogger(__name__)
-
-Saved = tuple[dict[str, Tensor], dict[str, Any]]
 
 _DISTILLING = (
     *("seed", "weight_decay", "batch_events", "negatives", "teacher_weight", "commitment"),
@@ -49,7 +45,8 @@ class AblationContext:
     def __init__(
         self, full: Bundle, events: Path, histories: Histories, settings: Settings, users: int, out: Path
     ) -> None:
-        self.full, self.events, self.settings, self.out = full, events, settings, out
+        self.full, self.events, self.settings = full, events.resolve(), settings
+        self.artifacts = ArtifactCache(self.events.parent.parent, out, torch.device("cpu"))
         self.split = split_of(full, histories)
         self.cases = {name: _thinned(getattr(self.split, name), users) for name in ("validation", "test")}
         self._identity = {"teacher": full.version, "events": histories.fingerprint(), "users": users}
@@ -124,11 +121,7 @@ class AblationContext:
         return self._outcomes[name]
 
     def saved(self, name: str, job: dict[str, Any], run: Callable[[], Saved]) -> Saved:
-        checkpoint = Checkpoint(self.out / "runs" / f"{name}.safetensors", self._identity | job)
-        if not (saved := checkpoint.load()):
-            log.info("methods: running %s", name)
-            checkpoint.save(*(saved := run()))
-        return saved
+        return self.artifacts.tensors(name, self._identity | job, run)
 
     def _outputs(self, model: SequenceModel) -> dict[str, Tensor]:
         vectors = {"items": model.item_vectors.detach().clone()}

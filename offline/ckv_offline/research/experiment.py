@@ -1,0 +1,100 @@
+"""A resumable set of measurements, and its report: JSON, Markdown tables and perhaps a plot."""
+
+import json
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ckv_models.errors import InputError
+from ckv_offline.research.artifacts import write_whole
+
+log = logging.getLogger(__name__)
+
+Results = dict[str, Any]
+
+_MARKED = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+class Experiment(ABC):
+    """A measurement runs every time, so it leaves what is slow to an `ArtifactCache`."""
+
+    name: ClassVar[str]  # Of its files in `out`, and of its page in `docs`.
+
+    def __init__(self, out: Path, docs: Path | None = None) -> None:
+        """Finds now what would otherwise fail only after the runs."""
+        self.out, self._docs = out, docs
+        if docs and not (
+            (page := docs / f"{self.name}.md").is_file() and _MARKED.search(page.read_text("utf-8"))
+        ):
+            raise InputError(f"{docs} holds no {self.name}.md with a marked table to fill in")
+
+    @abstractmethod
+    def tables(self, results: Results) -> dict[str, str]:
+        """Markdown, by the name of its marker on the page."""
+
+    def plot(self, results: Results) -> bytes | None:
+        return None
+
+    def merge(self, published: Results, results: Results) -> Results:
+        """What was not measured again keeps its figures."""
+        return published | results
+
+    def measure(self, cells: Mapping[str, Callable[[], object]]) -> None:
+        for name, measure in cells.items():
+            log.info(f"{self.name}: {name}")
+            write_whole(self._cell(name), json.dumps(measure(), allow_nan=False).encode())
+
+    def gather(self, names: Iterable[str]) -> Results:
+        """Those of the cells that this run or an earlier one has measured."""
+        return {name: json.loads(path.read_bytes()) for name in names if (path := self._cell(name)).exists()}
+
+    def report(self, results: Results, stored: Results | None = None) -> str:
+        """Writes the report, fills in the page, and returns the Markdown. The JSON has `stored`, if given."""
+        tables = self.tables(results)
+        text = "\n\n".join(
+            body if len(tables) == 1 else f"## {name}\n\n{body}" for name, body in tables.items()
+        )
+        shown = f"\n![Plot]({self.name}.png)\n" if self._write_plot(results, self.out) else ""
+        write_whole(self.out / f"{self.name}.json", _json(stored or results))
+        write_whole(self.out / f"{self.name}.md", f"{text}\n{shown}".encode())
+        if self._docs:
+            self._publish(results, self._docs)
+        return text
+
+    def _publish(self, results: Results, docs: Path) -> None:
+        kept, page = docs / "benchmarks" / f"{self.name}.json", docs / f"{self.name}.md"
+        results = self.merge(json.loads(kept.read_bytes()) if kept.exists() else {}, results)
+        tables = self.tables(results)
+
+        def fill(match: re.Match[str]) -> str:
+            return f"{match[1]}{tables[match[2]]}\n{match[3]}" if match[2] in tables else match[0]
+
+        write_whole(kept, _json(results))
+        write_whole(page, _MARKED.sub(fill, page.read_text("utf-8")).encode())
+        self._write_plot(results, docs)
+
+    def _write_plot(self, results: Results, folder: Path) -> bool:
+        if image := self.plot(results):
+            write_whole(folder / f"{self.name}.png", image)
+        return bool(image)
+
+    def _cell(self, name: str) -> Path:
+        return self.out / "cells" / f"{name}.json"
+
+
+@contextmanager
+def file_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename}: {error.strerror}") from error
+
+
+def _json(results: Results) -> bytes:
+    """One entry to a line."""
+    lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in results.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()

@@ -1,0 +1,277 @@
+"""One model at work: it brings users' codes up to date, searches the items, and saves what it holds."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+
+from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
+from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
+from ckv_server.engine.state import Token, UserState
+from ckv_server.metrics import Metrics
+from ckv_server.scheduler.jobs import RecommendJob, RequestState
+from ckv_server.serving.deletions import MarkIndex
+from ckv_server.serving.drift import DriftMonitor
+from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
+from ckv_store.base import Store
+from ckv_store.events import Advance, HistoryVersion, Known, StoreError
+
+log = logging.getLogger(__name__)
+
+_SAVE_EVERY = MAX_STEP_EVENTS // 2  # So that after a crash, one step brings saved codes up to date.
+_MOST_ACTIONS_BEHIND = 8 * MAX_STEP_EVENTS  # Many may be events that the model skips.
+
+Marks = set[bytes] | None
+"""Users, as the store's list of deletions names them. None stands for everybody."""
+
+
+class ModelRunner:
+    """Its cache belongs to the thread that calls `warm` until `start`, and then to the scheduler's.
+
+    Any thread may call `load` and `rebuild`.
+    """
+
+    def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
+        self.model, self.drift = model, DriftMonitor(model.bundle)
+        self._cache, self._store, self._saver, self._metrics = model.engine.cache, store, saver, metrics
+        self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
+        self._deleted_while_warming: list[Marks] = []
+
+    def warm(self, user_ids: list[str], goes_on: Callable[[], bool]) -> None:
+        """Fills the cache while another model serves, so that the switch finds these users warm."""
+        warmed = []
+        for user_id in user_ids:
+            if self._cache.evictions or not goes_on():
+                break
+            snapshot = self.model.encode_user(user_id)
+            self.model.engine.advance([Update(user_id, snapshot, (), snapshot.history_version, 0)])
+            warmed.append(user_id)
+        for user_id in reversed(warmed):  # Restores their order of use.
+            self._cache.peek(user_id)
+
+    def note_deletions(self, marks: Marks) -> None:
+        """Another thread is filling the cache, so they take effect at `start`."""
+        self._deleted_while_warming.append(marks)
+
+    def start(self) -> None:
+        self._cache.on_evict = self._evicting
+        self._unsaved = OrderedDict.fromkeys(self.residents())
+        self._index = MarkIndex(self._store.mark, self._unsaved)
+        while self._deleted_while_warming:
+            for user_id in self.residents(self._deleted_while_warming.pop()):
+                self.forget(user_id)
+        try:
+            self.model.catalogue.refresh()  # An update may have refreshed only the last model's.
+        except StoreError as error:
+            self._metrics.store_failed(error)
+
+    def stop(self) -> None:
+        self._cache.on_evict = None  # Breaks a cycle, so that its memory is freed now.
+
+    def residents(self, marks: Marks = None) -> list[str]:
+        """Everybody comes in order of use, from the least recent."""
+        return (
+            [user_id for user_id, _ in self._cache.residents()] if marks is None else self._index.find(marks)
+        )
+
+    def forget(self, user_id: str) -> None:
+        self._cache.drop(user_id)
+        self._saver.forget(user_id)
+        self.drift.forget(user_id)
+        self._unsaved.pop(user_id, None)
+        self._index.discard(user_id)
+
+    def drop_stale(self, user_ids: list[str]) -> None:
+        """Those who have been rebuilt since their deletion stay."""
+        latest = self._store.exchange((), dict.fromkeys(user_ids, Known(0, 0))).advances
+        for user_id in user_ids:
+            state = self._cache.peek(user_id)
+            if state and user_id in latest and state.history_version == latest[user_id].after:
+                self._unsaved[user_id] = None
+            else:
+                self.forget(user_id)
+
+    def known(self, jobs: list[RecommendJob]) -> dict[str, Known]:
+        """What this model has of each user, for the store to send the rest."""
+        known = {}
+        for job in jobs:
+            if job.user_id is not None and (job.prepared or job.state is not RequestState.LOADED):
+                held = job.prepared or self._cache.peek(job.user_id)
+                version = held.history_version if held else None
+                seq = version.seq if isinstance(version, HistoryVersion) else 0
+                known[job.user_id] = Known(seq, _MOST_ACTIONS_BEHIND if held else MAX_STEP_EVENTS)
+        return known
+
+    def plan(
+        self, jobs: list[RecommendJob], advances: dict[str, Advance]
+    ) -> tuple[dict[RecommendJob, Update], list[RecommendJob]]:
+        """How to bring each user's codes up to date, and the jobs for which the cache cannot."""
+        updates, missed = {}, []
+        for job in jobs:
+            if job.error:
+                continue
+            cached = job.state is RequestState.STORED
+            if update := self._update(job, advances) if cached else self._resumed(job, advances):
+                updates[job] = update
+            else:
+                missed.append(job)
+        return updates, missed
+
+    def _update(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
+        model, user_id = self.model, job.user_id
+        if user_id is None:
+            return Update(None, None, model.tokens(job.session), None, job.time)
+        advance = advances[user_id]
+        job.length = advance.after.seq
+        if not job.length:
+            self.forget(user_id)
+            return Update(None, None, (), None, job.time)
+        state = self._cache.peek(user_id)
+        if state is None and job.length > MAX_STEP_EVENTS:
+            return None
+        start = (
+            state.history_version
+            if state and isinstance(state.history_version, HistoryVersion)
+            else HistoryVersion()
+        )
+        if (tokens := self._tokens(start, advance)) is None:
+            return None
+        if start.seq // _SAVE_EVERY != job.length // _SAVE_EVERY and self._saver.wants(advance.after):
+            self._unsaved[user_id] = None
+        return Update(user_id, start if state else None, tokens, advance.after, job.time)
+
+    def _resumed(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
+        """Checks what a lane prepared against the store, which another process may have changed since."""
+        if (prepared := job.prepared) is None or job.user_id is None:
+            return prepared
+        assert isinstance(prepared.history_version, HistoryVersion)
+        tokens = self._tokens(prepared.history_version, advance := advances[job.user_id])
+        if job.state is RequestState.LOADED:
+            return None if tokens is None else replace(prepared, tokens=tokens, history_version=advance.after)
+        # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
+        return replace(prepared, user_id=None) if tokens is None else prepared
+
+    def _tokens(self, start: HistoryVersion, advance: Advance) -> list[Token] | None:
+        """None unless appends lead from exactly that history to the store's."""
+        if start == advance.before:
+            return self.model.tokens(advance.actions)
+        if start.after(advance.earlier) != advance.before:
+            return None
+        return self.model.tokens(advance.earlier + advance.actions)
+
+    def answer(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
+        """If the batch fails, its jobs are tried singly, so that one cannot fail the others.
+
+        Returns the jobs whose users turned out to need a rebuild.
+        """
+        try:
+            return self._answer(updates) if updates else []
+        except Exception as error:
+            if len(updates) > 1:
+                left = [pair for pair in updates.items() if pair[0].state is not RequestState.DONE]
+                return [missed for job, update in left for missed in self.answer({job: update})]
+            log.exception("a request failed in the engine")
+            next(iter(updates)).error = error
+            return []
+
+    def _answer(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
+        engine, metrics, began = self.model.engine, self._metrics, perf_counter()
+        for job, update in updates.items():
+            if update.user_id is not None and (job.state is not RequestState.STORED or update.start is None):
+                self._index.add(update.user_id)
+        vectors, results = engine.advance(list(updates.values()))
+        encoded = perf_counter()
+        missed, searched, filters = [], [], []
+        hits = 0
+        for (job, update), result in zip(updates.items(), results, strict=True):
+            if result is None:
+                missed.append(job)
+                continue
+            if job.state is RequestState.LOADED:
+                metrics.loads.inc()
+            elif job.state is RequestState.STORED and update.user_id is not None:
+                if update.start is None:
+                    metrics.misses.inc()
+                else:
+                    hits += 1
+            if result.row is None:
+                job.popular = True
+                self._fill(job, engine.search.popular(self._filter(job, result)))
+                metrics.sources["popular"].inc()
+            else:
+                searched.append(job)
+                filters.append(self._filter(job, result))
+        if searched:
+            for job, ranking in zip(searched, engine.search.search(vectors, filters), strict=True):
+                self._fill(job, ranking)
+            metrics.stages["model"].observe(encoded - began)
+            metrics.stages["search"].observe(perf_counter() - encoded)
+            metrics.batch_size.observe(len(searched))
+            metrics.sources["model"].inc(len(searched))
+            self.drift.observe((job.user_id for job in searched), vectors)
+        metrics.hits.inc(hits)
+        return missed
+
+    def _filter(self, job: RecommendJob, user: Encoded) -> Filter:
+        include_seen = self.model.bundle.rules.include_seen if job.include_seen is None else job.include_seen
+        return self.model.filter(job.wanted, NO_ITEMS if include_seen else user.seen)
+
+    def _fill(self, job: RecommendJob, ranking: Ranking) -> None:
+        job.item_ids, job.scores = self.model.named(ranking)
+        job.model_version, job.prepared = self.model.version, None
+        if job.ranks:
+            job.unscored = self.model.unknown_candidates(job.wanted)
+        job.move(RequestState.DONE)
+
+    def load(self, jobs: list[RecommendJob]) -> None:
+        began, model = perf_counter(), self.model
+        snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
+        for job, snapshot in zip(jobs, snapshots, strict=True):
+            job.prepared_by = model.version
+            job.prepared = (
+                Update(job.user_id, snapshot, (), snapshot.history_version, job.time) if snapshot else None
+            )
+            job.move(RequestState.LOADED)
+            self._metrics.stages["load"].observe(perf_counter() - began)
+
+    def rebuild(self, job: RecommendJob) -> None:
+        began, model = perf_counter(), self.model
+        job.prepared_by = model.version
+        snapshot = (
+            model.encode_session(job.session) if job.user_id is None else model.encode_user(job.user_id)
+        )
+        job.prepared = Update(job.user_id, snapshot, (), snapshot.history_version, job.time)
+        if job.user_id is not None and self._saver.wants(snapshot.history_version):
+            self._saver.offer(job.user_id, model.engine, snapshot)
+        job.move(RequestState.REBUILT)
+        self._metrics.rebuilds.inc()
+        self._metrics.stages["rebuild"].observe(perf_counter() - began)
+
+    def save_unsaved(self, most: int) -> None:
+        for _ in range(min(most, len(self._unsaved))):
+            user_id, _ = self._unsaved.popitem(last=False)
+            if state := self._cache.peek(user_id):
+                self._save(user_id, state)
+
+    def save_residents(self, seconds: float) -> None:
+        """For a shutdown. The most recently used go first."""
+        deadline = perf_counter() + seconds
+        for count, (user_id, state) in enumerate(list(self._cache.residents())[::-1], 1):
+            if perf_counter() >= deadline:
+                break
+            self._save(user_id, state)
+            if count % 128 == 0:
+                self._saver.flush()
+        self._saver.flush()
+
+    def _evicting(self, user_id: str, state: UserState) -> None:
+        self._metrics.evictions.inc()
+        self._index.discard(user_id)
+        self._unsaved.pop(user_id, None)
+        self._save(user_id, state)
+
+    def _save(self, user_id: str, state: UserState) -> None:
+        if self._saver.wants(state.history_version):
+            self._saver.offer(user_id, self.model.engine, self.model.engine.snapshot(state))

@@ -1,0 +1,17 @@
+"""What a request asks of the items in its reply."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Tags(NamedTuple):
+    any_of: frozenset[str]
+    all_of: frozenset[str]
+    none_of: frozenset[str]
+
+
+class RecommendParams(NamedTuple):
+    k: int
+    exclude: Sequence[str] = ()
+    allow: Sequence[str] | None = None
+    tags: Tags | None = None
