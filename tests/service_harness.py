@@ -1,5 +1,6 @@
 """Real `ckv serve` processes that start quickly, and the answers that they should give."""
 
+import csv
 import itertools
 import json
 import multiprocessing
@@ -7,6 +8,7 @@ import multiprocessing.forkserver
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -30,6 +32,7 @@ from ckv_models.clock import ticks
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.drift import DriftReference
 from ckv_models.synthetic import random_bundle
+from ckv_offline.data.synthetic import write_synthetic_log
 from collectivekv import Client, ClientError, Event
 
 ITEMS = 200
@@ -110,6 +113,24 @@ def ckv(*arguments):
     result = CliRunner().invoke(cli, [*map(str, arguments), "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
+
+
+def shell(script, folder, **env):
+    """Runs it as a user would, with `ckv` on the PATH."""
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | env
+    return subprocess.run(["sh", "-ec", script], cwd=folder, env=env, capture_output=True, text=True)
+
+
+def write_recent_log(folder):
+    """Writes events.csv: a synthetic log with each user's last three events in the last hour."""
+    write_synthetic_log(folder / "log.csv", 400)
+    with open(folder / "log.csv") as source, open(folder / "events.csv", "w") as target:
+        header, *rows = csv.reader(source)
+        csv.writer(target).writerow(header)
+        for _, group in itertools.groupby(rows, lambda row: row[0]):
+            for back, (user, item, _) in enumerate(reversed(list(group))):
+                age = 600 * (back + 1) if back < 3 else 86_400 * back
+                csv.writer(target).writerow((user, item, int(time.time()) - age))
 
 
 def program(name):

@@ -51,6 +51,36 @@ def test_compress_and_the_comparison_with_an_incumbent(folder):
     assert result["trained_on_test"] and not result["passed"]
 
 
+def test_a_model_learns_from_the_newest_events_and_knows_their_items(tmp_path):
+    end = 1_700_040_000
+    newest = [(user, "new", end + user, 1, 0) for user in range(80)] + [(0, "rare", end, 0, 0)]
+    log = write_rows(tmp_path / "log.csv", synthetic_rows() + newest)
+    ckv("train", log, "--model", "twin", *SMALL, "--until", end + 100, "--out", tmp_path / "model")
+    bundle = Bundle.load(tmp_path / "model")
+    assert bundle.model.prior.argmax() == bundle.item_index["new"] and "rare" in bundle.item_index
+    assert bundle.popularity[bundle.item_index["new"]] == 40  # The other users validate.
+
+
+def test_a_warm_start_keeps_the_weights_and_categories_and_adds_new_ones(folder, tmp_path):
+    """The category "!" sorts first, so numbering the names afresh would shift all the others."""
+    shelves = [(item, item % 4) for item in range(30)] + [("twin", 2), ("novel", "!")]
+    items = write_rows(tmp_path / "items.csv", shelves, "item,category")
+    new = [(user, item, 1_700_000_500, user % 2, 0) for user in range(20) for item in ("twin", "novel")]
+    log = write_rows(tmp_path / "log.csv", [row for row in synthetic_rows() if row[1] != 59] + new)
+    (tmp_path / "still.toml").write_text("learning_rate = 1e-9")
+    ckv(
+        *("train", log, "--warm-start", folder / "full", "--items", items, "--kv", "full", "--epochs", 1),
+        *("--config", tmp_path / "still.toml", "--out", tmp_path / "child"),
+    )
+    parent, child = Bundle.load(folder / "full"), Bundle.load(tmp_path / "child")
+    assert child.item_ids == [*parent.item_ids, "novel", "twin"] and child.config.click.hard_search
+    of_two = parent.model.categories[parent.item_index["2"]]
+    assert child.model.categories.tolist() == [*parent.model.categories.tolist(), 5, of_two]
+    assert child.model.item_vectors[:-2].allclose(parent.model.item_vectors, atol=1e-4)
+    lost = parent.item_index["59"]
+    assert child.model.prior[lost] == parent.model.prior[lost] and child.model.prior[-1] != 0
+
+
 @pytest.mark.parametrize("model", ["sim", "eta", "sdim", "twin", "hstu"])
 def test_every_model_trains_and_distils_with_categories_from_a_file(model, tmp_path):
     log = write_rows(

@@ -93,6 +93,14 @@ def test_the_periods_follow_each_other_and_never_cut_a_moment():
     log = impressions_of([(u, i, t // 4000, c, k) for u, i, t, c, k in synthetic_rows(20)])
     periods = Periods.choose(log, None)
     parts = periods.training(log), periods.validation(log, 100), periods.test(log)
+    assert [len(part) for part in parts] == [680, 40, 80]
+    assert parts[0].times.max() == parts[1].times.max() < parts[2].times.min()
+    held_out = parts[0].take(np.isin(parts[0].users, parts[1].users))
+    assert held_out.times.max() < parts[1].times.min()
+    assert periods.training_clicks(log).lengths.sum() == parts[0].clicked.sum()
+
+    released = replace(periods, validation_users=None)
+    parts = released.training(log), released.validation(log, 100), released.test(log)
     assert [len(part) for part in parts] == [640, 80, 80]
     assert all(earlier.times.max() < later.times.min() for earlier, later in itertools.pairwise(parts))
     with pytest.raises(InputError, match="too few distinct times"):

@@ -14,6 +14,7 @@ from ckv.main import cli, main
 from ckv_loadtest.local_server import LocalServer
 from ckv_models.bundle import Bundle
 from ckv_models.rules import Rules
+from ckv_offline.data.synthetic import write_synthetic_log
 from collectivekv import Client
 from offline_logs import START
 
@@ -132,3 +133,16 @@ def test_a_real_process_prints_the_summary_first_and_no_traceback(folder):
     assert good.stderr.startswith("read 4,200 events of 200 users and 80 items")
     assert json.loads(good.stdout)["read"]["columns"] == {"user": "user", "item": "item", "time": "time"}
     assert (bad.returncode, bad.stdout, len(bad.stderr.splitlines())) == (1, "", 1)
+
+
+def test_training_and_evaluation_import_no_research_code(tmp_path):
+    write_synthetic_log(tmp_path / "log.csv", 30)
+    script = """
+import sys
+from ckv.main import cli
+for command in ("train log.csv --width 8 --epochs 1 --out model", "evaluate model log.csv"):
+    cli(command.split(), standalone_mode=False)
+print([name for name in sys.modules if name.startswith(("ckv_offline.research", "ckv_offline.pipeline"))])
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == "['ckv_offline.pipeline']", done.stderr

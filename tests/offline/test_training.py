@@ -167,3 +167,16 @@ def test_a_bad_setting_is_named(tmp_path, line):
     (tmp_path / "c.toml").write_text(line)
     with pytest.raises(InputError, match=line.split()[0]):
         Settings.load(tmp_path / "c.toml")
+
+
+@pytest.mark.parametrize("budget", [None, 0.07], ids=["separate", "shared"])
+def test_a_warm_starts_first_layer_stays_exact_as_items_are_added(tmp_path, budget):
+    settings = replace(BRIEF, layers=2, epochs=1, distill_epochs=0, budget=budget)
+    bundle = None
+    for items in (300, 320, 340):
+        log = histories_of({f"u{u}": [f"item-{(10 * u + n) % items}" for n in range(12)] for u in range(40)})
+        chosen = Settings.load(None, bundle, epochs=1, distill_epochs=0) if bundle else settings
+        bundle = train_bundle(log, chosen, CPU, tmp_path / str(items), parent=bundle)
+        exact = bundle.model.first_layer(torch.arange(items))
+        torch.testing.assert_close(bundle.model.as_cached(0, *exact), exact, rtol=0, atol=5e-3)
+        assert bundle.config.codes[0].shared == bool(budget)

@@ -4,14 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from ckv_server.settings import ServerSettings
+from collectivekv import ModelStatus
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
-from service_harness import ADMIN, small_bundle
+from service_harness import ADMIN, Server, ckv, shell, small_bundle, write_recent_log
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -44,3 +46,21 @@ def test_the_grpcurl_examples_run(server, bundle_path):
 def test_the_python_example_runs(server, capsys):
     exec(examples("python", server.target), {})
     assert capsys.readouterr().out.startswith("model ['item-")
+
+
+@pytest.mark.long
+def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(tmp_path):
+    write_recent_log(tmp_path)
+    monday = ckv(
+        *("train", tmp_path / "events.csv", "--width", 32, "--window", 32, "--epochs", 1),
+        *("--until", int(time.time()) - 2 * 86_400, "--out", tmp_path / "models/monday"),
+    )
+    ckv("ingest", tmp_path / "events.csv", "--store", tmp_path / "store")
+    recipe = re.search(r"(?s)## Retraining\n.*?```sh\n(.*?)```", (DOCS / "operations.md").read_text())[1]
+    with Server(tmp_path / "models/monday", tmp_path / "store", "--admin-token", ADMIN) as server:
+        done = shell(recipe, tmp_path, CKV_TARGET=server.target, CKV_ADMIN_TOKEN=ADMIN)
+        assert done.returncode == 0, done.stdout + done.stderr
+        tuesday = ckv("inspect", tmp_path / "models/tuesday")
+        assert server.client(token=ADMIN).get_model() == ModelStatus(
+            tuesday["model_version"], monday["model_version"]
+        )

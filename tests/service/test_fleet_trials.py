@@ -1,13 +1,10 @@
 """Replicas on a real Valkey, behind a real Envoy. LONG_TRIALS=1 runs them at length; add -s."""
 
-import csv
 import itertools
 import json
-import os
 import random
 import re
 import subprocess
-import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
@@ -18,8 +15,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ckv_loadtest.local_valkey import free_port
-from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_store.base import open_store
+from click_harness import synthetic_rows, write_rows
 from collectivekv import Client, ClientError, Event
 from collectivekv.v1 import recommender_pb2 as pb
 from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
@@ -34,6 +31,8 @@ from service_harness import (
     in_threads,
     program,
     refused,
+    shell,
+    write_recent_log,
 )
 from valkey_harness import Valkey, fresh
 
@@ -163,15 +162,7 @@ def test_readiness_follows_the_store_and_liveness_does_not(bundle_path, valkey):
 @pytest.mark.timeout(3600)
 @pytest.mark.skipif(not LONG, reason="trains three models")
 def test_the_cron_jobs_script_rolls_out_only_a_model_that_passes(valkey, tmp_path):
-    """The synthetic log is moved to end now, with each user's last three events in the last hour."""
-    write_synthetic_log(tmp_path / "log.csv", 400)
-    with open(tmp_path / "log.csv") as source, open(tmp_path / "events.csv", "w") as target:
-        header, *rows = csv.reader(source)
-        csv.writer(target).writerow(header)
-        for _, group in itertools.groupby(rows, lambda row: row[0]):
-            for back, (user, item, _) in enumerate(reversed(list(group))):
-                age = 600 * (back + 1) if back < 3 else 86_400 * back
-                csv.writer(target).writerow((user, item, int(time.time()) - age))
+    write_recent_log(tmp_path)
     shape, models = ("--width", 32, "--window", 32), tmp_path / "models"
     ckv(
         "train",
@@ -188,11 +179,9 @@ def test_the_cron_jobs_script_rolls_out_only_a_model_that_passes(valkey, tmp_pat
 
     def retrain(**env):
         env |= {"CKV_STORE": valkey.store, "CKV_TARGET": one.target, "CKV_TOKEN": ADMIN}
-        env["MODELS"] = str(models)
-        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         script = DEPLOY / "helm" / "collectivekv" / "files" / "retrain.sh"
-        return subprocess.run(
-            ["sh", script, "--epochs", "1", "--distill-epochs", "1"], env=os.environ | env
+        return shell(
+            f"sh {script} --epochs 1 --distill-epochs 1", tmp_path, **env, MODELS=str(models)
         ).returncode
 
     with (
@@ -208,3 +197,18 @@ def test_the_cron_jobs_script_rolls_out_only_a_model_that_passes(valkey, tmp_pat
         assert second.previous_model_version == first != second.model_version
         eventually(lambda: other.client().recommend("user-1").model_version == second.model_version)
     assert [path.name for path in models.iterdir()] == ["first"]
+
+
+def test_the_cron_jobs_script_retrains_a_click_model(tmp_path):
+    shift, models = int(time.time()) - 1_700_040_000, tmp_path / "models"
+    log = write_rows(tmp_path / "log.csv", [(u, i, t + shift, c, k) for u, i, t, c, k in synthetic_rows()])
+    shape = "--model", "sim", "--search", "hard", "--width", 16, "--window", 12, "--epochs", 1
+    first = ckv("train", log, *shape, "--until", 1_700_010_000 + shift, "--out", models / "first")
+    ckv("ingest", log, "--store", tmp_path / "store", "--bundle", models / "first", "--keep-all")
+    with Server(models / "first", tmp_path / "store", "--admin-token", ADMIN) as server:
+        env = {"CKV_STORE": str(tmp_path / "store"), "CKV_TARGET": server.target, "CKV_TOKEN": ADMIN}
+        script = DEPLOY / "helm" / "collectivekv" / "files" / "retrain.sh"
+        done = shell(f"sh {script} --epochs 2", tmp_path, **env, MODELS=str(models), MAX_DROP="0.5")
+        assert done.returncode == 0, done.stderr
+        status = server.client(token=ADMIN).get_model()
+    assert status.previous_model_version == first["model_version"] != status.model_version

@@ -10,7 +10,15 @@ from pytest import approx
 from ckv_kernels.layout import CodeSpec
 from ckv_models.config import LayerCode
 from ckv_offline.compression.pool_start import LayerSample, start_collective
-from ckv_offline.research.studies import information, norm_balance, pool_health, positional_heads, sinks, svd
+from ckv_offline.research.studies import (
+    information,
+    norm_balance,
+    pool_health,
+    positional_heads,
+    readout,
+    sinks,
+    svd,
+)
 from ckv_offline.research.studies.sampling.probe import Probe
 from ckv_offline.research.studies.sampling.trace import Slot
 from ckv_offline.tasks.next_item.ranking import user_vectors
@@ -153,3 +161,16 @@ def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
     keys.step /= 16
     assert pool_health.run(context).proposal == "Restart or shrink the pools of layer 2 K, stage 1."
     assert norm_balance.run(context).proposal == "Double the step in layer 2 K."
+
+
+def test_a_shared_code_is_traced_as_the_model_reads_it():
+    made = context_of(blank(300), budgets=(2,))
+    model, trace = made.compressed, made.compressed_held
+    assert all(code.shared for code in model.config.codes)
+    outputs = [batch.outputs(model, 10**6)[batch.valid] for batch in made.panels["held"]]
+    torch.testing.assert_close(trace.output, torch.cat(outputs), rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        trace[0, "key"], made.held[0, "key"], rtol=0, atol=5e-3
+    )  # A row for each item.
+    assert all(trace.codes(Slot(n, "key")).equal(trace.codes(Slot(n, "value"))) for n in range(2))
+    assert readout.run(made).figures["accuracy"]["layer 1"]["whole code"] == 1

@@ -1,5 +1,6 @@
 """Restarts, other models and settings, and what is refused at start-up."""
 
+import json
 import sys
 from importlib.metadata import entry_points
 from unittest import mock
@@ -10,6 +11,8 @@ from vllm import EngineArgs, ModelRegistry
 
 from ckv_models.errors import InputError
 from ckv_vllm.limits import check_connector_settings, check_model_settings
+from releases.answers import history_in
+from releases.frozen import SETS, recorded, unpack
 from vllm_harness import SETTINGS, asking, engine_logprobs, gap, history, loaded, logprobs
 
 
@@ -117,3 +120,14 @@ def test_the_entry_point_adds_its_model_and_loads_nothing_else():
         assert {name for name in sys.modules if name.startswith("ckv")} == {"ckv_vllm", entry.module}
     assert ModelRegistry.models.keys() - others.keys() == {"CollectiveKVSASRec"}
     assert others.items() <= ModelRegistry.models.items()
+
+
+@pytest.mark.parametrize("release", SETS, ids=lambda path: path.name)
+def test_a_releases_export_loads_and_scores_as_its_bundle_did(site, release):
+    export = unpack(release, site.directory / release.name) / "vllm"
+    item_ids = json.loads((export / "items.json").read_text())
+    history = [item_ids.index(item) for item in history_in(export)[0]]
+    found = site.serve(f"{release.name}/vllm").ask("ann", history).outputs[0].logprobs[0]
+    then = recorded(release, "answers")["bundles/sasrec"]["served"]["stepped"]
+    shifts = [score - found[item_ids.index(item)].logprob for item, score in then.items()]
+    assert max(shifts) - min(shifts) < 1e-3  # Log-probabilities are scores less one constant.

@@ -1,15 +1,16 @@
-"""The time split: training, then validation, then test, cut at the same moments for all users."""
+"""The time split for impressions: the test is the last period, and some users' period before it validates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.data.histories import sample_users
+from ckv_offline.data.histories import Histories, sample_users
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.moments import parse_moment, show_moment
+from ckv_offline.data.splits import HOLDOUT_USERS, users_to_validate
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,10 @@ class Periods:
     validate_after: int
     test_after: int
     timed: bool  # If not, the two are places in the file.
+    validation_users: int | None = None  # The others train on the validation period too. None is everybody.
 
     @classmethod
-    def choose(cls, log: Impressions, until: str | None) -> "Periods":
+    def choose(cls, log: Impressions, until: str | None, most_users: int = HOLDOUT_USERS) -> "Periods":
         """The last tenth is the test, unless `until` says where it starts. The ninth before it validates."""
         if until is None:
             test_after = _cut(log.times, 0.9)
@@ -28,7 +30,9 @@ class Periods:
         elif (test_after := parse_moment(until, "until")) < (first := int(log.times.min())):
             raise InputError(f"--until {until} is before the log's first event, at {show_moment(first)}")
         past = log.times[log.times <= test_after]
-        return cls(_cut(past, 8 / 9), int(past.max()), log.timed)
+        periods = cls(_cut(past, 8 / 9), int(past.max()), log.timed)
+        active = int(periods._held_out(log).sum())
+        return replace(periods, validation_users=min(users_to_validate(active, 4), most_users))
 
     @classmethod
     def of(cls, bundle: Bundle, log: Impressions) -> "Periods":
@@ -41,12 +45,25 @@ class Periods:
         return periods
 
     def training(self, log: Impressions) -> Impressions:
-        return _with_both_labels(log.take((log.times <= self.validate_after) & (log.items >= 0)), "training")
+        ends = np.where(self._held_out(log), self.validate_after, self.test_after)
+        return _with_both_labels(log.take((log.times <= ends[log.users]) & (log.items >= 0)), "training")
+
+    def training_clicks(self, log: Impressions) -> Histories:
+        ends = (log.clicks.until(time).ends for time in (self.validate_after, self.test_after))
+        return replace(log.clicks, ends=np.where(self._held_out(log), *ends))
 
     def validation(self, log: Impressions, most_users: int) -> Impressions:
-        held = log.take((log.times > self.validate_after) & (log.times <= self.test_after))
-        users = sample_users(log.clicks, np.unique(held.users), most_users)
-        return _with_both_labels(held.take(np.isin(held.users, users)), "validation")
+        users = sample_users(log.clicks, np.flatnonzero(self._held_out(log)), most_users)
+        return _with_both_labels(log.take(self._in_validation(log) & np.isin(log.users, users)), "validation")
+
+    def _in_validation(self, log: Impressions) -> NDArray[np.bool_]:
+        return (log.times > self.validate_after) & (log.times <= self.test_after)
+
+    def _held_out(self, log: Impressions) -> NDArray[np.bool_]:
+        """For each user, whether their impressions in the validation period are kept from training."""
+        active = np.unique(log.users[self._in_validation(log)])
+        users = sample_users(log.clicks, active, self.validation_users or len(active))
+        return np.isin(np.arange(len(log.clicks.user_ids)), users)
 
     def test(self, log: Impressions) -> Impressions:
         return _with_both_labels(log.take(log.times > self.test_after), "test")

@@ -1,5 +1,6 @@
 """Starting from an earlier bundle, on a log that may have new items."""
 
+import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from ckv_models.click_model import new_model
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
+
+log = logging.getLogger(__name__)
 
 _RARE_SHARE = 0.1
 _ONE_BYTE_POOL = 256
@@ -25,6 +28,14 @@ def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, 
     if parent.config.codes and not chosen.keys() & {"code", "budget"}:
         inherited["codes"] = _codes_of(parent)
     return inherited
+
+
+def warm_start_record(parent: Bundle | None, items: int) -> dict[str, Any]:
+    if not parent:
+        return {}
+    new_items = items - parent.config.items
+    log.info(f"train: starting from model {parent.version}, with {new_items:,} new items")
+    return {"warm_start": {"model_version": parent.version, "new_items": new_items}}
 
 
 def grown_codes(codes: list | None, parent: Bundle, items: int) -> list | None:

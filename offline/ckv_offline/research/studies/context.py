@@ -13,7 +13,13 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.sequence import SequenceModel
-from ckv_offline.compression.pool_start import assign, catalogue_vectors, fit_stage
+from ckv_offline.compression.pool_start import (
+    LayerSample,
+    assign,
+    catalogue_vectors,
+    fit_shared_keys,
+    fit_stage,
+)
 from ckv_offline.data.histories import Histories
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.research.studies.sampling.ladder import Ladder
@@ -83,6 +89,12 @@ class StudyContext:
         model = self._with_codes(self.codes)
         for slot, spec in zip(self.slots, specs_of(self.codes), strict=True):
             slot.pool(model).load_state_dict(self.ladders[slot].pool(spec).state_dict())
+        for layer, code in enumerate(self.codes):
+            if code.shared:
+                keys, values = self.slots[2 * layer : 2 * layer + 2]
+                sample = LayerSample(self.fitting[keys], self.fitting[values])
+                catalogue = None if layer else catalogue_vectors(self.full)
+                fit_shared_keys(keys.pool(model), values.pool(model), sample, catalogue)
         return model
 
     @cached_property

@@ -24,10 +24,8 @@ def run(context: StudyContext) -> Finding:
         if layer == 0:  # Whoever has the bundle can encode the catalogue, and needs no example.
             items = popularity.argsort(descending=True, stable=True)[:_CATALOGUE]
             weights = popularity[items] + 1
-            codes = [
-                torch.cat([slot.pool(context.compressed).encode(part) for part in exact.split(1024)])
-                for slot, exact in zip(slots, context.compressed.first_layer(items), strict=True)
-            ]
+            exact = [context.compressed.first_layer(part) for part in items.split(1024)]
+            codes = [torch.cat([slot.encode(context.compressed, *pair) for pair in exact]) for slot in slots]
         seen, asked = (
             _symbols(context, slots, codes),
             _symbols(context, slots, [test.codes(slot) for slot in slots]),

@@ -23,8 +23,7 @@ _LIKENESS = 0.35  # Of queries and keys. It leaves attention broad.
 def start(model: ClickModel, training: Impressions, clicks: Histories) -> None:
     """`clicks` are those of the training period. It draws from torch's generator."""
     items, width = model.embedding.weight.shape
-    shown, clicked = (np.bincount(training.items, weights, items) for weights in (None, training.clicked))
-    rates = (clicked + _SMOOTHING * training.clicked.mean()) / (shown + _SMOOTHING)
+    shown, rates = _click_rates(training, items)
     model.prior.copy_(torch.from_numpy(rates).logit())
 
     users, met = np.repeat(np.arange(len(clicks.starts)), clicks.lengths), clicks.items[clicks.positions()]
@@ -48,6 +47,19 @@ def start(model: ClickModel, training: Impressions, clicks: Histories) -> None:
         if hasattr(block, "projection"):
             for part, weight in enumerate(block.projection.weight.split(width)):
                 weight.copy_(torch.eye(width) * (_LIKENESS if part < 2 else 1))
+
+
+def update_prior(model: ClickModel, training: Impressions, inherited: int) -> None:
+    """For a warm start. Those of the first `inherited` items that the log has lost keep their click rates."""
+    shown, rates = _click_rates(training, model.config.items)
+    fresh = torch.from_numpy((shown > 0) | (np.arange(len(shown)) >= inherited))
+    model.prior[fresh] = torch.from_numpy(rates).logit().float()[fresh]
+
+
+def _click_rates(training: Impressions, items: int) -> tuple[NDArray, NDArray]:
+    """How often each item was shown, and its smoothed rate."""
+    shown, clicked = (np.bincount(training.items, weights, items) for weights in (None, training.clicked))
+    return shown, (clicked + _SMOOTHING * training.clicked.mean()) / (shown + _SMOOTHING)
 
 
 def _factors(

@@ -1,6 +1,7 @@
 """Training a click model with a full cache."""
 
 import logging
+from collections import Counter
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -13,11 +14,13 @@ from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
+from ckv_offline.tasks.click.evaluation import click_model
 from ckv_offline.tasks.click.settings import ClickSettings
-from ckv_offline.tasks.click.start import start
+from ckv_offline.tasks.click.start import start, update_prior
 from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.task import job_identity
+from ckv_offline.training.warm_start import grown_model, warm_start_record
 
 log = logging.getLogger(__name__)
 
@@ -31,27 +34,33 @@ def train(
 ) -> Bundle:
     if settings.model != "hstu" and settings.layers not in (1, ClickSettings.layers):
         log.warning(f"warning: {settings.model} has one layer, so layers is ignored")
-    periods = Periods.choose(impressions, settings.until)
-    item_index = _items_in_training(impressions, periods)
+    periods = Periods.choose(impressions, settings.until, settings.holdout_users)
+    item_index = _items_before_test(impressions, periods, parent)
     known = impressions.known_to(item_index)
-    categories = _category_numbers(impressions.categories, item_index)
+    categories = _category_numbers(impressions.categories, item_index, parent)
     if settings.search == "hard" and not categories.any():
         raise InputError("a hard search needs the items' categories; give --category-col or --items")
-    config = settings.click_config(len(item_index), int(categories.max()))
+    inherited = parent.config.click.categories if parent and parent.config.click else 0
+    config = settings.click_config(len(item_index), max(int(categories.max()), inherited))
     if settings.kv == "collective":
         settings.layer_codes(config)  # Fails now, not after training.
 
     torch.manual_seed(settings.seed)
-    model = ClickModel(config, settings.dropout)
-    model.categories, clicks = categories, known.clicks.until(periods.validate_after)
-    start(model, periods.training(known), clicks)
+    model = grown_model(parent, config, settings.dropout) if parent else ClickModel(config, settings.dropout)
+    assert isinstance(model, ClickModel)
+    model.categories, clicks = categories, periods.training_clicks(known)
+    if parent:
+        update_prior(model, periods.training(known), parent.config.items)
+    else:
+        start(model, periods.training(known), clicks)
     trainer = ClickTrainer("train", model.to(device), known, periods, settings)
     log.info(
         f"train: on {len(trainer.training):,} impressions, {trainer.training.clicked.mean():.1%} of them "
-        f"clicks, validating on the next {len(trainer.validation):,}; {int(categories.count_nonzero()):,} of "
+        f"clicks, validating on {len(trainer.validation):,}; {int(categories.count_nonzero()):,} of "
         f"{len(item_index):,} items have one of {int(categories.max()):,} categories"
     )
-    job = job_identity(impressions, settings)
+    lineage = warm_start_record(parent, len(item_index))
+    job = job_identity(impressions, settings) | lineage
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
 
     repeats = clicks.repeat_share()
@@ -60,6 +69,7 @@ def train(
         "events": job["events"],
         "periods": asdict(periods),
         "repeat_share": repeats,
+        **lineage,
         "full": {"settings": settings.record(), **asdict(trainer.progress)},
     }
     popularity = torch.from_numpy(clicks.item_counts()).float()
@@ -67,13 +77,21 @@ def train(
     return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
 
 
-def _items_in_training(impressions: Impressions, periods: Periods) -> dict[str, int]:
-    shown = np.unique(periods.training(impressions).items)
-    clicks = impressions.clicks.until(periods.validate_after)
-    return clicks.items_in_use([clicks.item_ids[item] for item in shown])
+def _items_before_test(impressions: Impressions, periods: Periods, parent: Bundle | None) -> dict[str, int]:
+    shown = np.unique(impressions.items[impressions.times <= periods.test_after])
+    clicks = impressions.clicks.until(periods.test_after)
+    return clicks.items_in_use([*(parent.item_ids if parent else ()), *(clicks.item_ids[i] for i in shown)])
 
 
-def _category_numbers(categories: dict[str, str], item_index: dict[str, int]) -> Tensor:
-    names = sorted({categories[item] for item in item_index if item in categories})
-    numbers = {name: number for number, name in enumerate(names, 1)}
-    return torch.tensor([numbers.get(categories.get(item, ""), 0) for item in item_index])
+def _category_numbers(
+    categories: dict[str, str], item_index: dict[str, int], parent: Bundle | None
+) -> Tensor:
+    """A bundle holds no category's name, so the parent's items tell which number a name had there."""
+    kept = dict(zip(parent.item_ids, click_model(parent).categories.tolist(), strict=True)) if parent else {}
+    pairs = Counter(
+        (categories[item], number) for item, number in kept.items() if number and item in categories
+    )
+    numbers = dict(pair for pair, _ in reversed(pairs.most_common()))
+    new = sorted({categories[item] for item in item_index if item in categories} - numbers.keys())
+    numbers |= {name: number for number, name in enumerate(new, max(kept.values(), default=0) + 1)}
+    return torch.tensor([numbers[categories[i]] if i in categories else kept.get(i, 0) for i in item_index])

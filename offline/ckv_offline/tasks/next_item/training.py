@@ -22,7 +22,7 @@ from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.task import job_identity
-from ckv_offline.training.warm_start import grown_model
+from ckv_offline.training.warm_start import grown_model, warm_start_record
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +47,20 @@ def train(
         f"{repeats:.1%} repeat an item, and seen items are {'kept' if include_seen else 'filtered'}; "
         f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
     )
-    job = job_identity(histories, settings)
+    lineage = warm_start_record(parent, len(item_index))
+    job = job_identity(histories, settings) | lineage
     record: dict[str, Any] = {
         "events": job["events"],
         **holdout.record(),
         "last_time": _last_time(split.validation, holdout.new_after),
         "repeat_share": repeats,
+        **lineage,
     }
 
     torch.manual_seed(settings.seed)
     pooled = settings.recipe == "paper"
     if parent:
         model = grown_model(parent, replace(parent.config, items=len(item_index)), settings.dropout)
-        new_items = len(item_index) - len(parent.item_ids)
-        job["warm_start"] = record["warm_start"] = {"model_version": parent.version, "new_items": new_items}
-        log.info(f"train: starting from model {parent.version}, with {new_items:,} new items")
     else:
         buckets = _time_buckets(split.train) if settings.model == "hstu" else 1
         config = settings.model_config(len(item_index), buckets)

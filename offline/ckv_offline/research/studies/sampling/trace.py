@@ -31,6 +31,15 @@ class Slot(NamedTuple):
         assert isinstance(pool, Pool)
         return pool
 
+    def encode(self, model: SequenceModel, key: Tensor, value: Tensor) -> Tensor:
+        """The codes that index this slot's pool. Where K and V share a code, it is V's."""
+        block = model.blocks[self.layer]
+        return (
+            block.values.encode(value)
+            if block.shares_code or self.side == "value"
+            else block.keys.encode(key)
+        )
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -83,7 +92,7 @@ def record(model: SequenceModel, panel: Panel, names: Collection[str], share: fl
             found = {"norm": hidden.norm(dim=-1), "query": query}
             for side, store, exact in (("key", block.keys, key), ("value", block.values, value)):
                 if isinstance(store, Pool):
-                    codes = store.encode(exact.flatten(0, 1))
+                    codes = Slot(layer, side).encode(model, key.flatten(0, 1), value.flatten(0, 1))
                     found[f"{side}_code"] = codes.unflatten(0, kept.shape)
                     found[side] = torch.add(*decode(store, codes)).view(exact.shape)
                 else:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ckv_offline.tasks.next_item.methods.term import LossTerm, Pass
+
 _RUN = 16
 _BANDS = 4
 
@@ -29,3 +31,8 @@ def band_energy(runs: Tensor) -> Tensor:
     waves = torch.cos(math.pi / _RUN * steps[:, None] * (steps + 0.5))
     transform = waves / waves.norm(dim=1, keepdim=True)
     return (transform @ runs).square().sum((0, 2)).view(_BANDS, -1).sum(1)
+
+
+class HighBandTerm(LossTerm):
+    def forward(self, seen: Pass) -> Tensor:
+        return torch.stack([band_errors(*pair, seen.batch.real)[-1] for pair in seen.attended]).mean()

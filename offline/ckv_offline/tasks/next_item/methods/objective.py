@@ -11,12 +11,20 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.tasks.next_item.batches import TrainingBatch
 from ckv_offline.tasks.next_item.methods.bottleneck import Bottleneck
-from ckv_offline.tasks.next_item.methods.high_band import band_errors
-from ckv_offline.tasks.next_item.methods.popularity import popularity_information
-from ckv_offline.tasks.next_item.methods.structure import StructureLoss
+from ckv_offline.tasks.next_item.methods.high_band import HighBandTerm
+from ckv_offline.tasks.next_item.methods.popularity import PopularityTerm
+from ckv_offline.tasks.next_item.methods.structure import StructureTerm
+from ckv_offline.tasks.next_item.methods.term import LossTerm, Pass
 from ckv_offline.tasks.next_item.objectives import Distillation
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.missing_inputs import withheld
+
+TERMS: dict[str, type[LossTerm]] = {
+    "structure": StructureTerm,
+    "high_band": HighBandTerm,
+    "popularity": PopularityTerm,
+}
+"""By the setting that gives each its weight."""
 
 
 @dataclass
@@ -43,9 +51,9 @@ class ExtendedDistillation(nn.Module):
 
     def __init__(self, plain: Distillation, student: SequenceModel, methods: Methods, counts: Tensor) -> None:
         super().__init__()
-        self._plain, self._methods, self._counts = plain, methods, counts
-        self.structures = nn.ModuleList(
-            StructureLoss(student.config.width) for _ in student.blocks if methods.structure
+        self._plain, self._methods = plain, methods
+        self.terms = nn.ModuleDict(
+            {n: term(student, counts) for n, term in TERMS.items() if getattr(methods, n)}
         )
         self.bottlenecks = nn.ModuleDict(
             {
@@ -76,17 +84,10 @@ class ExtendedDistillation(nn.Module):
 
         with _watching(model) as ours, _watching(teacher) as theirs:
             loss = self._plain(model, batch, stored if self.bottlenecks or methods.private_dropout else None)
-            if (methods.structure or methods.high_band) and not theirs.attended:
+            if self.terms and not theirs.attended:
                 with torch.no_grad():
                     teacher(batch.items, batch.times, batch.target_times)
-        layers = len(model.blocks)
-        for layer, pair in enumerate(zip(ours.attended, theirs.attended, strict=False)):
-            if methods.structure:
-                terms.append(methods.structure / layers * self.structures[layer](*pair, batch.real))
-            if methods.high_band:
-                terms.append(methods.high_band / layers * band_errors(*pair, batch.real)[-1])
-        if methods.popularity:
-            hidden = ours.output[0][batch.real]
-            information = popularity_information(hidden, model.item_vectors, batch.targets, self._counts)
-            terms.append(methods.popularity * information)
-        return sum(terms, loss)
+        seen = Pass(model, batch, [*zip(ours.attended, theirs.attended, strict=False)], ours.output[0])
+        return sum(
+            [*terms, *(getattr(methods, name) * term(seen) for name, term in self.terms.items())], loss
+        )

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckv_offline.tasks.next_item.methods.term import LossTerm, Pass
+
 _CRITIC_STEPS = 5
 _RIDGE = 0.01
 _FEWEST_PAIRS = 16
@@ -43,3 +45,9 @@ def popularity_information(hidden: Tensor, item_vectors: Tensor, targets: Tensor
     features = hidden * (F.embedding(targets, item_vectors) - F.embedding(rivals, item_vectors))
     labels = (counts[targets] > counts[rivals]).to(features.dtype)
     return club(features @ fit_critic(features, labels), labels)
+
+
+class PopularityTerm(LossTerm):
+    def forward(self, seen: Pass) -> Tensor:
+        items = seen.model.output_head.item_vectors
+        return popularity_information(seen.output[seen.batch.real], items, seen.batch.targets, self.counts)

@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ckv_models.sequence import SequenceModel
+from ckv_offline.tasks.next_item.methods.term import LossTerm, Pass
+
 _MEAN_SHARE = 0.6
 _TAPS = 3
 
@@ -35,3 +38,13 @@ class StructureLoss(nn.Module):
         student, teacher = (student - shift) / scale, (teacher - shift) / scale
         recent = F.pad(student, (0, 0, _TAPS - 1, 0)).unfold(1, _TAPS, 1).flatten(2)
         return 1 - F.cosine_similarity(student + recent @ self.taps, teacher, dim=-1)[real].mean()
+
+
+class StructureTerm(LossTerm):
+    def __init__(self, student: SequenceModel, counts: Tensor) -> None:
+        super().__init__(student, counts)
+        self.layers = nn.ModuleList(StructureLoss(student.config.width) for _ in student.blocks)
+
+    def forward(self, seen: Pass) -> Tensor:
+        pairs = zip(self.layers, seen.attended, strict=True)
+        return torch.stack([loss(*pair, seen.batch.real) for loss, pair in pairs]).mean()
