@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 # The release that the tests run against. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-vllm install lint freeze proto bench gpu
+.PHONY: demo test test-long test-vllm install lint freeze proto bench gpu
 
 demo: install
 	$(BIN)/ckv demo
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) -m 'not long'
+
+# Kills, fail-overs, torchrun, the demo, the server benchmarks, and then vLLM.
+test-long: install
+	$(PYTEST) -m long
+	$(MAKE) test-vllm
 
 # Two at once, without xdist: each of its workers would spend half a minute importing vLLM.
 VLLM_PYTEST := OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest -q

@@ -35,6 +35,7 @@ def test_the_gpu_step_runs_in_the_interpreter_with_padded_batches():
     assert len(run(script, TRITON_INTERPRET="1").splitlines()) == 3
 
 
+@pytest.mark.long
 def test_the_kernels_compile_for_sm_90(tmp_path):
     compiled = run("import triton_compile; triton_compile.main()", TRITON_CACHE_DIR=str(tmp_path))
     assert set(compiled.split()) >= {"weigh_entries", "attend_vectors", "expand", "write_codes"}

@@ -82,6 +82,7 @@ def test_memory_scaling_and_search_report_their_figures():
     assert search["recall"] >= 0.9 and search["wrong_replies"] == 0
 
 
+@pytest.mark.long
 def test_the_server_benchmarks_run_real_servers():
     serve = bench("serve", "--users", "8", "--window", "20", "--seconds", "0.25")
     assert (

@@ -172,6 +172,7 @@ def test_saved_codes_expire_and_give_way_to_events():
 
 
 @pytest.mark.parametrize("ack", ["replicas", "disks"])
+@pytest.mark.long
 def test_a_write_that_a_replica_lacks_is_not_acknowledged_even_as_a_duplicate(ack):
     event = Event("u", "a", None, "e")
     with Valkey(appendfsync="always") as primary, Valkey(appendfsync="always") as replica:

@@ -36,7 +36,9 @@ from service_harness import (
 )
 from valkey_harness import Valkey, fresh
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[3] / "deploy"
+
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture

@@ -164,6 +164,7 @@ def test_a_worker_that_cannot_start_stops_the_server_with_its_reason(bundle_path
         Server(bundle_path, tmp_path, "--workers", 2, "--cache-bytes", 1000)
 
 
+@pytest.mark.long
 def test_no_worker_outlives_a_killed_supervisor(bundle_path, tmp_path):
     """A worker that is still starting costs least. The long trials kill a supervisor that is serving."""
     server = Server(bundle_path, tmp_path, "--workers", 2, wait=LONG)

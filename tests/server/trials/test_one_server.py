@@ -35,6 +35,8 @@ from service_harness import (
     small_bundle,
 )
 
+pytestmark = pytest.mark.long
+
 
 def stored_items(directory):
     with closing(apsw.Connection(str(directory / "events.sqlite"))) as connection:

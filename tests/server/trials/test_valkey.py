@@ -19,6 +19,8 @@ from valkey_harness import Cluster, Valkey, fresh
 
 PASSWORD = "store-secret"
 
+pytestmark = pytest.mark.long
+
 
 def history(client, user):
     events, token = [], ""

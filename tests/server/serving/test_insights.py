@@ -20,7 +20,7 @@ from collectivekv import Event
 from offline_logs import START, at, histories_of, random_users
 from service_harness import ADMIN, ITEMS, Server, events_of, program, small_bundle
 
-ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yml"
+ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yml"
 REFERENCE = DriftReference(torch.zeros(32), torch.eye(32))
 LOG = histories_of(random_users(users=8, items=ITEMS, longest=70))
 

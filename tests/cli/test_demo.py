@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from ckv.demo import describe
 
 
+@pytest.mark.long
 def test_the_demo_does_the_whole_job_and_history_matters(tmp_path):
     run = subprocess.run(
         [sys.executable, "-m", "ckv", "demo", "--json"], cwd=tmp_path, capture_output=True, text=True
