@@ -104,7 +104,7 @@ def run(
         settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
     )
     named = None if joins else Bundle.load(bundle_path)  # First, so that a wrong path creates no store.
-    with closing(open_store(store_location)) as store:
+    with closing(open_store(store_location, create=not (joins or settings.require_store))) as store:
         start = (wanted_model(store, options) if joins else None) or starting_model(
             named or Bundle.load(bundle_path), bundle_path, store, options, settings.forget_swaps
         )

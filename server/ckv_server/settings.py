@@ -40,6 +40,7 @@ class ServerSettings:
         10, "How long a swap may spend encoding recent users for the new model before it switches.", least=0
     )
     forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
+    require_store: bool = _setting(False, "Refuse to start if --store holds no store, rather than make one.")
     retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
     saved_codes_bytes: int = _setting(
         4 << 30, "Room in the store for saved codes. 0 saves none.", least=0, size=True
