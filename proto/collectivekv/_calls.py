@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +19,7 @@ from collectivekv._types import (
     RecommendRequest,
     ScoredItem,
     TagFilter,
+    Time,
 )
 from collectivekv.v1 import admin_pb2, catalogue_pb2
 from collectivekv.v1 import recommender_pb2 as pb
@@ -51,7 +51,7 @@ def recommend(
     k: int = 10,
     *,
     events: Sequence[Event] = (),
-    time: datetime | float | None = None,
+    time: Time | None = None,
     include_seen: bool | None = None,
     exclude_item_ids: Sequence[str] = (),
     allow: Sequence[str] | None = None,
@@ -87,7 +87,7 @@ def rank(
     item_ids: Sequence[str],
     *,
     events: Sequence[Event] = (),
-    time: datetime | float | None = None,
+    time: Time | None = None,
     include_seen: bool = True,
     exclude_item_ids: Sequence[str] = (),
     allow: Sequence[str] | None = None,
@@ -170,9 +170,16 @@ def load_model(path: str | PathLike[str], *, timeout: float = _SWAP_TIMEOUT) -> 
     return Call("LoadModel", admin_pb2.LoadModelRequest(path=fspath(path)), _model_status, timeout)
 
 
-def rollback_model(*, timeout: float = _SWAP_TIMEOUT) -> Call[ModelStatus]:
-    """Returns to the model that the last swap replaced. Never retried, since a second call undoes it."""
-    return Call("RollbackModel", admin_pb2.RollbackModelRequest(), _model_status, timeout, repeatable=False)
+def rollback_model(
+    *, model_version: str = "", immediate: bool = False, timeout: float = _SWAP_TIMEOUT
+) -> Call[ModelStatus]:
+    """Returns to the model that the last swap replaced. `immediate` encodes no users before the switch.
+
+    Naming the `model_version` wanted makes it safe to repeat. Otherwise a second call undoes the first, so
+    it is never retried.
+    """
+    message = admin_pb2.RollbackModelRequest(model_version=model_version, immediate=immediate)
+    return Call("RollbackModel", message, _model_status, timeout, repeatable=bool(model_version))
 
 
 def get_model(*, timeout: float | None = None) -> Call[ModelStatus]:
@@ -181,4 +188,4 @@ def get_model(*, timeout: float | None = None) -> Call[ModelStatus]:
 
 
 def _model_status(reply: admin_pb2.ModelStatus) -> ModelStatus:
-    return ModelStatus(reply.model_version, reply.previous_model_version)
+    return ModelStatus(reply.model_version, reply.previous_model_version, list(reply.warnings))

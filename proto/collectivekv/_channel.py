@@ -1,5 +1,6 @@
 """How to reach a server: its address, TLS and token."""
 
+import re
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -17,6 +18,12 @@ _OPTIONS = (
     # By default a channel waits up to two minutes before it tries a restarted server again.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Otherwise all of a process's channels share one connection, and so reach one of a server's workers.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+_THIS_MACHINE = re.compile(
+    r"(?i)(dns:(//[^/]*/)?|ipv[46]:/*)?"
+    r"(([\w.-]+\.)?localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::1?\])(:\d+)?"
 )
 
 
@@ -51,6 +58,8 @@ def open_channel(
     if (endpoint.tls_cert is None) != (endpoint.tls_key is None):
         raise ValueError("a client certificate and its key must be given together")
     metadata = (("authorization", f"Bearer {token}"),) if token else ()
+    if _THIS_MACHINE.fullmatch(endpoint.target):  # gRPC would ask https_proxy for its own loopback.
+        options += (("grpc.enable_http_proxy", 0),)
     api, files = grpc.aio if aio else grpc, (endpoint.tls_ca, endpoint.tls_key, endpoint.tls_cert)
     if not (endpoint.tls or any(files)):
         return api.insecure_channel(endpoint.target, _OPTIONS + options), metadata

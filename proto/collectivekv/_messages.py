@@ -18,26 +18,45 @@ from collectivekv._types import (
     RecommendRequest,
     ScoredItem,
     TagFilter,
+    Time,
 )
 from collectivekv.v1 import recommender_pb2 as pb
 
+_TIME_FORMS = (
+    "a datetime with a time zone, as in datetime.now(UTC), text such as '2024-05-01T12:00:00Z', "
+    "a numpy.datetime64, or Unix seconds"
+)
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _STATUSES: dict[int, Any] = {
     n: name.removeprefix("EVENT_STATUS_").lower() for name, n in pb.EventStatus.items()
 }
 
 
-def timestamp(time: datetime | float | None) -> Timestamp | None:
+def timestamp(time: Time | None) -> Timestamp | None:
     if time is None:
         return None
     stamp = Timestamp()
-    if not isinstance(time, datetime):
-        stamp.FromMicroseconds(round(time * 1_000_000))
-    elif time.utcoffset() is None:
-        raise ValueError("a datetime needs a time zone, as in datetime.now(UTC)")
-    else:
-        stamp.FromDatetime(time)
+    try:
+        _set_time(stamp, time)
+    except TypeError:
+        raise TypeError(f"the time {time!r} is not {_TIME_FORMS}") from None
+    except (ValueError, OverflowError):
+        raise ValueError(f"the time {time!r} is not {_TIME_FORMS}") from None
     return stamp
+
+
+def _set_time(stamp: Timestamp, time: Any) -> None:
+    if isinstance(time, str):
+        time = datetime.fromisoformat(time)
+    if isinstance(time, datetime):
+        if time.utcoffset() is None:
+            raise ValueError
+        stamp.FromDatetime(time)
+    elif type(time).__name__ == "datetime64":  # By name, since the client does not import NumPy.
+        stamp.FromMicroseconds(int(time.astype("datetime64[us]").astype("int64")))
+    else:
+        stamp.FromMicroseconds(round(float(time) * 1_000_000))
+    stamp.ToDatetime()  # Checks the range, which older releases of protobuf do only here.
 
 
 def id_list(ids: Sequence[str]) -> Sequence[str]:

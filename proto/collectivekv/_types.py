@@ -8,6 +8,9 @@ from typing import Literal
 
 import grpc
 
+Time = datetime | float | str
+"""A datetime or ISO 8601 text, with its time zone, or Unix seconds. A `numpy.datetime64` is taken as UTC."""
+
 
 class ClientError(Exception):
     """A call, or one request of a batch or stream, failed."""
@@ -26,7 +29,7 @@ class Event:
 
     item_id: str
     user_id: str = ""  # May be left out within a request for that user.
-    time: datetime | float | None = None  # A datetime with a time zone, or Unix seconds. None means now.
+    time: Time | None = None  # None means now.
     event_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     event_type: str = ""
 
@@ -48,7 +51,7 @@ class RecommendRequest:
     k: int = 10
     _: KW_ONLY
     events: Sequence[Event] = ()
-    time: datetime | float | None = None
+    time: Time | None = None
     include_seen: bool | None = None
     exclude_item_ids: Sequence[str] = ()
     allow: Sequence[str] | None = None
@@ -125,3 +128,4 @@ class Item:
 class ModelStatus:
     model_version: str
     previous_model_version: str  # What a rollback would serve, or empty.
+    warnings: list[str] = field(default_factory=list, compare=False)  # From a swap: doubts about the model.

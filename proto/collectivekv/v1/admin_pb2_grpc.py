@@ -64,7 +64,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RollbackModel(self, request, context):
-        """Returns to the model that the last swap replaced. A second call undoes the first.
+        """Returns to the model that the last swap replaced. Without model_version, a second call undoes the first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -93,6 +93,7 @@ def test_a_swap_from_the_same_path_counts_new_items_and_can_be_rolled_back(bundl
         assert ckv("model", "load", path, *reach) == {
             "model_version": newer.version,
             "previous_model_version": bundle.version,
+            "warnings": [],
         }
         misses = server.metric("ckv_cache_misses_total")
         assert_serves(client, newer, history)
