@@ -22,6 +22,11 @@ groups:
         labels: {severity: page}
         annotations: {summary: The store cannot be read or written. It may be full or unreachable.}
 
+      - alert: CkvStoreWiped
+        expr: increase(ckv_store_losses_total[1h]) > 0
+        labels: {severity: page}
+        annotations: {summary: Valkey lost its data. Histories and hidden items may be gone.}
+
       - alert: CkvOverloaded
         expr: |
           sum by (instance) (rate(ckv_requests_total{code=~"RESOURCE_EXHAUSTED|CANCELLED"}[5m]))

@@ -10,8 +10,9 @@ import pytest
 import valkey
 
 from ckv_loadtest.local_valkey import LocalValkey, free_port
+from ckv_store.events import StoreError
 from ckv_store.valkey.keys import SLOTS
-from ckv_store.valkey.node import parse_info
+from ckv_store.valkey.vetting import parse_info
 
 
 def until(condition, seconds=90):
@@ -22,6 +23,14 @@ def until(condition, seconds=90):
     return result
 
 
+def works(call, failure=StoreError):
+    try:
+        call()
+    except failure:
+        return False
+    return True
+
+
 def fresh(url, **options):
     """The URL of a new, empty store there, with a timeout that a busy test machine can meet."""
     options = {"prefix": uuid.uuid4().hex[:8], "timeout": 30} | options
@@ -29,10 +38,10 @@ def fresh(url, **options):
 
 
 class Valkey(LocalValkey):
-    def __init__(self, **settings):
-        if not shutil.which("valkey-server"):
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("valkey-server is not installed")
-        super().__init__(**{"repl_diskless_sync_delay": 0} | settings)
+    def __init__(self, program="valkey-server", **settings):
+        if not os.path.realpath(shutil.which(program) or "/").endswith(program):  # Valkey links redis-server.
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is not installed")
+        super().__init__(program=program, **{"repl_diskless_sync_delay": 0} | settings)
 
     def ask(self, *command):
         with closing(valkey.Valkey("127.0.0.1", self.port, socket_timeout=60)) as client:
@@ -41,6 +50,13 @@ class Valkey(LocalValkey):
 
     def info(self, *section):
         return parse_info(self.ask("INFO", *section))
+
+    def fail_to_save(self):
+        """From then on it answers writes, and PING, with MISCONF."""
+        (self.directory / "dump.rdb").mkdir()
+        self.ask("CONFIG", "SET", "save", "3600 1")
+        self.ask("BGSAVE")
+        until(lambda: self.info("persistence")["rdb_last_bgsave_status"] == "err")
 
     def has_replica(self):
         return "state=online" in self.info("replication").get("slave0", "")

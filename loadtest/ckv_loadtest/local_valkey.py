@@ -19,16 +19,16 @@ def free_port() -> int:
 
 
 class LocalValkey:
-    def __init__(self, tls: bool = False, **settings: object) -> None:
+    def __init__(self, tls: bool = False, program: str = "valkey-server", **settings: object) -> None:
         """It persists unless told otherwise. Each setting is one of valkey.conf, with _ for -."""
-        if not (program := shutil.which("valkey-server")):
-            raise InputError("valkey-server is not on the PATH")
+        if not (path := shutil.which(program)):
+            raise InputError(f"{program} is not on the PATH")
         self._directory, self.port = tempfile.TemporaryDirectory(), free_port()
         self.directory = Path(self._directory.name)
         self.url = f"valkey{'s' * tls}://127.0.0.1:{self.port}"
         ports = {"port": 0, "tls_port": self.port} if tls else {"port": self.port}
         settings = {"bind": "127.0.0.1", "appendonly": "yes", "save": "", **ports, **settings}
-        self._command = [program]
+        self._command = [path]
         for name, value in settings.items():
             self._command += f"--{name.replace('_', '-')}", str(value)
         self.start()

@@ -57,6 +57,9 @@ class Metrics:
         self.deletions = {True: deletions.labels("done"), False: deletions.labels("delayed")}
         self.expired = self._counter("expired_events", "Events past retention, or left by a load test.")
         self.store_errors = self._counter("store_errors", "Failed reads and writes of the store.")
+        self.store_losses = self._counter(
+            "store_losses", "Times that Valkey was found to have lost its data."
+        )
         self._store_warned = float("-inf")
 
     def store_failed(self, error: StoreError) -> None:

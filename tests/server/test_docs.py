@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import time
 from dataclasses import fields
@@ -13,7 +12,7 @@ import pytest
 from ckv_server.settings import ServerSettings
 from collectivekv import ModelStatus
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
-from service_harness import ADMIN, Server, ckv, shell, small_bundle, write_recent_log
+from service_harness import ADMIN, Server, ckv, program, shell, small_bundle, write_recent_log
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -32,8 +31,8 @@ def test_every_rpc_has_an_example_and_every_setting_a_mention():
     assert [f.name for f in fields(ServerSettings) if f"`--{f.name.replace('_', '-')}`" not in text] == []
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_the_grpcurl_examples_run(server, bundle_path):
+    program("grpcurl")
     small_bundle(1).save(bundle_path.with_name("tuesday"))
     script = examples("sh", server.target)
     result = subprocess.run(

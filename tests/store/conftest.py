@@ -32,3 +32,9 @@ def standalone():
 def cluster():
     with Cluster() as servers:
         yield servers
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with Valkey("redis-server") as server:
+        yield server

@@ -22,7 +22,7 @@ from ckv_store.events import (
 from valkey_harness import fresh
 
 
-@pytest.fixture(params=["sqlite", "standalone", "cluster"])
+@pytest.fixture(params=["sqlite", "standalone", "cluster", "redis"])
 def location(request, directory):
     return directory if request.param == "sqlite" else fresh(request.getfixturevalue(request.param).url)
 

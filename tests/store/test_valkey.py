@@ -14,7 +14,7 @@ from ckv_store.events import Event, Known, SavedCodes, Status, StoreError
 from ckv_store.valkey.address import Ack, parse
 from ckv_store.valkey.keys import Layout
 from ckv_store.valkey.node import Node
-from valkey_harness import Valkey, fresh, until
+from valkey_harness import Valkey, fresh, until, works
 
 SECRET = "s3cret/p@ss"
 USERS = [f"user-{n}" for n in range(60)]
@@ -25,14 +25,6 @@ def refusal(url, **options):
         open_store(url, **options).close()
     assert "s3cret" not in repr(caught.value)
     return str(caught.value)
-
-
-def works(call):
-    try:
-        call()
-    except StoreError:
-        return False
-    return True
 
 
 def test_a_url_gives_every_setting(monkeypatch):
@@ -88,13 +80,17 @@ def test_tls_and_a_password(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"),
-    [({"maxmemory_policy": "allkeys-lru"}, "evicts keys"), ({"appendonly": "no"}, "does not persist")],
+    ("setting", "message", "override"),
+    [
+        ({"maxmemory_policy": "allkeys-lru"}, "evicts keys", "allow_eviction"),
+        ({"appendonly": "no"}, "does not persist", "allow_no_aof"),
+    ],
 )
-def test_a_valkey_that_could_lose_events_needs_an_override(setting, message):
+def test_a_valkey_that_could_lose_events_needs_an_override(setting, message, override):
     with Valkey(**setting) as server:
-        assert message in (text := refusal(fresh(server.url))) and "allow_unsafe=true" in text
-        open_store(fresh(server.url, allow_unsafe="true")).close()
+        assert message in (text := refusal(fresh(server.url))) and f"{override}=true" in text
+        for option in (override, "allow_unsafe"):
+            open_store(fresh(server.url, **{option: "true"})).close()
 
 
 def test_the_header_guards_the_format_and_the_key(standalone):
@@ -105,8 +101,8 @@ def test_the_header_guards_the_format_and_the_key(standalone):
         standalone.ask("DEL", header)
         until(lambda: standalone.ask("EXISTS", header))
         standalone.ask("HSET", header, "key", "another")
-        until(lambda: not works(store.ping))
-        assert not works(lambda: store.history_versions(["u"]))
+        until(lambda: not works(lambda: store.history_versions(["u"])))
+        assert not works(store.ping)
     standalone.ask("HSET", header, "version", 99)
     assert "format version 99" in refusal(url)
     standalone.ask("DEL", header)

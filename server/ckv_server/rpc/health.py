@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2
 from ckv_server.metrics import Metrics
 from ckv_store.base import Store
 from ckv_store.events import StoreError
+from ckv_store.valkey.errors import Wiped
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ class Health:
     def _ping(self) -> bool:
         try:
             self._store.ping()
+        except Wiped:  # The store has logged it. Refusing every call would bring nothing back.
+            self._metrics.store_losses.inc()
         except StoreError as error:
             self._metrics.store_failed(error)
             return False

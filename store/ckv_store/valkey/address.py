@@ -20,13 +20,16 @@ _URL = re.compile(
     re.ASCII,
 )
 _FILE = (".+", str, "a file")
+_FLAG = ("true|false", "true".__eq__, "true or false")
 _OPTIONS: dict[str, tuple[str, Any, str]] = {  # The pattern, the conversion, and the pattern in words.
     "ack": ("primary|replicas|disks", lambda text: Ack[text.upper()], "primary, replicas or disks"),
     "min_replicas": (r"\d{1,2}", int, "a small whole number"),
     "prefix": (r"[\w.-]{1,64}", str, "up to 64 letters, digits, dots, dashes and underscores"),
     "timeout": (r"(?:[1-9]\d{0,2}(?:\.\d+)?|0\.[1-9]\d*)", float, "from 0.1 to 999 seconds"),
     "codes_ttl": (r"[1-9]\d{0,8}", int, "a whole number of seconds"),
-    "allow_unsafe": ("true|false", "true".__eq__, "true or false"),
+    "allow_no_aof": _FLAG,
+    "allow_eviction": _FLAG,
+    "allow_unsafe": _FLAG,
     "tls_ca": _FILE,
     "tls_cert": _FILE,
     "tls_key": _FILE,
@@ -53,6 +56,8 @@ class Address:
     prefix: str = "ckv"
     timeout: float = 2.0
     codes_ttl: int = 7 * 86_400
+    allow_no_aof: bool = False
+    allow_eviction: bool = False
     allow_unsafe: bool = False
     tls_ca: str | None = None
     tls_cert: str | None = None
@@ -79,6 +84,8 @@ def parse(url: str) -> Address:
         raise StoreError("the store's URL has a user but no password; write :PASSWORD@ for a password alone")
     if address.min_replicas and address.ack is Ack.PRIMARY:
         raise StoreError("min_replicas in the store's URL needs ack=replicas or ack=disks")
+    if address.allow_no_aof and address.ack is Ack.DISKS:
+        raise StoreError("ack=disks in the store's URL needs an AOF; with allow_no_aof, use ack=replicas")
     _check_tls(address)
     return address
 

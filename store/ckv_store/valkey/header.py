@@ -17,8 +17,7 @@ class Header(NamedTuple):
 
 
 def read(shards: Shards, layout: Layout) -> Header | None:
-    slot, name = layout.shared.slot, layout.shared.key("header")
-    fields = shards.one(Command(slot, ("HMGET", name, "version", "key", "state")))
+    fields = shards.one(_reading(layout))
     return _checked(*fields) if fields[0] else None
 
 
@@ -37,12 +36,20 @@ def finish_move(shards: Shards, layout: Layout) -> None:
     )
 
 
-def confirm(shards: Shards, layout: Layout, key: bytes) -> None:
-    """Puts back a header that has been lost, and stops all use of a Valkey that now has another."""
-    [reply] = shards.route([scripts.CLAIM.on(layout.shared, ["header"], VERSION, key, READY)])
-    if not isinstance(reply, StoreError):
-        same = reply == [b"%d" % VERSION, key, READY]
-        shards.fault = None if same else "Valkey now holds another store; restart this process"
+def confirm(shards: Shards, layout: Layout, key: bytes) -> bool:
+    """Stops all use of a Valkey that now has another header. True if it had none, and has been given ours."""
+    [reply] = shards.route([_reading(layout)])
+    if lost := reply == [None] * 3:
+        [reply] = shards.route([scripts.CLAIM.on(layout.shared, ["header"], VERSION, key, READY)])
+    if isinstance(reply, StoreError):
+        return False
+    same = reply == [b"%d" % VERSION, key, READY]
+    shards.fault = None if same else "Valkey now holds another store; restart this process"
+    return lost
+
+
+def _reading(layout: Layout) -> Command:
+    return Command(layout.shared.slot, ("HMGET", layout.shared.key("header"), "version", "key", "state"))
 
 
 def _checked(version: bytes, key: bytes, state: bytes) -> Header:

@@ -9,19 +9,13 @@ from valkey import exceptions
 
 from ckv_store.events import StoreError
 from ckv_store.valkey.address import Address, Place
+from ckv_store.valkey.errors import Full, Loading
+from ckv_store.valkey.replicas import Replicas
+from ckv_store.valkey.vetting import Vetting
 
 Arguments = tuple[Any, ...]
 
 _BROKEN = (exceptions.ValkeyError, OSError)
-_OVERRIDE = "or add allow_unsafe=true to the store's URL"
-
-
-class Unfit(StoreError):
-    """The server could lose events, by its own settings."""
-
-
-class Full(StoreError):
-    pass
 
 
 class Node:
@@ -30,9 +24,8 @@ class Node:
     def __init__(self, place: Place, address: Address) -> None:
         self.place, self.name, self._address = place, "Valkey at {}:{}".format(*place), address
         self.failure: StoreError | None = None
-        self.attached_replicas = 0
-        self.listed_replicas = 0  # By the cluster, which lists one until it agrees that it has failed.
-        self.lagging = False  # Whether the last wait for its replicas or disks ran out.
+        self.replicas = Replicas(address.min_replicas)
+        self._vetting = Vetting(self.name, address)
         self._idle: list[valkey.Connection] = []
 
     def begin(self, commands: Sequence[Arguments]) -> Callable[[], list[Any]]:
@@ -47,12 +40,17 @@ class Node:
     def ask(self, *command: Any) -> Any:
         return self._checked(self.begin([command])()[0])
 
-    def inspect(self) -> dict[str, str]:
+    def inspect(self, *, replica: bool = False) -> dict[str, str]:
         """Its INFO. This is the only call that tries a server which has failed."""
-        info = parse_info(self._checked(self._begin([("INFO", "replication", "cluster")])()[0]))
-        if info["role"] != "master" and info["cluster_enabled"] != "1":
+        reply, *settings = self._begin(self._vetting.commands())()
+        reply = self._checked(reply)
+        try:
+            info = self._vetting.judge(reply, *settings)  # CONFIG SET may have changed them.
+        except StoreError as error:
+            raise self._fail(error) from None
+        if info["role"] != "master" and info["cluster_enabled"] != "1" and not replica:
             raise self._fail(StoreError(f"{self.name} is a replica; name its primary"))
-        self.attached_replicas = sum("state=online" in value for value in info.values())
+        self.replicas.update(info)
         self.failure = None
         return info
 
@@ -100,7 +98,7 @@ class Node:
         try:
             connection = connection or self._connect()
             connection.send_packed_command(connection.pack_commands(commands))
-        except (*_BROKEN, Unfit) as error:
+        except (*_BROKEN, StoreError) as error:
             replies = failed(error)
             return lambda: replies
         return finish
@@ -122,19 +120,13 @@ class Node:
         kind = valkey.SSLConnection if address.tls else valkey.Connection
         connection = kind(host=self.place[0], port=self.place[1], **settings)
         try:
-            if not address.allow_unsafe:  # For each connection, since a restart may change the settings.
-                connection.send_command("INFO", "memory", "persistence")
-                self._vet(parse_info(connection.read_response()))
+            commands = self._vetting.commands()  # For each connection, since a restart may change settings.
+            connection.send_packed_command(connection.pack_commands(commands))
+            self._vetting.judge(connection.read_response(), *(_read(connection) for _ in commands[1:]))
         except BaseException:
             connection.disconnect()
             raise
         return connection
-
-    def _vet(self, info: dict[str, str]) -> None:
-        if (policy := info.get("maxmemory_policy")) != "noeviction":
-            raise Unfit(f"{self.name} evicts keys ({policy}); set maxmemory-policy noeviction, {_OVERRIDE}")
-        if info.get("aof_enabled") != "1":
-            raise Unfit(f"{self.name} does not persist every write; set appendonly yes, {_OVERRIDE}")
 
     def _fail(self, error: StoreError) -> StoreError:
         self.failure = error
@@ -148,17 +140,23 @@ class Node:
             return StoreError(f"{self.name} needs another password, or none; see CKV_STORE_PASSWORD")
         if isinstance(error, exceptions.TimeoutError):
             return StoreError(f"{self.name} did not answer within {self._address.timeout:g} s")
+        if isinstance(error, exceptions.BusyLoadingError):
+            return Loading(f"{self.name} is still loading its data")
         return StoreError(f"cannot use {self.name}: {self._reason(error)}")
 
     def _reason(self, error: Exception) -> str:
-        """Valkey quotes the arguments of a command that it does not know."""
-        text = str(error).partition(", with args")[0]
-        return text.replace(self._address.password, "...") if self._address.password else text
-
-
-def parse_info(reply: bytes) -> dict[str, str]:
-    lines = (line.partition(":") for line in reply.decode(errors="replace").splitlines())
-    return {name: value for name, _, value in lines}
+        """With its remedy, if that is known. Valkey quotes the arguments of a command that it lacks."""
+        address, text = self._address, str(error).partition(", with args")[0]
+        if address.password:
+            text = text.replace(address.password, "...")
+        if isinstance(error, exceptions.NoPermissionError):
+            return f"{text}; give that user ~{address.prefix}:* +@all -@dangerous +info +config|get"
+        if "IP address mismatch" in text and self.place not in address.seeds:
+            return (
+                f"{text} The cluster gave that address: on each server, set cluster-announce-hostname to "
+                "the name in its certificate, and cluster-preferred-endpoint-type to hostname"
+            )
+        return text
 
 
 def _read(connection: valkey.Connection) -> Any:

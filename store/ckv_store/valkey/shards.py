@@ -14,7 +14,8 @@ from valkey.exceptions import NoScriptError, ResponseError
 
 from ckv_store.events import StoreError
 from ckv_store.valkey.address import Ack, Address
-from ckv_store.valkey.node import Arguments, Full, Node
+from ckv_store.valkey.errors import Full
+from ckv_store.valkey.node import Arguments, Node
 from ckv_store.valkey.topology import Topology
 
 _ROUNDS = 8
@@ -116,8 +117,8 @@ class Shards:
             lines += [("ASKING",), command.arguments] if asking else [command.arguments]
             places.append(len(lines) - 1)
         ack = max(command.ack or Ack.PRIMARY for command, _ in group)
-        needed = max(node.attached_replicas, node.listed_replicas, self.address.min_replicas)
-        patience = round(1000 * min(0.75 * self.address.timeout, _LAGGING_SECONDS if node.lagging else 999))
+        needed, lagging = node.replicas.needed, node.replicas.lagging
+        patience = round(1000 * min(0.75 * self.address.timeout, _LAGGING_SECONDS if lagging else 999))
         if waits := ack is Ack.DISKS or (ack is Ack.REPLICAS and needed > 0):
             lines.append(("WAITAOF", 1, needed, patience) if ack is Ack.DISKS else ("WAIT", needed, patience))
         receive = node.begin(lines)
@@ -137,7 +138,7 @@ def _shortfall(node: Node, reply: Any, needed: int) -> StoreError | None:
     if isinstance(reply, Exception):
         return node.refusal(reply) if isinstance(reply, ResponseError) else StoreError(str(reply))
     synced, replicas = reply if isinstance(reply, list) else (1, reply)
-    node.lagging = not synced or replicas < needed
+    node.replicas.lagging = not synced or replicas < needed
     if not synced:
         return StoreError(f"{node.name} did not sync a write to its disk in time")
     if replicas < needed:

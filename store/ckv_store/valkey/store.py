@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from ckv_store.events import (
     LATE_EVENTS,
@@ -29,6 +28,7 @@ from ckv_store.valkey.address import parse
 from ckv_store.valkey.codes import CodeSpace, Offer
 from ckv_store.valkey.indexes import listed_users, named_users
 from ckv_store.valkey.keys import Layout, User
+from ckv_store.valkey.losses import LossWatch
 from ckv_store.valkey.shards import Command, Shards
 from ckv_store.valkey.shared import SharedState
 
@@ -56,7 +56,8 @@ class ValkeyStore(SharedState):
         self._codes = CodeSpace(shards, layout, "codes", scripts.SAVE_CODES)
         self._prompt_codes = CodeSpace(shards, layout, "prompt", scripts.SAVE_PROMPT_CODES)
         shards.make_room = self._make_room
-        shards.topology.watch(partial(header.confirm, shards, layout, key))
+        self._losses = LossWatch(shards, layout, key)
+        shards.topology.watch(self._losses.check)
 
     def close(self) -> None:
         self._shards.topology.close()
@@ -65,6 +66,7 @@ class ValkeyStore(SharedState):
         if self._shards.fault:
             raise StoreError(self._shards.fault)
         self._shards.topology.ping()
+        self._losses.report()
 
     def mark(self, user_id: str) -> bytes:
         return self._marks.user(user_id)

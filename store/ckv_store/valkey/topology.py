@@ -2,14 +2,17 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from ckv_store.events import StoreError
-from ckv_store.valkey.address import Address, Place
+from ckv_store.valkey.address import Ack, Address, Place
+from ckv_store.valkey.errors import Loading, Unfit
 from ckv_store.valkey.keys import SLOTS
-from ckv_store.valkey.node import Node, Unfit, parse_info
+from ckv_store.valkey.node import Node
+from ckv_store.valkey.vetting import parse_info
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +32,23 @@ class Topology:
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         try:
-            first, info = self._first_answer(Node.inspect)
+            first, info = _once_loaded(lambda: self._first_answer(Node.inspect))
             self.owners: list[Node] = [first] * SLOTS  # For a slot that nobody serves, whoever can say so.
             self.primaries, self._clustered = [first], info["cluster_enabled"] == "1"
             if len(address.seeds) > 1 and not self._clustered:
                 raise StoreError(f"{first.name} is not in a cluster, so the store's URL must name it alone")
             if self._clustered:
                 self._read_slots()
+            elif address.ack is Ack.DISKS:
+                self._vet_replicas(first)
             for node in self._members:  # Replicas too, since any may be promoted.
                 with suppress(StoreError):
                     node.inspect()
                 if isinstance(node.failure, Unfit):
                     raise node.failure
+            for node in self.primaries:
+                if isinstance(node.failure, Loading):
+                    _once_loaded(node.inspect)
         except BaseException:
             self.close()
             raise
@@ -54,8 +62,9 @@ class Topology:
         self._thread.start()
 
     def ping(self) -> None:
-        """Passes if any primary can serve."""
-        _first(self.primaries, _check_cluster if self._clustered else lambda node: node.ask("PING"))
+        """Passes if any primary can serve reads. One whose disk has failed refuses PING, like a write."""
+        key = f"{self._address.prefix}:"
+        _first(self.primaries, _check_cluster if self._clustered else lambda node: node.ask("EXISTS", key))
 
     def headroom(self) -> int | None:
         """The bytes that saved codes may still take, or must give back. None if memory has no limit."""
@@ -74,6 +83,19 @@ class Topology:
             self._thread.join()
         for node in list(self._nodes.values()):
             node.close()
+
+    def _vet_replicas(self, primary: Node) -> None:
+        """Nothing else connects to a standalone server's replicas, so they may be out of reach."""
+        for place in primary.replicas.places:
+            try:
+                with closing(Node(place, self._address)) as replica:
+                    replica.inspect(replica=True)
+            except Unfit:
+                raise
+            except StoreError as error:
+                log.warning(
+                    "ack=disks needs appendfsync always on a replica that cannot be checked: %s", error
+                )
 
     def _run(self, chore: Callable[[], None]) -> None:
         troubled = False
@@ -113,7 +135,7 @@ class Topology:
             if primary not in self.primaries:  # Its replicas must be counted before it takes a write.
                 with suppress(StoreError):
                     primary.inspect()
-            primary.listed_replicas = len(others)
+            primary.replicas.listed = len(others)
             owners[first : last + 1] = [primary] * (last + 1 - first)
             primaries[primary] = None
             replicas += others
@@ -129,6 +151,18 @@ class Topology:
         return _first(sorted(self._members, key=lambda node: node.failure is not None), question)
 
 
+def _once_loaded(ask: Callable[[], Answer]) -> Answer:
+    told = False
+    while True:
+        try:
+            return ask()
+        except Loading as error:
+            if not told:
+                log.warning("%s; waiting for it", error)
+            told = True
+            time.sleep(_TROUBLED_SECONDS)
+
+
 def _check_cluster(node: Node) -> None:
     if parse_info(node.ask("CLUSTER", "INFO"))["cluster_state"] != "ok":
         raise StoreError(f"{node.name} says that its cluster is down")
@@ -141,4 +175,4 @@ def _first(nodes: list[Node], question: Callable[[Node], Answer]) -> tuple[Node,
             return node, question(node)
         except StoreError as error:
             errors.append(error)
-    raise errors[0]
+    raise next((error for error in errors if isinstance(error, Loading)), errors[0])

@@ -189,3 +189,23 @@ def test_the_benchmark_of_loading_codes_runs():
         flags = "--shape", "default", "--window", 40, "--items", 1000, "--seconds", 0.01, "--device", "cpu"
         result = ckv("bench", "resume", *flags)
     assert result["speedup"] > 0 and 50 < result["valkey_bytes_per_event"] < 1000
+
+
+def test_a_failed_disk_and_a_wipe_are_counted_and_leave_the_server_ready(bundle_path):
+    def probed_again():
+        before = valkey.info("commandstats")["cmdstat_exists"]
+        eventually(lambda: valkey.info("commandstats")["cmdstat_exists"] != before)
+        return server.get("/readyz")[0]
+
+    with Valkey() as valkey, Server(bundle_path, fresh(valkey.url)) as server:
+        client = server.client()
+        valkey.ask("FLUSHALL")
+        eventually(lambda: server.metric("ckv_store_losses_total"))
+        assert "lost its data" in server.log and probed_again() == 200
+
+        before = client.recommend("u", events=events_of([1, 2]))
+        valkey.fail_to_save()
+        refused("UNAVAILABLE", client.ingest, events_of([3], "u"), match="MISCONF")
+        assert [probed_again(), probed_again()] == [200, 200] and "not ready" not in server.log
+        assert client.recommend("u").item_ids == before.item_ids
+        assert server.metric("ckv_store_errors_total")

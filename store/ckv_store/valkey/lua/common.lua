@@ -2,7 +2,7 @@
 local HEAD, EVENTS, IDS, CODES, PROMPT, USERS, IDLE, TOMBSTONES = unpack(KEYS)
 local MARK = ARGV[1]
 
-local call = server.call
+local call = redis.call -- Valkey has this name too, and Redis has no other.
 local NO_TIME = string.rep('\0', 8)
 local SOME_EVENTS = -2 ^ 62
 
@@ -42,7 +42,7 @@ end
 
 -- These two are as in marks.py.
 local function id_mark(salt, identity)
-  return salt:sub(1, 4) .. server.sha1hex(salt .. identity):sub(1, 28)
+  return salt:sub(1, 4) .. redis.sha1hex(salt .. identity):sub(1, 28)
 end
 
 local function content_mark(salt, given, text)

@@ -59,7 +59,7 @@ local function append()
       place = ((given == NO_TIME or time_of(given) > clock) and received or given) .. struct.pack('>I6', seq)
       call('ZADD', EVENTS, 0, place .. received .. given .. text .. '\255' .. id)
       call('HSET', IDS, id, place)
-      digest = server.sha1hex(digest .. place .. text):sub(1, 32)
+      digest = redis.sha1hex(digest .. place .. text):sub(1, 32)
       oldest = math.min(oldest, time_of(place))
     end
     statuses[#statuses + 1] = status
