@@ -56,6 +56,12 @@ def restore(file: Path, store: str, replace: bool, as_json: bool) -> None:
     since = [f"{n:,} {kind}" for kind in ("users", "events") if (n := counts[f"{kind}_deleted_since"])]
     deleted = f", without {' and '.join(since)} deleted since" if since else ""
     report(counts, f"Restored {_sizes(counts)}{deleted}", as_json)
+    if unknown := counts.get("deletions_unknown_since"):
+        click.echo(
+            "Warning: the replaced store was too damaged to show all its deletions. Repeat every deletion "
+            f"of a user or an event made since {unknown}, and check which model is served.",
+            err=True,
+        )
 
 
 @store_group.command()

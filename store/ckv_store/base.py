@@ -115,7 +115,7 @@ class Store(Protocol):
     def drop_bundle(self, version: str) -> None: ...
 
     def ping(self) -> None:
-        """Raises, soon, if the store can serve nobody. One that is only full passes."""
+        """Raises, soon, if the store can serve nobody, or is damaged. One that is only full passes."""
 
     def close(self) -> None:
         """Call it once no other call is running."""

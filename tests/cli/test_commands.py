@@ -130,7 +130,9 @@ def test_a_real_process_prints_the_summary_first_and_no_traceback(folder):
         return subprocess.run(command, capture_output=True, text=True)
 
     good, bad = ingest("--json"), ingest("--time-col", "item")
-    assert good.stderr.startswith("read 4,200 events of 200 users and 80 items")
+    notice, summary = good.stderr.split("\n", 1)
+    assert notice.endswith("a new, empty one was made there")
+    assert summary.startswith("read 4,200 events of 200 users and 80 items")
     assert json.loads(good.stdout)["read"]["columns"] == {"user": "user", "item": "item", "time": "time"}
     assert (bad.returncode, bad.stdout, len(bad.stderr.splitlines())) == (1, "", 1)
 

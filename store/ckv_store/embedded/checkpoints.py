@@ -3,9 +3,12 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import apsw
+
+from ckv_store.embedded.damage import Damaged
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +22,10 @@ _RETRY_SECONDS = 1.0
 class Checkpointer:
     """Left to itself, SQLite would make some request's commit do this."""
 
-    def __init__(self, path: Path, writer: threading.Lock) -> None:
-        self._connection = apsw.Connection(str(path))
+    def __init__(self, path: Path, writer: threading.Lock, failed: Callable[[Exception], Exception]) -> None:
+        """`failed` hears of each error, and says what it means."""
+        self._failed, self._damaged = failed, False
+        self._connection = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE)
         self._connection.set_busy_timeout(10_000)
         self._connection.pragma("synchronous", "full")
         self._connection.execute("SELECT count(*) FROM sqlite_schema").fetchall()  # Opens the log.
@@ -42,6 +47,8 @@ class Checkpointer:
         for pause in _WIPE_PAUSES:
             if self._checkpoint(wipe=True):
                 return True
+            if self._damaged:
+                break
             time.sleep(pause)
         return False
 
@@ -73,7 +80,9 @@ class Checkpointer:
             except apsw.BusyError:
                 return False
             except apsw.Error as error:
-                log.warning("cannot checkpoint the store: %s", error)
+                if not self._damaged:
+                    log.warning("cannot checkpoint the store: %s", error)
+                self._damaged = isinstance(self._failed(error), Damaged)
                 return False
             self._owed = False
             return True

@@ -1,58 +1,123 @@
 """Saved codes, in a file of their own: they never wait for events, hold them up, or enter a backup."""
 
 import logging
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import apsw
 
-from ckv_store.embedded.database import Database, Format
+from ckv_store.embedded.damage import Damaged
+from ckv_store.embedded.database import Database, Format, create_database
+from ckv_store.embedded.directory import discard, sole_maker
 from ckv_store.embedded.schema import CODES, PROMPT_CODES
-from ckv_store.events import PromptCodes, SavedCodes, StoreError
+from ckv_store.events import PromptCodes, SavedCodes
 
 log = logging.getLogger(__name__)
 
-_DAMAGE = (apsw.CorruptError, apsw.NotADBError)
+Result = TypeVar("Result")
+Codes = TypeVar("Codes", SavedCodes, PromptCodes)
 
 
 class CodeFile:
-    def __init__(self, directory: Path, format: Format, user_hash: Callable[[str], bytes]) -> None:
-        self._hash = user_hash
-        try:
-            self._database = Database(directory, format)
-        except StoreError as error:
-            if not isinstance(error.__cause__ and error.__cause__.__cause__, _DAMAGE):
-                raise
-            log.warning("discarding the saved codes: %s", error)
-            _discard(directory, format)
-            self._database = Database(directory, format)
+    """Whenever it is found damaged, it is discarded, and the call goes on with an empty one.
 
-    def save(self, codes: Iterable[SavedCodes | PromptCodes], capacity_bytes: int) -> None:
-        """`codes` is read under this file's write lock, which `drop` needs too."""
-        with self._database.writing() as connection:
-            for user_id, _, model, data in codes:
-                connection.execute("DELETE FROM codes WHERE user_hash = ?", (self._hash(user_id),))
-                if _make_room(connection, capacity_bytes - len(data)):
-                    connection.execute(
-                        "INSERT INTO codes VALUES (NULL, ?, ?, ?)", (self._hash(user_id), model, data)
-                    )
+    Other processes then find that their file has been replaced, and open the new one.
+    """
+
+    def __init__(self, directory: Path, format: Format, user_hash: Callable[[str], bytes]) -> None:
+        self._directory, self._format, self._hash = directory.absolute(), format, user_hash
+        self._changed = threading.Condition()
+        self._users = 0  # Threads that are using the database.
+        self._unfit: Damaged | None = None
+        self._database: Database | None = None
+        with self._borrowed():
+            pass
+
+    def save(self, codes: Sequence[Codes], allowed: Callable[[Codes], bool], capacity_bytes: int) -> None:
+        """`allowed` is asked under this file's write lock, which `drop` needs too."""
+
+        def write(database: Database) -> None:
+            with database.writing() as connection:
+                for user_id, _, model, data in filter(allowed, codes):
+                    connection.execute("DELETE FROM codes WHERE user_hash = ?", (self._hash(user_id),))
+                    if _make_room(connection, capacity_bytes - len(data)):
+                        connection.execute(
+                            "INSERT INTO codes VALUES (NULL, ?, ?, ?)", (self._hash(user_id), model, data)
+                        )
+
+        self._use(write)
 
     def load(self, user_id: str, model: str) -> bytes | None:
-        with self._database.reading() as connection:
-            query = "SELECT data FROM codes WHERE user_hash = ? AND model = ?"
-            return connection.execute(query, (self._hash(user_id), model)).get
+        def read(database: Database) -> bytes | None:
+            with database.reading() as connection:
+                query = "SELECT data FROM codes WHERE user_hash = ? AND model = ? AND typeof(data) = 'blob'"
+                return connection.execute(query, (self._hash(user_id), model)).get
 
-    def drop(self, user_ids: Iterable[str]) -> None:
-        with self._database.writing() as connection:
-            connection.executemany(
-                "DELETE FROM codes WHERE user_hash = ?", [(self._hash(u),) for u in user_ids]
-            )
+        return self._use(read)
+
+    def drop(self, user_ids: Sequence[str]) -> None:
+        def write(database: Database) -> None:
+            with database.writing() as connection:
+                connection.executemany(
+                    "DELETE FROM codes WHERE user_hash = ?", [(self._hash(u),) for u in user_ids]
+                )
+
+        self._use(write)
 
     def wipe(self) -> bool:
-        return self._database.wipe()
+        return self._use(Database.wipe)
 
     def close(self) -> None:
-        self._database.close()
+        if self._database:
+            self._database.close()
+
+    def _use(self, work: Callable[[Database], Result]) -> Result:
+        with self._borrowed() as database:
+            try:
+                return work(database)
+            except Damaged as error:
+                if error.path != database.path:  # It came from the events.
+                    raise
+                self._unfit = error
+        with self._borrowed() as database:
+            return work(database)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Database]:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._unfit and self._users))
+            if self._unfit or not self._database:
+                self._database = self._reopened()
+            database = self._database
+            self._users += 1
+        try:
+            yield database
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def _reopened(self) -> Database:
+        old, error = self._database, self._unfit
+        self._database = self._unfit = None
+        path = self._directory / self._format.file_name
+        if old:
+            error = None if old.superseded() else error
+            old.close()
+        with sole_maker(self._directory):
+            if not error and path.exists():
+                try:
+                    return Database(self._directory, self._format)
+                except Damaged as found:
+                    error = found
+            if error:
+                log.warning("discarding %s, which cannot be used; its codes will be made again", path)
+            discard(path)
+            create_database(self._directory, self._format)
+            return Database(self._directory, self._format)
 
 
 def _make_room(connection: apsw.Connection, most_bytes: int) -> bool:
@@ -67,9 +132,4 @@ def _make_room(connection: apsw.Connection, most_bytes: int) -> bool:
 
 def discard_codes(directory: Path) -> None:
     for format in (CODES, PROMPT_CODES):
-        _discard(directory, format)
-
-
-def _discard(directory: Path, format: Format) -> None:
-    for file in directory.glob(f"{format.file_name}*"):
-        file.unlink()
+        discard(directory / format.file_name)

@@ -1,7 +1,9 @@
-"""The store's directory, and the lock that keeps a restore apart from every other use."""
+"""The store's directory, and the locks that keep a restore, or the making of a file, apart from others."""
 
 import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +24,25 @@ def lock_directory(directory: Path, *, exclusive: bool = False) -> BinaryIO:
         reason = "is in use; stop its server first" if exclusive else "is being restored"
         raise StoreError(f"the store {directory} {reason}") from None
     return file
+
+
+@contextmanager
+def sole_maker(directory: Path) -> Iterator[None]:
+    """Processes take turns to make or discard the directory's files."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise StoreError(f"cannot use {directory} as a store directory: {error.strerror}") from error
+
+
+def discard(database: Path) -> None:
+    for file in sorted(database.parent.glob(f"{database.name}*")):
+        file.unlink(missing_ok=True)
 
 
 def move_durably(source: Path, target: Path) -> None:

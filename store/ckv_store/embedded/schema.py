@@ -1,6 +1,7 @@
 """The stored formats. A change to `EVENTS` needs a new version and a migration; codes are disposable."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ckv_store.embedded.database import Format
 
@@ -56,3 +57,7 @@ CREATE TABLE codes (
 )
 
 PROMPT_CODES = replace(CODES, file_name="prompt-codes.sqlite")
+
+
+def has_held_a_store(directory: Path) -> bool:
+    return any(any(directory.glob(f"{format.file_name}*")) for format in (EVENTS, CODES, PROMPT_CODES))

@@ -1,6 +1,7 @@
 """The embedded event store."""
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -9,10 +10,10 @@ from pathlib import Path
 from ckv_store.embedded import appending
 from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.codes import CodeFile
-from ckv_store.embedded.database import Database, select
-from ckv_store.embedded.directory import lock_directory
+from ckv_store.embedded.database import Database, create_database, select
+from ckv_store.embedded.directory import lock_directory, sole_maker
 from ckv_store.embedded.erasure import Tombstones, announce, remove_named, remove_oldest
-from ckv_store.embedded.schema import CODES, EVENTS, PROMPT_CODES
+from ckv_store.embedded.schema import CODES, EVENTS, PROMPT_CODES, has_held_a_store
 from ckv_store.events import (
     LATE_EVENTS,
     RESERVED_PREFIX,
@@ -35,6 +36,8 @@ from ckv_store.events import (
 )
 from ckv_store.marks import FOREVER, NEVER, SOME_EVENTS
 
+log = logging.getLogger(__name__)
+
 _EVENTS = "FROM events WHERE user = (SELECT user FROM users WHERE user_id = ?)"
 _NEWEST_FIRST = "ORDER BY time DESC, seq DESC"
 _ACTION = "seq, time, item_id, event_type"
@@ -52,6 +55,9 @@ class SqliteStore:
         self._clock = 0
         with ExitStack() as stack:
             stack.enter_context(lock_directory(directory))
+            with sole_maker(directory):
+                if not (directory / EVENTS.file_name).exists():
+                    _make_store(directory)
             self._database = stack.enter_context(closing(Database(directory, EVENTS)))
             with self._database.reading() as connection:
                 self._tombstones = Tombstones(connection)
@@ -215,7 +221,7 @@ class SqliteStore:
         return None if user_id.startswith(RESERVED_PREFIX) else self._tombstones
 
     def save_codes(self, codes: Sequence[SavedCodes], capacity_bytes: int) -> None:
-        self._codes.save((c for c in codes if self._still_derivable(c)), capacity_bytes)
+        self._codes.save(codes, self._still_derivable, capacity_bytes)
 
     def _still_derivable(self, codes: SavedCodes) -> bool:
         with self._database.reading() as connection:
@@ -226,7 +232,7 @@ class SqliteStore:
         return [self._codes.load(user_id, model) for user_id in user_ids]
 
     def save_prompt_codes(self, codes: Sequence[PromptCodes], capacity_bytes: int) -> None:
-        self._prompt_codes.save((c for c in codes if self._follows_deletion(c)), capacity_bytes)
+        self._prompt_codes.save(codes, self._follows_deletion, capacity_bytes)
 
     def _follows_deletion(self, codes: PromptCodes) -> bool:
         if codes.user_id.startswith(RESERVED_PREFIX):
@@ -274,6 +280,7 @@ class SqliteStore:
         return replaced
 
     def put_bundle(self, version: str, data: bytes) -> None:
+        self._database.check()
         self._bundles.put(version, data)
 
     def get_bundle(self, version: str) -> bytes | None:
@@ -286,9 +293,19 @@ class SqliteStore:
         self._bundles.drop(version)
 
     def ping(self) -> None:
-        self.note("")
+        self._database.check()
 
     def _now(self) -> int:
         """Never steps back, so that a clock correction cannot reorder this process's events."""
         self._clock = max(self._clock + 1, time.time_ns() // 1000)
         return self._clock
+
+
+def _make_store(directory: Path) -> None:
+    if has_held_a_store(directory):
+        raise StoreError(
+            f"the store {directory} has lost its {EVENTS.file_name}; "
+            "restore a backup, or empty the directory to start a new store"
+        )
+    create_database(directory, EVENTS)
+    log.warning("%s held no store, so a new, empty one was made there", directory.absolute())
