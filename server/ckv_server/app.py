@@ -31,6 +31,7 @@ from ckv_server.handlers.recommender import RecommenderService
 from ckv_server.listening import Probes, address, announce, check_free, listening, metrics_endpoint
 from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
+from ckv_server.rpc.drain import Drain
 from ckv_server.rpc.health import Health
 from ckv_server.rpc.routes import ServiceRoutes
 from ckv_server.rpc.tls import server_credentials
@@ -131,7 +132,7 @@ class _App:
         settings, stop, version = self._settings, asyncio.Event(), self._deployment.current
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        server = grpc.aio.server(options=_GRPC_OPTIONS + front.grpc_options)
+        server, drain = grpc.aio.server(options=_GRPC_OPTIONS + front.grpc_options), Drain()
 
         def bind(place: str) -> int:
             return (
@@ -139,8 +140,8 @@ class _App:
             )
 
         async with AsyncExitStack() as stack:  # What starts last stops first.
-            names = self._add_services(server, stack)
-            checks = Health(self._store, self._metrics, names)
+            names = self._add_services(server, drain, stack)
+            checks = Health(self._store, self._metrics, names, drain.announced)
             health_pb2_grpc.add_HealthServicer_to_server(checks.service, server)
             reflection.enable_server_reflection(
                 (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
@@ -148,7 +149,7 @@ class _App:
             started = stack.enter_context(front.opened(version, bind, self._metrics.registry, checks))
             await checks.start()
             await server.start()
-            stack.push_async_callback(server.stop, settings.drain_seconds)
+            stack.push_async_callback(drain.stop, server, settings.drain_seconds)
             stack.push_async_callback(checks.drain)
             gc.freeze()  # Full collections would otherwise walk all of torch's objects, and stall requests.
             log.info("serving model %s", version)
@@ -158,7 +159,7 @@ class _App:
         self._scheduler.runner.save_residents(settings.drain_seconds)
         log.info("stopped")
 
-    def _add_services(self, server: grpc.aio.Server, stack: AsyncExitStack) -> list[str]:
+    def _add_services(self, server: grpc.aio.Server, drain: Drain, stack: AsyncExitStack) -> list[str]:
         """Starts the threads that they need, and returns their names."""
         settings, metrics, store, scheduler = self._settings, self._metrics, self._store, self._scheduler
         dispatcher = Dispatcher(scheduler, settings, metrics)
@@ -179,5 +180,5 @@ class _App:
             AdminService(swaps, swapper),
         ]
         for service in services:
-            ServiceRoutes(service, settings, metrics).add_to(server)
+            ServiceRoutes(service, settings, metrics, drain).add_to(server)
         return [service.descriptor.full_name for service in services]

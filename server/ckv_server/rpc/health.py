@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 
+import grpc
 from grpc_health.v1 import health, health_pb2
 
 from ckv_server.metrics import Metrics
@@ -19,11 +20,32 @@ _SILENT_SECONDS = 5  # A store that takes longer to answer counts as unreachable
 _STUCK_SECONDS = 60
 
 
+class _Service(health.aio.HealthServicer):
+    def __init__(self, stopping: asyncio.Event) -> None:
+        super().__init__()
+        self._stopping = stopping
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: grpc.aio.ServicerContext) -> None:
+        """Ends when the server stops, which it would otherwise hold up."""
+        tasks = [
+            asyncio.create_task(work) for work in (super().Watch(request, context), self._stopping.wait())
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+
+
 class Health:
     """Any thread may call `ready` and `live`. The gRPC service reports readiness."""
 
-    def __init__(self, store: Store, metrics: Metrics, services: Sequence[str]) -> None:
-        self.service = health.aio.HealthServicer()
+    def __init__(
+        self, store: Store, metrics: Metrics, services: Sequence[str], stopping: asyncio.Event
+    ) -> None:
+        self.service = _Service(stopping)
         self._store, self._metrics, self._names = store, metrics, ("", *services)
         self._reachable, self._draining, self._beat = False, False, time.monotonic()
 

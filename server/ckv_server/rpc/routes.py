@@ -14,6 +14,7 @@ from ckv_server.handlers.endpoints import Endpoint, Service
 from ckv_server.handlers.parsing import decode
 from ckv_server.handlers.status import Code, Meter, status_of
 from ckv_server.metrics import Metrics
+from ckv_server.rpc.drain import Drain
 from ckv_server.rpc.streaming import answer_stream
 from ckv_server.settings import ServerSettings
 
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class ServiceRoutes:
-    def __init__(self, service: Service, settings: ServerSettings, metrics: Metrics) -> None:
+    def __init__(self, service: Service, settings: ServerSettings, metrics: Metrics, drain: Drain) -> None:
+        self._drain = drain
         self.name, self._settings, self._metrics = service.descriptor.full_name, settings, metrics
         self._handlers = {
             rpc.name: (self._stream if rpc.client_streaming else self._unary)(
@@ -36,6 +38,7 @@ class ServiceRoutes:
     def _unary(self, rpc: MethodDescriptor, endpoint: Endpoint) -> grpc.RpcMethodHandler:
         kind, (handler, access, counts_itself) = message_factory.GetMessageClass(rpc.input_type), endpoint
         meter, guard = Meter(self._metrics, rpc.name), guard_for(access, self._settings)
+        drain = self._drain
 
         async def handle(data: bytes, context: grpc.aio.ServicerContext) -> bytes:
             began = perf_counter()
@@ -44,11 +47,13 @@ class ServiceRoutes:
                 if guard:
                     guard(_bearer(context), request)
                 reply = await handler(request)
+                if drain.holding:
+                    await drain.hold()
             except asyncio.CancelledError:
                 meter.cancelled(0 if counts_itself else 1)
                 raise
             except Exception as error:
-                _fail(context, meter, error)
+                await self._fail(context, meter, error)
                 return b""
             if not counts_itself:
                 meter.record(began)
@@ -63,22 +68,27 @@ class ServiceRoutes:
             try:
                 if guard:
                     guard(_bearer(context), None)
-                await answer_stream(endpoint.handler(), self._settings.max_batch_requests, incoming, context)
+                most_owed, stopping = self._settings.max_batch_requests, self._drain.announced
+                await answer_stream(endpoint.handler(), most_owed, incoming, context, stopping)
             except Exception as error:
-                _fail(context, meter, error)
+                await self._fail(context, meter, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-
-def _fail(context: grpc.aio.ServicerContext, meter: Meter, error: Exception) -> None:
-    """Sets the status and does not abort, which costs far more; that matters when shedding load."""
-    meter.record(0.0, error)
-    code, details = status_of(error)
-    if code is Code.INTERNAL:
-        log.error("a call failed", exc_info=error)
-    error.__traceback__ = None  # It refers to the job, which refers to it.
-    context.set_code(grpc.StatusCode[code.name])
-    context.set_details(details)
+    async def _fail(self, context: grpc.aio.ServicerContext, meter: Meter, error: Exception) -> None:
+        """Proxies and gRPC's own policies retry only a status that comes before any headers, as an abort's
+        does. Merely setting it costs far less, which matters when shedding load."""
+        meter.record(0.0, error)
+        code, details = status_of(error)
+        if code is Code.INTERNAL:
+            log.error("a call failed", exc_info=error)
+        error.__traceback__ = None  # It refers to the job, which refers to it.
+        if self._drain.holding:
+            await self._drain.hold()
+        if code is Code.UNAVAILABLE:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, details)
+        context.set_code(grpc.StatusCode[code.name])
+        context.set_details(details)
 
 
 def _bearer(context: grpc.aio.ServicerContext) -> bytes:
