@@ -27,7 +27,7 @@ class Store(Protocol):
     """Any thread may call any method. Failures raise `StoreError`."""
 
     def append(self, events: Sequence[Event]) -> Written:
-        """Stores the events in order, and returns once they are durable.
+        """Stores the events in their `storing_order`, and returns once they are durable.
 
         If it fails, each user has all their events or none, but some users may have theirs.
         """

@@ -43,6 +43,12 @@ def now():
     return time.time_ns() // 1000
 
 
+def test_only_a_new_store_is_announced(location, caplog):
+    for _ in range(2):
+        open_store(location).close()
+    assert caplog.text.count("a new, empty one was made") == 1
+
+
 def test_a_repeated_event_id_counts_once_for_its_user(store):
     first = Event("u", "a", 1, "e")
     assert statuses(store, first, first, Event("v", "b", 1, "e")) == [
@@ -93,6 +99,24 @@ def test_a_history_is_ordered_by_time_then_arrival_and_the_future_is_now(store):
     store.append([Event("u", "undated"), Event("u", "tie-2", 5)])
     assert items(store, "u") == ["before-1970", "tie-1", "tie-2", "future", "undated"]
     assert store.history("u", 9)[-1].time <= now()
+
+
+def test_a_fast_clock_keeps_the_order_of_one_calls_events(store):
+    def event(user, item, ahead, event_id=""):
+        return Event(user, item, None if ahead is None else began + ahead * 10**6, event_id)
+
+    began = now()
+    events = [event("u", "0", None), event("u", "3", 3000, "e"), event("v", "b", 9000), event("u", "1", 1000)]
+    events += [event("u", "repeat", 500, "e"), event("u", "2a", 2000), event("u", "2b", 2000)]
+    events += [event("u", "4", None), event("u", "past", -5), event("v", "a", 8000)]
+    written = store.append(events)
+    assert items(store, "u") == ["past", "0", "1", "2a", "2b", "3", "4"] and items(store, "v") == ["a", "b"]
+    assert written.outcomes[4] == (Status.CONFLICT, "e")
+    stored = {entry.item_id: entry.event_id for user in "uv" for entry in store.history(user, 99)}
+    assert [outcome.event_id for outcome in written.outcomes] == [stored.get(e.item_id, "e") for e in events]
+    advance = written.advances["u"]
+    assert [advance.before.after(advance.actions)] == store.history_versions(["u"])
+    assert max(action.time for action in advance.actions) <= now()
 
 
 def test_times_are_exact_from_the_first_year_and_any_place_can_be_asked_for(store):

@@ -14,6 +14,7 @@ from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
 from ckv_server.serving.params import RecommendParams, Tags
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
+from ckv_store.ordering import storing_order
 from collectivekv.v1 import catalogue_pb2
 from collectivekv.v1 import recommender_pb2 as pb
 
@@ -234,7 +235,8 @@ def _microseconds(name: str, stamp: Timestamp) -> int:
 def _as_stored(events: list[Event], now: int) -> list[Event]:
     """An anonymous session under the store's rules: no future times, and no repeated event ids."""
     distinct: dict[str | int, Event] = {}
-    for position, event in enumerate(events):
-        when = now if event.time is None else min(event.time, now)
-        distinct.setdefault(event.event_id or position, event._replace(time=when))
+    for position in storing_order(events):
+        _, item_id, given, event_id, event_type = events[position]
+        when = now if given is None or given > now else given
+        distinct.setdefault(event_id or position, Event("", item_id, when, event_id, event_type))
     return list(distinct.values())

@@ -11,6 +11,7 @@ from ckv_store.embedded.database import in_groups, select
 from ckv_store.embedded.erasure import Tombstones
 from ckv_store.events import Action, Advance, Event, HistoryVersion, Outcome, Status, Written
 from ckv_store.marks import NEVER
+from ckv_store.ordering import storing_order
 
 
 @dataclass(slots=True)
@@ -37,9 +38,9 @@ def find_users(connection: apsw.Connection, user_ids: Iterable[str]) -> dict[str
 def append(connection: apsw.Connection, tombstones: Tombstones, events: Sequence[Event], now: int) -> Written:
     users = find_users(connection, {event.user_id for event in events})
     stored = _stored_items(connection, users, events)
-    outcomes, rows = [], []
-    for event in events:
-        user_id, item_id, given, event_id, event_type = event
+    outcomes, rows = {}, []
+    for position in storing_order(events):
+        user_id, item_id, given, event_id, event_type = event = events[position]
         if (user := users.get(user_id)) is None:
             erased_until, seq = tombstones.of_user(connection, user_id)
             user = users[user_id] = User(
@@ -61,11 +62,12 @@ def append(connection: apsw.Connection, tombstones: Tombstones, events: Sequence
             user.advance.actions.append(Action(user.seq, time, item_id, event_type))
             rows.append((user.number, time, user.seq, item_id, event_type, event_id, given, now))
             stored[user.number, event_id] = item_id
-        outcomes.append(Outcome(status, event_id))
+        outcomes[position] = Outcome(status, event_id)
     for marks, values in in_groups(rows):
         connection.execute(f"INSERT INTO events {marks}", values)
     _move_heads(connection, users.values())
-    return Written(outcomes, {user_id: user.advance for user_id, user in users.items()})
+    advances = {user_id: user.advance for user_id, user in users.items()}
+    return Written([outcomes[position] for position in range(len(events))], advances)
 
 
 def _stored_items(

@@ -20,6 +20,7 @@ from ckv_store.events import (
     sortable,
 )
 from ckv_store.marks import NEVER, Marks
+from ckv_store.ordering import storing_order
 from ckv_store.valkey import records, scripts
 from ckv_store.valkey.keys import Layout
 from ckv_store.valkey.shards import Shards
@@ -39,8 +40,8 @@ def exchange(
 ) -> Exchanged:
     event_ids = [event.event_id or secrets.token_hex(12) for event in events]
     positions: dict[str, list[int]] = defaultdict(list)
-    for position, event in enumerate(events):
-        positions[event.user_id].append(position)
+    for position in storing_order(events):
+        positions[events[position].user_id].append(position)
     user_ids, commands = list({**positions, **known}), []
     for user_id in user_ids:
         user = layout.user(marks.user(user_id))

@@ -1,5 +1,6 @@
 """The event store on Valkey."""
 
+import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +33,8 @@ from ckv_store.valkey.losses import LossWatch
 from ckv_store.valkey.shards import Command, Shards
 from ckv_store.valkey.shared import SharedState
 
+log = logging.getLogger(__name__)
+
 _PAGE_EVENTS = 2048
 _EXPIRING_USERS = 16  # Their scripts run back to back, while other clients wait.
 _READ_ATTEMPTS = 20
@@ -47,6 +50,8 @@ class ValkeyStore(SharedState):
             if not (found := header.read(shards, layout)) and not create:
                 raise StoreError(f"Valkey holds no store with the prefix {address.prefix}")
             key, state = found or header.create(shards, layout)
+            if not found:
+                log.warning("Valkey held no store named %s, so a new, empty one was made", address.prefix)
             if state != header.READY:
                 raise StoreError("the store is only partly in Valkey; run `ckv store migrate` again")
         except BaseException:
