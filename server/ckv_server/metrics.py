@@ -44,6 +44,11 @@ class Metrics:
         self.unknown_items = self._counter(
             "unknown_item_events", "Accepted events whose item the model lacks."
         )
+        self.ignored_types = self._counter(
+            "ignored_type_events", "Accepted events whose type or label the model does not count."
+        )
+        sessions = self._counter("session_events", "Anonymous sessions' events, by their use.", "status")
+        self.session_events = {s: sessions.labels(s) for s in ("counted", "ignored_type", "unknown_item")}
         self.evictions = self._counter("cache_evictions", "Users evicted to make room.")
         self.rebuilds = self._counter("cache_rebuilds", "Histories encoded from their events.")
         self.loads = self._counter("cache_loads", "Misses served from saved codes.")

@@ -11,7 +11,7 @@ from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Exchanged, HistoryVersion, Status
+from ckv_store.events import Advance, Event, Exchanged, HistoryVersion, Status
 
 _USERS_PER_CHECK = 256
 _PREPARED = (RequestState.LOADED, RequestState.REBUILT)
@@ -44,6 +44,8 @@ class Scheduler:
             if isinstance(job, RecommendJob):
                 if not job.error:
                     asking.append(job)
+                if job.session and job.state is RequestState.NEW:
+                    self._count_session(job.session)
             elif isinstance(job, DeleteJob):
                 self._forget(job.user_id)  # On both sides of the deletion, since it may fail part way.
                 job.move(RequestState.DELETING if job.state is RequestState.NEW else RequestState.DONE)
@@ -158,14 +160,26 @@ class Scheduler:
 
     def _count(self, result: Exchanged) -> None:
         metrics = self._metrics
-        accepted = [action.item_id for advance in result.advances.values() for action in advance.actions]
+        accepted = [action for advance in result.advances.values() for action in advance.actions]
         if len(accepted) == len(result.outcomes):
             metrics.events[Status.ACCEPTED].inc(len(accepted))
         else:
             for status, count in Counter(outcome.status for outcome in result.outcomes if outcome).items():
                 metrics.events[status].inc(count)
-        if unknown := len(accepted) - sum(map(self.model.index.__contains__, accepted)):
+        index, counts = self.model.index, self.model.bundle.rules.counts
+        if unknown := sum(action.item_id not in index for action in accepted):
             metrics.unknown_items.inc(unknown)
+        if ignored := sum(not counts(action.event_type) for action in accepted):
+            metrics.ignored_types.inc(ignored)
+
+    def _count_session(self, session: Sequence[Event]) -> None:
+        index, counts = self.model.index, self.model.bundle.rules.counts
+        known = [event.item_id in index for event in session if counts(event.event_type)]
+        counters = self._metrics.session_events
+        counters["counted"].inc(counted := sum(known))
+        if counted < len(session):
+            counters["ignored_type"].inc(len(session) - len(known))
+            counters["unknown_item"].inc(len(known) - counted)
 
     def _route(self, job: RecommendJob) -> None:
         """For a job that neither the cache nor what was prepared could answer."""
