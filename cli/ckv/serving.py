@@ -76,12 +76,18 @@ def load(bundle: str, endpoint: Endpoint, as_json: bool) -> None:
 
 
 @model.command()
+@click.option(
+    "--to", "version", metavar="VERSION", help="The version wanted. With it, a repeat changes nothing."
+)
+@click.option("--immediate", is_flag=True, help="Switch without first encoding recent users.")
 @options.endpoint
 @options.as_json
-def rollback(endpoint: Endpoint, as_json: bool) -> None:
-    """Return to the model that the last swap replaced."""
+def rollback(version: str | None, immediate: bool, endpoint: Endpoint, as_json: bool) -> None:
+    """Return to the model that the last swap replaced. Without --to, a second rollback undoes the first."""
+    if version == "":
+        raise click.BadParameter("it is empty; `ckv model status` shows the versions", param_hint="--to")
     with connected(endpoint) as client:
-        _report_status(client.rollback_model(), as_json)
+        _report_status(client.rollback_model(model_version=version or "", immediate=immediate), as_json)
 
 
 @model.command()
@@ -108,6 +114,8 @@ def fetch(store: str, out: Path, as_json: bool) -> None:
 
 
 def _report_status(status: ModelStatus, as_json: bool) -> None:
+    for warning in status.warnings:
+        click.echo(f"Warning: {warning}", err=True)
     back = (
         f"; a rollback would serve {status.previous_model_version}" if status.previous_model_version else ""
     )

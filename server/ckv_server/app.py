@@ -20,7 +20,8 @@ from prometheus_client.registry import Collector
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
 from ckv_server.control.deployment import Deployment
-from ckv_server.control.swaps import Swapper, starting_model, wanted_model
+from ckv_server.control.starting import starting_model, wanted_model
+from ckv_server.control.swaps import Swapper
 from ckv_server.control.upkeep import Upkeep
 from ckv_server.engine.options import EngineOptions
 from ckv_server.handlers.access import check_exposure
@@ -106,10 +107,10 @@ def run(
     )
     named = None if joins else Bundle.load(bundle_path)  # First, so that a wrong path creates no store.
     with closing(open_store(store_location, create=not (joins or settings.require_store))) as store:
-        start = (wanted_model(store, options) if joins else None) or starting_model(
-            named or Bundle.load(bundle_path), bundle_path, store, options, settings.forget_swaps
+        start = (wanted_model(bundle_path, store, options, settings) if joins else None) or starting_model(
+            named or Bundle.load(bundle_path), bundle_path, store, options, settings
         )
-        app = _App(*start, store, options, settings)
+        app = _App(*start, bundle_path, store, options, settings)
         del named, start  # So that a swap can free them.
         uvloop.run(app.run(front, credentials))
 
@@ -119,12 +120,13 @@ class _App:
         self,
         model: ServedModel,
         deployment: Deployment,
+        bundle_path: Path,
         store: Store,
         options: EngineOptions,
         settings: ServerSettings,
     ) -> None:
         self._deployment, self._store, self._options, self._settings = deployment, store, options, settings
-        self._metrics = Metrics()
+        self._bundle_path, self._metrics = bundle_path, Metrics()
         self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
         self._scheduler = Scheduler(model, store, self._saver, self._metrics)
 
@@ -165,7 +167,9 @@ class _App:
         dispatcher = Dispatcher(scheduler, settings, metrics)
         batcher = dispatcher.batcher
         reads, writes, swaps = (SideThread(name, settings, metrics) for name in ("read", "write", "swap"))
-        swapper = Swapper(self._deployment, scheduler, batcher, store, self._options, settings, metrics)
+        swapper = Swapper(
+            self._deployment, self._bundle_path, scheduler, batcher, store, self._options, settings, metrics
+        )
         upkeep = Upkeep(scheduler, batcher, self._saver, swapper, store, settings, metrics)
         for close in (batcher.close, reads.close, writes.close, swaps.close, upkeep.close):
             stack.push_async_callback(asyncio.to_thread, close)

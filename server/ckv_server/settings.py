@@ -40,6 +40,9 @@ class ServerSettings:
         10, "How long a swap may spend encoding recent users for the new model before it switches.", least=0
     )
     forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
+    rolling_update: bool = _setting(
+        False, "Keep this model when another server starts with a BUNDLE at another path. Swaps still apply."
+    )
     require_store: bool = _setting(False, "Refuse to start if --store holds no store, rather than make one.")
     retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
     saved_codes_bytes: int = _setting(

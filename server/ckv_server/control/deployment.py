@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from ckv_models.bundle import MANIFEST, Bundle, check_destination
 from ckv_models.errors import InputError
@@ -18,6 +19,14 @@ _FORMAT_VERSION = 1
 _REMEMBERED_VERSIONS = 100
 
 
+class Superseded(NamedTuple):
+    """An earlier deployment, as it stood when another began."""
+
+    started_path: str
+    started: str
+    current: str
+
+
 @dataclass(frozen=True)
 class Deployment:
     """The store keeps copies of `current` and `previous`: their paths may be rewritten, or far away."""
@@ -27,14 +36,45 @@ class Deployment:
     current: str
     previous: str = ""
     loaded: tuple[str, ...] = ()  # Every version swapped in since.
+    superseded: tuple[Superseded, ...] = ()
+    cause: Literal["start", "load", "rollback"] = "load"  # Of the change from `previous` to `current`.
+    immediate: bool = False  # Whether servers make that change without warming users.
 
     def continues(self, path: Path, version: str) -> bool:
         """Whether a command line is the one that these swaps followed, and not a new deployment."""
         return version == self.started or (str(path) == self.started_path and version in self.loaded)
 
-    def swapped_to(self, version: str) -> "Deployment":
+    def earlier(self, path: Path, version: str) -> Superseded | None:
+        """The superseded deployment that a command line belongs to."""
+        for each in reversed(self.superseded):
+            if version == each.started or (str(path), version) == (each.started_path, each.current):
+                return each
+        return None
+
+    def started_elsewhere(self, path: Path) -> bool:
+        """Whether `current` is wanted only because a server started with a bundle from another path."""
+        return self.cause == "start" and self.started_path != str(path)
+
+    def swapped_to(
+        self, version: str, cause: Literal["start", "load", "rollback"] = "load", immediate: bool = False
+    ) -> "Deployment":
+        changed = replace(self, cause=cause, immediate=immediate)
+        if version == self.current:
+            return changed
         loaded = (*self.loaded, version)[-_REMEMBERED_VERSIONS:]
-        return replace(self, current=version, previous=self.current, loaded=loaded)
+        return replace(changed, current=version, previous=self.current, loaded=loaded)
+
+    def succeeded_by(self, path: Path, started: str, current: str) -> "Deployment":
+        """A new deployment, from which a rollback returns to this one's model."""
+        ours = Superseded(self.started_path, self.started, self.current)
+        superseded = tuple(each for each in (*self.superseded, ours) if each.started != started)
+        return replace(
+            self.swapped_to(current, "start"),
+            started_path=str(path),
+            started=started,
+            loaded=(current,),
+            superseded=superseded[-_REMEMBERED_VERSIONS:],
+        )
 
 
 class Record:
@@ -65,7 +105,10 @@ def _parse(text: str) -> Deployment:
     found = json.loads(text)
     if found.get("format_version", 1) > _FORMAT_VERSION:
         raise StoreError("a newer release recorded the store's model; upgrade collectivekv")
-    return Deployment(**{field.name: found[field.name] for field in fields(Deployment)})
+    found["superseded"] = tuple(Superseded(*each) for each in found.get("superseded", ()))
+    return Deployment(
+        **{field.name: found[field.name] for field in fields(Deployment) if field.name in found}
+    )
 
 
 def keep_copy(store: Store, path: Path, version: str) -> None:

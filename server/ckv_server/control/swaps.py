@@ -1,4 +1,4 @@
-"""Choosing the model at a start, and swapping it under load, in step with the store's other servers."""
+"""Swapping the model under load, in step with the store's other servers."""
 
 import gc
 import logging
@@ -6,12 +6,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_server.control.deployment import Deployment, Record, keep_copy, load_copy
-from ckv_server.engine.core import Engine
+from ckv_server.control import roll_call
+from ckv_server.control.deployment import Deployment, Record, load_copy
+from ckv_server.control.doubts import doubts
+from ckv_server.control.starting import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
@@ -25,49 +29,17 @@ from ckv_store.events import StoreError
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60  # After failing to follow a swap.
+_ROLL_CALL_SECONDS = 5  # Between them, during a rolling update.
+_LOOK_SECONDS = 0.25  # Between looks at the store, while warming.
+_CHANGES = {
+    "start": "swapped model %s for %s, a new deployment",
+    "load": "swapped model %s for %s",
+    "rollback": "rolled back from model %s to %s",
+}
 
 
-def prepare_model(bundle: Bundle, options: EngineOptions, store: Store) -> ServedModel:
-    engine = Engine(bundle, options)
-    engine.warm_up()
-    return ServedModel(engine, store)
-
-
-def starting_model(
-    named: Bundle, path: Path, store: Store, options: EngineOptions, forget: bool
-) -> tuple[ServedModel, Deployment]:
-    """What to serve when the command line names this bundle: it, or what had been swapped in for it.
-
-    A new deployment is recorded only once its model works here, since every other server will follow it.
-    """
-    path, model = path.absolute(), None
-    while True:
-        record = Record(store)
-        if (old := record.deployment) and not forget and old.continues(path, named.version):
-            if old.current != named.version:
-                return prepare_model(_swapped_in(store, old.current, path), options, store), old
-            keep_copy(store, path, named.version)
-            return model or prepare_model(named, options, store), old
-        model = model or prepare_model(named, options, store)
-        if record.replace(new := Deployment(str(path), named.version, named.version), path):
-            if old:
-                log.warning("serving %s as a new deployment, in place of %s", new.current, old.current)
-            return model, new
-
-
-def _swapped_in(store: Store, version: str, path: Path) -> Bundle:
-    log.warning("serving %s, which was swapped in for the named bundle; --forget-swaps undoes that", version)
-    try:
-        return load_copy(store, version)
-    except (InputError, WrongState) as error:
-        raise InputError(f"cannot resume a swap: {error}; pass --forget-swaps to serve {path}") from error
-
-
-def wanted_model(store: Store, options: EngineOptions) -> tuple[ServedModel, Deployment] | None:
-    """For a worker that joins others, whatever has become of the named bundle. None if the store lost it."""
-    if (wanted := Record(store).deployment) and wanted.current in store.bundle_versions():
-        return prepare_model(load_copy(store, wanted.current), options, store), wanted
-    return None
+class _CalledOff(Busy):
+    pass
 
 
 class Swapper:
@@ -76,6 +48,7 @@ class Swapper:
     def __init__(
         self,
         deployment: Deployment,
+        path: Path,
         scheduler: Scheduler,
         batcher: Batcher,
         store: Store,
@@ -87,41 +60,85 @@ class Swapper:
         self.stopping = threading.Event()
         self._scheduler, self._batcher, self._store = scheduler, batcher, store
         self._options, self._settings, self._metrics = options, settings, metrics
-        self._turn = threading.Lock()
-        self._failed, self._retry_at = "", 0.0
+        self._path, self._started = path.absolute(), deployment.started  # As the command line names them.
+        self._turn, self._give_way = threading.Lock(), threading.Event()
+        self._failed, self._retry_at, self._roll_call_at = "", 0.0, 0.0
 
-    def load(self, given: str) -> None:
+    def load(self, given: str) -> list[str]:
+        """Returns any warnings about the new model, as `roll_back` does."""
         with self._turn, self._counted():
-            path = self._under_root(given)
-            self._swap(Record(self._store), Bundle.load(path), path)
-
-    def roll_back(self) -> None:
-        with self._turn:
+            bundle = Bundle.load(path := self._under_root(given))
             record = Record(self._store)
-            if not (previous := (record.deployment or self.deployment).previous):
+            return self._swap(record, self._wanted(record).swapped_to(bundle.version), bundle, path)
+
+    def roll_back(self, version: str = "", immediate: bool = False) -> list[str]:
+        if immediate:
+            self._give_way.set()  # This server may still be warming users for the bad model.
+        with self._turn:
+            self._give_way.clear()
+            old = self._wanted(record := Record(self._store))
+            if not (version := version or old.previous):
                 raise WrongState("no model has been swapped out, so there is none to return to")
+            if version not in (old.current, old.previous):
+                kept = " and ".join(filter(None, (old.current, old.previous)))
+                raise WrongState(f"the store keeps only {kept}; load any other model from its bundle")
             with self._counted():
-                self._swap(record, load_copy(self._store, previous), None)
+                new = old.swapped_to(version, "rollback", immediate)
+                return self._swap(record, new, load_copy(self._store, version), None)
 
     def follow(self) -> None:
         """Catches up with a swap that another worker or replica made."""
+        roll_call.answer(self._store, self.deployment.current)
         with self._turn:
-            if not (wanted := Record(self._store).deployment):
+            if not (wanted := (record := Record(self._store)).deployment):
                 return
-            if wanted.current == self.deployment.current:
-                self.deployment = wanted
-            elif wanted.current != self._failed or time.monotonic() >= self._retry_at:
-                self._failed, self._retry_at = wanted.current, time.monotonic() + _RETRY_SECONDS
-                try:
-                    with self._counted():
-                        self._serve(self._prepared(load_copy(self._store, wanted.current)), wanted)
-                except (InputError, WrongState) as error:
-                    log.error("cannot serve %s, which the store wants: %s", wanted.current, error)
-                    return
-                except StoreError:
-                    self._failed = ""
-                    raise
+            if wanted.started_path == str(self._path):
+                self._started = wanted.started
+            if not self._stays_out_of(wanted):
+                self._catch_up(wanted)
+                return
+            self.deployment = replace(wanted, current=self.deployment.current)
+        if time.monotonic() >= self._roll_call_at:
+            self._take_over_if_abandoned(record)
+
+    def _wanted(self, record: Record) -> Deployment:
+        return record.deployment or self.deployment
+
+    def _stays_out_of(self, wanted: Deployment) -> bool:
+        """In a rolling update a server is replaced, and does not change its model."""
+        ours = wanted.started == self._started or wanted.current == self.deployment.current
+        return self._settings.rolling_update and wanted.started_elsewhere(self._path) and not ours
+
+    def _take_over_if_abandoned(self, record: Record) -> None:
+        """Once an update has been undone, the store must again want what is being served."""
+        wanted, served = self._wanted(record), self.deployment.current
+        self._roll_call_at = time.monotonic() + _ROLL_CALL_SECONDS
+        if roll_call.is_served(self._store, wanted.current) or self.stopping.is_set():
+            return
+        try:
+            if record.replace(wanted.succeeded_by(self._path, self._started, served), self._path):
+                log.warning("nobody serves model %s, so the store wants %s again", wanted.current, served)
+        except InputError:
+            self._roll_call_at += _RETRY_SECONDS
+            log.error("nobody serves model %s, and the store has no copy of %s", wanted.current, served)
+
+    def _catch_up(self, wanted: Deployment) -> None:
+        if wanted.current == self.deployment.current:
+            self.deployment = wanted
+        elif wanted.current != self._failed or time.monotonic() >= self._retry_at:
+            self._failed, self._retry_at = wanted.current, time.monotonic() + _RETRY_SECONDS
+            try:
+                with self._counted():
+                    self._serve(self._prepared(load_copy(self._store, wanted.current)), wanted)
+            except (InputError, WrongState) as error:
+                log.error("cannot serve %s, which the store wants: %s", wanted.current, error)
+                return
+            except _CalledOff:
+                pass
+            except StoreError:
                 self._failed = ""
+                raise
+            self._failed = ""
 
     def _under_root(self, given: str) -> Path:
         assert self._settings.model_root
@@ -143,6 +160,8 @@ class Swapper:
     def _counted(self) -> Iterator[None]:
         try:
             yield
+        except _CalledOff:
+            raise
         except Exception as error:
             self._metrics.swaps["refused"].inc()
             log.warning(
@@ -151,16 +170,14 @@ class Swapper:
             raise
         self._metrics.swaps["ok"].inc()
 
-    def _swap(self, record: Record, bundle: Bundle, source: Path | None) -> None:
+    def _swap(self, record: Record, new: Deployment, bundle: Bundle, source: Path | None) -> list[str]:
         """Records it once it is known to work and before warming it, so that all servers warm together."""
         model = None if bundle.version == self.deployment.current else self._prepared(bundle)
-        old = record.deployment or self.deployment
-        new = old if bundle.version == old.current else old.swapped_to(bundle.version)
         if not record.replace(new, source):
             raise Busy("another server swapped the model meanwhile")
-        if model:
-            self._serve(model, new)
+        warnings = self._serve(model, new) if model else []
         self.deployment = new
+        return warnings
 
     def _prepared(self, bundle: Bundle) -> ServedModel:
         if (task := bundle.config.task) != (served := self._scheduler.model.bundle.config.task):
@@ -170,13 +187,13 @@ class Swapper:
             raise InputError("the bundle's model gives scores that are not finite")
         return model
 
-    def _serve(self, model: ServedModel, deployment: Deployment) -> None:
-        scheduler, deadline = self._scheduler, time.monotonic() + self._settings.swap_warm_seconds
+    def _serve(self, model: ServedModel, deployment: Deployment) -> list[str]:
+        scheduler, warnings = self._scheduler, doubts(model.bundle, self._scheduler.model.bundle)
         runner = scheduler.runner_for(model)
         recent: list[str] = []
         self._batcher.control(lambda: recent.extend(scheduler.begin_swap(runner)))
         try:
-            runner.warm(recent, lambda: not self.stopping.is_set() and time.monotonic() < deadline)
+            runner.warm(recent, partial(next, self._warming(deployment), False))
             model.catalogue.refresh()
         except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
             self._metrics.store_failed(error)
@@ -184,6 +201,24 @@ class Swapper:
             self._batcher.control(lambda: scheduler.end_swap(serve=False))
             raise
         self._batcher.control(scheduler.end_swap)
-        log.info("swapped model %s for %s", self.deployment.current, deployment.current)
+        log.info(
+            _CHANGES.get(deployment.cause, _CHANGES["load"]), self.deployment.current, deployment.current
+        )
+        for warning in warnings:
+            log.warning("%s", warning)
         self.deployment = deployment
         gc.collect()  # Cheap, since what was there at start-up is frozen.
+        return warnings
+
+    def _warming(self, deployment: Deployment) -> Iterator[bool]:
+        """Lasts while users may be warmed. An immediate rollback hurries the swap, or calls it off."""
+        wanted, looked = deployment, time.monotonic()
+        deadline = looked + self._settings.swap_warm_seconds
+        while (now := time.monotonic()) < deadline and not self.stopping.is_set():
+            if now - looked > _LOOK_SECONDS:
+                wanted, looked = self._wanted(Record(self._store)), now
+            if self._give_way.is_set() or (wanted.immediate and wanted.current != deployment.current):
+                raise _CalledOff("an immediate rollback has called this swap off")
+            if wanted.immediate:
+                return
+            yield True

@@ -60,7 +60,7 @@ class AdminService:
         self._swaps, self._swapper = swaps, swapper
         self.endpoints = {
             "LoadModel": Endpoint(self._load_model, Access.ADMIN),
-            "RollbackModel": Endpoint(lambda _: self._swap(swapper.roll_back), Access.ADMIN),
+            "RollbackModel": Endpoint(self._rollback_model, Access.ADMIN),
             "GetModel": Endpoint(self._get_model, Access.ADMIN),
         }
 
@@ -69,11 +69,16 @@ class AdminService:
             raise InputError(f"path must have from 1 to {_PATH_BYTES} bytes")
         return await self._swap(partial(self._swapper.load, request.path))
 
-    async def _swap(self, work: Callable[[], None]) -> admin_pb2.ModelStatus:
+    async def _rollback_model(self, request: admin_pb2.RollbackModelRequest) -> admin_pb2.ModelStatus:
+        return await self._swap(partial(self._swapper.roll_back, request.model_version, request.immediate))
+
+    async def _swap(self, work: Callable[[], list[str]]) -> admin_pb2.ModelStatus:
         if self._swaps.waiting:
             raise Busy("another swap is running")
-        await self._swaps.run(work)
-        return await self._get_model(None)
+        warnings = await self._swaps.run(work)
+        status = await self._get_model(None)
+        status.warnings.extend(warnings)
+        return status
 
     async def _get_model(self, _: object) -> admin_pb2.ModelStatus:
         deployment = self._swapper.deployment
