@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, weight_of
 from ckv_server.serving.params import RecommendParams, Tags
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
@@ -25,7 +25,6 @@ ENTRY_BYTES = 16  # Tags, lengths and a score or status.
 
 _TIMESTAMP_SECONDS = range(-62_135_596_800, 253_402_300_800)  # Years 1 to 9999.
 _RESPONSE_BYTES = 512  # A response's own fields, or an error.
-_IDS_PER_WEIGHT = 64
 _PLACE = struct.Struct(">qq")
 
 _Filtered = pb.RecommendRequest | pb.RankRequest | pb.SimilarItemsRequest
@@ -40,7 +39,7 @@ class Parser:
     def ingest(self, request: pb.IngestRequest) -> IngestJob:
         events = self._events(request.events, None)
         check_reply(self._outcome_bytes(len(events)))
-        return IngestJob(events=events, weight=1 + len(events) // _IDS_PER_WEIGHT)
+        return IngestJob(events=events, weight=weight_of(len(events)))
 
     def delete(self, request: pb.DeleteUserRequest) -> DeleteJob:
         return DeleteJob(user_id=self.id("user_id", request.user_id, required=True))
@@ -52,7 +51,7 @@ class Parser:
         return DeleteJob(
             user_id=self.id("user_id", request.user_id, required=True),
             event_ids=self._ids("event_ids", request.event_ids, required=True),
-            weight=1 + len(request.event_ids) // _IDS_PER_WEIGHT,
+            weight=weight_of(len(request.event_ids)),
         )
 
     def recommend(self, request: pb.RecommendRequest) -> RecommendJob:
@@ -165,7 +164,7 @@ class Parser:
             include_seen=request.include_seen if request.HasField("include_seen") else None,
             events=events if user_id else (),
             session=() if user_id else _as_stored(events, now),
-            weight=1 + (len(events) + len(wanted.exclude) + len(wanted.allow or ())) // _IDS_PER_WEIGHT,
+            weight=weight_of(len(events) + len(wanted.exclude) + len(wanted.allow or ())),
         )
 
     def _reply_bytes(self, k: int, events: int) -> int:

@@ -1,25 +1,20 @@
 """`RecommenderService`."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 
-from ckv_models.errors import InputError
-from ckv_server.errors import Overloaded
 from ckv_server.handlers import replies
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
-from ckv_server.handlers.parsing import Parser, decode, page_token
+from ckv_server.handlers.intake import Intake
+from ckv_server.handlers.parsing import Parser, page_token
+from ckv_server.handlers.requests import Requests
 from ckv_server.handlers.status import Meter
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
-from ckv_server.scheduler.jobs import RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_store.base import Store
 from collectivekv.v1 import recommender_pb2 as pb
-
-Send = Callable[[pb.RecommendResponse], None]
 
 
 class RecommenderService:
@@ -36,12 +31,16 @@ class RecommenderService:
     ) -> None:
         self._dispatcher, self._parser, self._reads = dispatcher, parser, reads
         self._scheduler, self._store = scheduler, store
-        self._batches, streams = Meter(metrics, "BatchRecommend"), Meter(metrics, "StreamRecommend")
+        self._intake = Intake(dispatcher, settings := dispatcher.settings)
+        self._new_batch, new_stream = (
+            partial(Requests, self._intake, parser, Meter(metrics, method), settings.max_batch_requests)
+            for method in ("BatchRecommend", "StreamRecommend")
+        )
         self.endpoints = {
             "Ingest": Endpoint(self._ingest, Access.APP),
             "Recommend": Endpoint(self._recommend, Access.APP),
             "BatchRecommend": Endpoint(self._batch_recommend, Access.APP, counts_itself=True),
-            "StreamRecommend": Endpoint(lambda: Requests(dispatcher, parser, streams), Access.APP),
+            "StreamRecommend": Endpoint(new_stream, Access.APP),
             "Rank": Endpoint(self._rank, Access.APP),
             "SimilarItems": Endpoint(self._similar_items, Access.APP),
             "GetHistory": Endpoint(self._get_history, Access.HISTORY),
@@ -50,14 +49,14 @@ class RecommenderService:
         }
 
     async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
-        return replies.ingest_reply(await self._dispatcher.run(self._parser.ingest(request)))
+        return replies.ingest_reply(await self._intake.run(request, self._parser.ingest))
 
     async def _recommend(self, request: pb.RecommendRequest) -> pb.RecommendResponse:
-        job = await self._dispatcher.run(self._parser.recommend(request))
+        job = await self._intake.run(request, self._parser.recommend)
         return replies.recommend_reply(job, request.request_id)
 
     async def _rank(self, request: pb.RankRequest) -> pb.RecommendResponse:
-        job = await self._dispatcher.run(self._parser.rank(request))
+        job = await self._intake.run(request, self._parser.rank)
         return replies.recommend_reply(job, request.request_id)
 
     async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
@@ -96,46 +95,9 @@ class RecommenderService:
             if len(responses) == count:
                 done.set()
 
-        with Requests(self._dispatcher, self._parser, self._batches) as requests:
+        with self._new_batch() as requests:
             for position, request in enumerate(batch.requests):
                 requests.start(request, partial(collect, position))
             if count:
                 await done.wait()
         return pb.BatchRecommendResponse(responses=[responses[position] for position in range(count)])
-
-
-class Requests:
-    """The requests of one batch or stream. Each gets a reply or an error, unless the call ends first."""
-
-    def __init__(self, dispatcher: Dispatcher, parser: Parser, meter: Meter) -> None:
-        self._dispatcher, self._parser, self._meter = dispatcher, parser, meter
-        self._running: set[RecommendJob] = set()
-
-    def start(self, message: pb.RecommendRequest | bytes, send: Send) -> None:
-        began, request_id = perf_counter(), ""
-        try:
-            request = decode(pb.RecommendRequest, message) if isinstance(message, bytes) else message
-            request_id = self._parser.id("request_id", request.request_id)
-            job = self._parser.recommend(request)
-            self._dispatcher.start(job, partial(self._finish, began, request_id, send))
-            self._running.add(job)
-        except (InputError, Overloaded) as error:
-            self._meter.record(began, error)
-            send(replies.error_reply(error, request_id))
-
-    def _finish(self, began: float, request_id: str, send: Send, job: RecommendJob) -> None:
-        self._running.remove(job)
-        self._meter.record(began, job.error)
-        send(
-            replies.error_reply(job.error, request_id)
-            if job.error
-            else replies.recommend_reply(job, request_id)
-        )
-
-    def __enter__(self) -> "Requests":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._meter.cancelled(len(self._running))
-        for job in self._running:
-            job.abandoned = True

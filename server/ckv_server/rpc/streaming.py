@@ -7,7 +7,7 @@ from time import monotonic
 import grpc
 
 from ckv_server.errors import Stopping
-from ckv_server.handlers.recommender import Requests
+from ckv_server.handlers.requests import Requests
 from collectivekv.v1 import recommender_pb2 as pb
 
 _IDLE_SECONDS = 2.0  # A stopping server ends a stream that has been idle for this long.

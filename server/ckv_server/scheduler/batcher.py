@@ -1,4 +1,4 @@
-"""Dynamic batching and admission. A server that is not saturated never waits for a batch to fill."""
+"""Dynamic batching. A server that is not saturated never waits for a batch to fill."""
 
 import logging
 import threading
@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, sleep
 
 from ckv_models.devices import use_threads
-from ckv_server.errors import Overloaded, Stopping
+from ckv_server.errors import Stopping
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.admission import LARGE_WEIGHT, Admission, Place, Queue, queue_for, refusal
 from ckv_server.scheduler.jobs import ControlJob, Job, Lane, RecommendJob, RequestState
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.settings import ServerSettings
@@ -37,57 +38,53 @@ class Batcher:
     ) -> None:
         self._scheduler, self._settings, self._metrics = scheduler, settings, metrics
         self._deliver = deliver
-        self.waiting = 0  # Submitted and not yet delivered.
-        self._weight = 0  # Theirs.
+        self.admission = Admission(settings)  # Of jobs submitted and not yet delivered.
         self._ready: deque[Job] = deque()
+        self._large: deque[Job] = deque()  # Ready too. The two take turns, a batch each.
+        self._large_is_next = False
         self._behind: dict[str, deque[Job]] = {}  # For each user with a job under way, their later jobs.
-        self._stalled = 0  # Jobs in a lane, or behind one that is.
-        self._stalled_users: set[str] = set()
-        self._in_lane = dict.fromkeys(Lane, 0)
-        self._backlog_limit = settings.max_queue
-        self._seconds_per_job = self._seconds_per_batch = 0.0
+        self._stalled_users: set[str] = set()  # Their job is in a lane.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._idle = self._closing = False
         self._lanes = {
-            lane: ThreadPoolExecutor(1, f"ckv-{lane.value}", use_threads, (settings.threads,))
+            lane: ThreadPoolExecutor(1, f"ckv-{lane.name.lower()}", use_threads, (settings.threads,))
             for lane in Lane
         }
         self._thread = threading.Thread(target=self._run, name="ckv-batch", daemon=True)
         self._thread.start()
 
+    @property
+    def waiting(self) -> int:
+        return len(self.admission)
+
+    def check(self, user_id: str | None, place: Place) -> None:
+        """Raises `Overloaded` as `submit` would. Without the lock it is only a forecast, but a cheap one."""
+        self.admission.check(place)
+        if user_id is not None and (later := self._behind.get(user_id)) is not None:
+            if user_id in self._stalled_users:
+                self.admission.check(Queue.STALLED)
+            self.admission.check_user(len(later))
+
     def submit(self, job: Job) -> None:
         """Raises `Overloaded`, with nothing stored, rather than let a queue grow."""
-        settings = self._settings
+        user_id, place = job.user_id, queue_for(job.weight)
         with self._lock:
-            if self.waiting - self._stalled >= self._backlog_limit or self._weight >= settings.max_queue:
-                raise Overloaded(f"{self.waiting} requests are waiting; retry later")
-            if job.user_id is None:
-                self._ready.append(job)
-            elif (later := self._behind.get(job.user_id)) is None:
-                self._behind[job.user_id] = deque()
-                self._ready.append(job)
+            self.check(user_id, place)
+            self.admission.put(job, Queue.STALLED if user_id in self._stalled_users else place)
+            if user_id is None:
+                self._make_ready(job)
+            elif user_id in self._behind:
+                self._behind[user_id].append(job)
             else:
-                stalls = job.user_id in self._stalled_users
-                if self._user_is_full(later, stalls):
-                    raise Overloaded(f"{len(later) + 1} requests are waiting for this user; retry later")
-                later.append(job)
-                self._stalled += stalls
-            self.waiting += 1
-            self._weight += job.weight
+                self._behind[user_id] = deque()
+                self._make_ready(job)
             job.submitted = perf_counter()
             if self._idle:
                 self._changed.notify()
 
-    def _user_is_full(self, later: deque[Job], stalls: bool) -> bool:
-        settings = self._settings
-        if len(later) >= settings.max_batch_requests:
-            return True
-        if stalls:
-            return 2 * self._stalled >= settings.max_queue
-        # A user gets one turn a batch, so in a crowd a long queue of their own moves slower than the rest.
-        crowded = self.waiting - self._stalled - len(later) >= settings.max_batch_requests // 2
-        return crowded and len(later) * self._seconds_per_batch > settings.max_wait_ms / 1000
+    def _make_ready(self, job: Job) -> None:
+        (self._large if job.weight >= LARGE_WEIGHT else self._ready).append(job)
 
     def control(self, action: Callable[[], object]) -> None:
         """Runs `action` before the next batch, on that thread, and waits for it."""
@@ -96,8 +93,7 @@ class Batcher:
         with self._lock:
             if self._closing:
                 raise Stopping("the server is stopping")
-            self.waiting += 1
-            self._weight += job.weight
+            self.admission.put(job, Queue.PLAIN)
             self._ready.appendleft(job)
             self._changed.notify()
         done.wait()
@@ -130,22 +126,24 @@ class Batcher:
                 unfinished = []
                 for job in live:
                     job.error = error
-            self._time(len(live), perf_counter() - began)
+            self.admission.time(len(live), perf_counter() - began)
             if away := self._send_to_lanes(unfinished):
                 batch = [job for job in batch if job not in away]
             self._finish(batch)
 
     def _next_batch(self) -> list[Job]:
         """Empty once the batcher is closed and has nothing left to do."""
-        settings, ready = self._settings, self._ready
+        settings = self._settings
         batch: list[Job] = []
         events = 0
         self._yield_to_transport()
         with self._lock:
-            while not ready and (self.waiting or not self._closing):
+            while not (self._ready or self._large) and (self.waiting or not self._closing):
                 self._idle = True
                 self._changed.wait()
             self._idle = False
+            ready = self._large if self._large and (self._large_is_next or not self._ready) else self._ready
+            self._large_is_next = ready is self._ready
             while ready and len(batch) < settings.max_batch and events < settings.max_events:
                 batch.append(ready.popleft())
                 events += len(batch[-1].events)
@@ -156,25 +154,20 @@ class Batcher:
 
         The two share the interpreter lock. Without this, a saturated server runs many small batches, which
         cost more for each request, while calls pile up inside gRPC, where no limit of ours can see them.
+        But once a batch's worth is waiting, the engine would stand idle only so that more could be refused.
         """
+        admission = self.admission
         for _ in range(_MOST_YIELDS):
-            if self._stalled or not 2 <= len(self._ready) < self._settings.max_batch:
+            if (
+                len(self._ready) < 2
+                or admission.plain >= self._settings.max_batch
+                or admission.lanes_are_busy
+            ):
                 return
             began, used = perf_counter(), process_time()
             sleep(_YIELD_SECONDS)
             if process_time() - used < _SATURATED * (perf_counter() - began):
                 return
-
-    def _time(self, jobs: int, seconds: float) -> None:
-        """Sizes the backlog to --max-wait-ms. Small batches are no guide: a busy server runs large ones."""
-        settings = self._settings
-        self._seconds_per_batch += (seconds - self._seconds_per_batch) / 8
-        if 2 * jobs >= settings.max_batch:
-            self._seconds_per_job += (seconds / jobs - self._seconds_per_job) / 8
-            affordable = int(settings.max_wait_ms / 1000 / self._seconds_per_job)
-            self._backlog_limit = max(
-                affordable, 2 * settings.max_batch_requests
-            )  # Room for two whole batches.
 
     def _send_to_lanes(self, jobs: list[Job]) -> set[Job]:
         """Returns those that went. A batch's loads go together, and share one read of the store."""
@@ -190,17 +183,14 @@ class Batcher:
         with self._lock:
             if job.abandoned:
                 return False
-            if 4 * self._in_lane[job.lane] >= self._settings.max_queue:
-                stored = "; its events were stored" if job.outcomes else ""
-                job.error = Overloaded(
-                    f"too many requests are waiting for a {job.lane.value}{stored}; retry later"
-                )
+            if self.admission.is_full(job.lane, job):
+                job.error = refusal(job.lane, stored=bool(job.outcomes))
                 return False
-            self._in_lane[job.lane] += 1
-            self._stalled += 1
+            self.admission.put(job, job.lane)
             if job.user_id is not None:
                 self._stalled_users.add(job.user_id)
-                self._stalled += len(self._behind[job.user_id])
+                for later in self._behind[job.user_id]:
+                    self.admission.put(later, Queue.STALLED)
         return True
 
     def _run_background(self, jobs: list[Job], lane: Lane) -> None:
@@ -217,20 +207,19 @@ class Batcher:
         with self._lock:
             for job in jobs:
                 job.error = failure
-                self._in_lane[lane] -= 1
-                self._stalled -= 1
+                self.admission.put(job, queue_for(job.weight))
                 if job.user_id is not None:
                     self._stalled_users.remove(job.user_id)
-                    self._stalled -= len(self._behind[job.user_id])
+                    for later in self._behind[job.user_id]:
+                        self.admission.put(later, queue_for(later.weight))
                 self._ready.appendleft(job)
             self._changed.notify()
 
     def _finish(self, jobs: list[Job]) -> None:
         answered = []
         with self._lock:
-            self.waiting -= len(jobs)
             for job in jobs:
-                self._weight -= job.weight
+                self.admission.remove(job)
                 if isinstance(job, ControlJob):
                     job.waiter()
                     continue
@@ -238,7 +227,7 @@ class Batcher:
                 if job.user_id is None:
                     continue
                 if later := self._behind[job.user_id]:
-                    self._ready.append(later.popleft())
+                    self._make_ready(later.popleft())
                 else:
                     del self._behind[job.user_id]
         if answered:

@@ -22,7 +22,7 @@ class Dispatcher:
     """Use it on the event loop only. The loop is woken once for each batch, not for each job."""
 
     def __init__(self, scheduler: Scheduler, settings: ServerSettings, metrics: Metrics) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop, self.settings = asyncio.get_running_loop(), settings
         self.batcher = Batcher(scheduler, settings, metrics, self._deliver)
 
     def start(self, job: SomeJob, done: Callable[[SomeJob], object]) -> None:

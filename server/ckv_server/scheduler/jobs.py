@@ -10,6 +10,12 @@ from ckv_server.serving.params import RecommendParams
 from ckv_store.events import Event, Outcome
 
 _LONG_HISTORY = 20_000
+_IDS_PER_WEIGHT = 64
+
+
+def weight_of(ids: int) -> int:
+    """Of a request with this many events and other ids."""
+    return 1 + ids // _IDS_PER_WEIGHT
 
 
 class Lane(Enum):
@@ -18,6 +24,7 @@ class Lane(Enum):
     LOAD = "load"  # Reading saved codes.
     REBUILD = "rebuild"
     LONG_REBUILD = "long-rebuild"  # For users with so many events that reading them is slow.
+    SESSION = "session rebuild"  # For long anonymous sessions, which warm nobody.
     DELETE = "delete"
 
 
@@ -74,6 +81,8 @@ class Job:
     def lane(self) -> Lane | None:
         """Where it must go before it can finish."""
         lane = _LANES.get(self.state)
+        if lane is Lane.REBUILD and self.user_id is None:
+            return Lane.SESSION
         return Lane.LONG_REBUILD if lane is Lane.REBUILD and self.length > _LONG_HISTORY else lane
 
 

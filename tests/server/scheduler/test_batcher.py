@@ -1,6 +1,7 @@
 """Admission and lanes. The real scheduler is held at chosen points, so nothing depends on timing."""
 
 import queue
+import random
 import threading
 from contextlib import closing
 from unittest.mock import Mock
@@ -11,8 +12,10 @@ from ckv_server.control.swaps import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler import batcher
+from ckv_server.scheduler.admission import Admission, Queue
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.jobs import Lane, RecommendJob
+from ckv_server.scheduler.jobs import Job, Lane, RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
@@ -25,16 +28,16 @@ OPTIONS = EngineOptions(1 << 20)
 
 
 class Rig(Scheduler):
-    def __init__(self, bundle, store):
+    def __init__(self, bundle, store, max_queue=16):
         metrics = Metrics()
         super().__init__(
             prepare_model(bundle, OPTIONS, store), store, CodeSaver(store, 1 << 20, metrics), metrics
         )
         self.store, self.finished = store, queue.Queue()
         self.gates = {place: threading.Event() for place in ("batch", *Lane)}
-        self.reached = set()
+        self.reached, self.batches = set(), []
         self.release()
-        settings = ServerSettings(max_queue=16, max_batch_requests=6)
+        settings = ServerSettings(max_queue=max_queue, max_batch_requests=6)
         self.batcher = Batcher(self, settings, metrics, lambda jobs: [*map(self.finished.put, jobs)])
 
     def _pass(self, place):
@@ -44,6 +47,7 @@ class Rig(Scheduler):
 
     def process(self, jobs):
         self._pass("batch")
+        self.batches.append(jobs)
         return super().process(jobs)
 
     def run_background(self, *jobs):
@@ -65,6 +69,19 @@ class Rig(Scheduler):
         self.batcher.submit(job)
         return job
 
+    def browse(self, weight=1):
+        """An anonymous session too long for a batch."""
+        session = [Event("", f"item-{n}", n) for n in range(50)]
+        job = RecommendJob(session=session, wanted=RecommendParams(3), time=0, weight=weight)
+        self.batcher.submit(job)
+        return job
+
+    def hold_a_batch(self):
+        self.gates["batch"].clear()
+        first = self.ask("first")
+        eventually(lambda: "batch" in self.reached)
+        return first
+
     def answered(self, *jobs):
         """Whether these are the next to finish, and have items."""
         return {self.finished.get(timeout=120) for _ in jobs} == set(jobs) and all(
@@ -79,15 +96,13 @@ def rig(bundle, tmp_path):
 
 
 def test_a_full_queue_refuses_and_expired_requests_store_nothing(rig):
-    rig.gates["batch"].clear()
-    first = rig.ask("first")
-    eventually(lambda: rig.reached)
+    first = rig.hold_a_batch()
     expired, large = rig.ask("expired", 1), rig.ask("large", 1, weight=14)
     with pytest.raises(Overloaded):
         rig.ask("refused", 1)
     expired.abandoned = True
     rig.release()
-    assert [rig.finished.get(timeout=120) for _ in range(3)] == [first, expired, large]
+    assert [rig.finished.get(timeout=120) for _ in range(3)] == [first, large, expired]
     assert list(rig.store.user_ids()) == ["large"]
     assert rig.answered(rig.ask("refused", 1))
 
@@ -103,10 +118,8 @@ def test_one_user_cannot_fill_the_queue(rig):
 
 
 def test_in_a_crowd_a_users_own_queue_is_kept_within_the_longest_wait(rig):
-    rig.gates["batch"].clear()
-    jobs = [rig.ask("first")]
-    eventually(lambda: rig.reached)
-    rig.batcher._time(1, 8 * 0.4)  # As if batches took 0.4 s, so that 1 s allows three turns.
+    jobs = [rig.hold_a_batch()]
+    rig.batcher.admission.time(1, 8 * 0.4)  # As if batches took 0.4 s, so that 1 s allows three turns.
     jobs += [rig.ask(user) for user in ("a", "b", "hot", "hot", "hot", "hot")]
     with pytest.raises(Overloaded, match="for this user"):
         rig.ask("hot")
@@ -131,6 +144,67 @@ def test_rebuilds_hold_up_neither_warm_users_nor_saved_codes(rig):
     assert rig.answered(rig.ask("warm", 1))
     rig.release()
     assert rig.answered(*cold)
+
+
+def flood(send):
+    jobs = []
+    with pytest.raises(Overloaded):
+        for number in range(100):
+            jobs.append(send(number))
+    return jobs
+
+
+def test_a_lane_is_filled_by_weight_and_sessions_delay_no_cold_user(rig):
+    rig.gates[Lane.SESSION].clear()
+    sessions = [rig.browse(weight=4)]
+    for _ in range(8):  # Twice the whole queue.
+        shed = rig.browse(weight=4)
+        assert rig.finished.get(timeout=120) is shed and "session rebuild" in str(shed.error)
+    with pytest.raises(Overloaded, match="session rebuild"):
+        rig.batcher.check(None, Lane.SESSION)
+    assert rig.answered(rig.ask("cold", 50)) and rig.answered(*(rig.ask(str(n), 1) for n in range(12)))
+    rig.release()
+    assert rig.answered(*sessions)
+
+
+def test_large_requests_leave_room_for_plain_ones_and_take_turns_with_them(bundle, tmp_path):
+    with closing(open_store(tmp_path)) as store, closing(Rig(bundle, store, max_queue=128)) as rig:
+        first = rig.hold_a_batch()
+        large = flood(lambda n: rig.ask(f"large-{n}", 1000, weight=16))
+        plain = [rig.ask(f"plain-{n}") for n in range(32)]
+        rig.release()
+        for _ in [first, *large, *plain]:
+            rig.finished.get(timeout=120)
+        assert len(large) == 5 and rig.batches[1] == large[:1] and set(plain) <= set(rig.batches[2])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_mix_of_large_and_slow_work_takes_the_room_of_plain_requests(seed):
+    rng, admission, jobs = random.Random(seed), Admission(ServerSettings()), []
+    places = rng.sample([Queue.LARGE, Queue.STALLED, *Lane], rng.randint(1, 7))
+    for _ in range(5000):
+        if jobs and rng.random() < 0.1:
+            admission.remove(jobs.pop(rng.randrange(len(jobs))))
+        if not admission.is_full(place := rng.choice(places)):
+            jobs.append(Job(weight=rng.choice([1, 16, 173])))
+            admission.put(jobs[-1], place)
+    for _ in range(4096 // 4 - 173):
+        admission.check(Queue.PLAIN)
+        admission.put(Job(), Queue.PLAIN)
+
+
+@pytest.mark.parametrize(("waiting", "yields"), [(3, True), (64, False)])
+def test_the_engine_stands_aside_only_while_less_than_a_batch_is_waiting(
+    bundle, tmp_path, monkeypatch, waiting, yields
+):
+    """A user gets one turn a batch, so the ready jobs alone do not show how much is waiting."""
+    monkeypatch.setattr(batcher, "sleep", sleep := Mock())
+    with closing(open_store(tmp_path)) as store, closing(Rig(bundle, store, max_queue=128)) as rig:
+        rig.hold_a_batch()
+        for number in range(waiting):
+            rig.ask(str(number % 32))
+        rig.batcher._yield_to_transport()
+        assert sleep.called == yields
 
 
 def test_a_bots_rebuild_holds_up_no_other(rig):

@@ -1,4 +1,4 @@
-"""A traffic spike and a bot. LONG_TRIALS=1 uses the reference shape, and with -s prints what it measured.
+"""A spike, a bot and a flood. LONG_TRIALS=1 uses the reference shape, and with -s prints what it measured.
 
 No assertion depends on a speed.
 """
@@ -22,7 +22,7 @@ from ckv_store.base import open_store
 from ckv_store.events import Event as Stored
 from collectivekv import Event, RecommendRequest
 from collectivekv.v1 import recommender_pb2 as pb
-from service_harness import LONG, Server, events_of, small_bundle
+from service_harness import LONG, Server, events_of, eventually, small_bundle
 
 USERS, EVENTS = (48, 2048) if LONG else (30, 40)
 SERVICE = "/collectivekv.v1.RecommenderService/"
@@ -156,6 +156,7 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
             )
         before, during, after = running.result()
         print("before:", load.between(before, during), "\nduring:", load.between(during, after))
+        print(f"goodput at three times the peak: {load.between(during, after)['goodput'] / peak:.0%} of it")
         for second in range(0, 10, 2):
             print(f"{second} s after:", load.between(after + second, after + second + 2))
         print("MB, every 10 s:", memory)
@@ -169,6 +170,47 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
         assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
         assert server.metric("ckv_events_total") == codes["OK"]
         assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
+
+
+@pytest.mark.parametrize("caller", ["stream", "calls"])
+def test_a_flood_of_long_sessions_fails_no_warm_request(start, caller):
+    seconds, rate, flooded = 20 if LONG else 1, 50, Counter()
+    session = pb.RecommendRequest(events=[pb.Event(item_id=f"item-{n % 199}") for n in range(1000)])
+    message = session.SerializeToString()
+
+    async def stream(channel):
+        call = channel.stream_stream(SERVICE + "StreamRecommend")()
+        for _ in range(256):
+            await call.write(message)
+        while True:
+            flooded[CODES[pb.RecommendResponse.FromString(await call.read()).error.code]] += 1
+            await call.write(message)
+
+    async def calls(channel):
+        async def repeat():
+            while True:
+                flooded[code := (await method(message).code()).name] += 1
+                await asyncio.sleep(0 if code == "OK" else 1)
+
+        method = channel.unary_unary(SERVICE + "Recommend")
+        await asyncio.gather(*(repeat() for _ in range(256)))
+
+    async def trial(load):
+        [before] = await load.open_loop((rate, seconds))
+        own = [("grpc.use_local_subchannel_pool", 1)]
+        async with grpc.aio.insecure_channel(server.target, own) as channel:
+            flooding = asyncio.create_task((stream if caller == "stream" else calls)(channel))
+            await asyncio.to_thread(eventually, lambda: flooded["OK"] or flooding.done())
+            [during] = await load.open_loop((rate, seconds))
+            assert not flooding.done()
+            flooding.cancel()
+        calm, crowded = (load.between(began, began + seconds) for began in (before, during))
+        print(f"\nwarm users alone: {calm}\nbeside the flood: {crowded}\nthe flood got: {dict(flooded)}")
+        print(f"p99 is {crowded['p99_ms'] / calm['p99_ms']:.1f} times normal")
+
+    with start() as server:
+        assert {code for *_, code in under_load(server, trial).results} == {"OK"}
+    assert caller == "calls" or flooded.keys() == {"OK"}  # A stream is slowed, and not refused.
 
 
 def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):

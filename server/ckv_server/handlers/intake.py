@@ -1,0 +1,74 @@
+"""How a request gets into the queue. Parsing holds up every other call, so it is spared or rationed."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+from ckv_server.engine.core import MAX_STEP_EVENTS
+from ckv_server.scheduler.admission import queue_for, refusal
+from ckv_server.scheduler.dispatch import Dispatcher, SomeJob
+from ckv_server.scheduler.jobs import Lane, weight_of
+from ckv_server.settings import ServerSettings
+from collectivekv.v1 import recommender_pb2 as pb
+
+Message = pb.IngestRequest | pb.RecommendRequest | pb.RankRequest
+Request = TypeVar("Request", bound=Message)
+
+_SESSIONS_SHARE = 0.1  # Of the event loop's time, while there are other requests.
+_RECENT_SECONDS = 1.0
+
+
+def is_long_session(request: Message) -> bool:
+    return (
+        len(request.events) > MAX_STEP_EVENTS
+        and not isinstance(request, pb.IngestRequest)
+        and not request.user_id
+    )
+
+
+class Intake:
+    """Use it on the event loop only."""
+
+    def __init__(self, dispatcher: Dispatcher, settings: ServerSettings) -> None:
+        self._dispatcher, self._settings = dispatcher, settings
+        self._turn = asyncio.Lock()
+        self._unparsed = 0  # The weight of the sessions that await their turn.
+        self._next_turn = self._last_other = float("-inf")
+
+    async def run(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+        """Raises the job's error, if it has one."""
+        if is_long_session(request):
+            return await self._dispatcher.run(await self._parse_in_turn(request, parse))
+        return await self._dispatcher.run(self._parse_now(request, parse))
+
+    def start(
+        self, request: Request, parse: Callable[[Request], SomeJob], done: Callable[[SomeJob], object]
+    ) -> SomeJob:
+        """As `Dispatcher.start`. It keeps requests in order, so it is not for a long session."""
+        self._dispatcher.start(job := self._parse_now(request, parse), done)
+        return job
+
+    def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+        self._last_other = monotonic()
+        user_id = None if isinstance(request, pb.IngestRequest) else request.user_id or None
+        candidates = len(request.item_ids) if isinstance(request, pb.RankRequest) else 0
+        self._dispatcher.batcher.check(user_id, queue_for(weight_of(len(request.events) + candidates)))
+        return parse(request)
+
+    async def _parse_in_turn(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+        if 4 * self._unparsed >= self._settings.max_queue:
+            raise refusal(Lane.SESSION)
+        self._unparsed += (weight := weight_of(len(request.events)))
+        try:
+            async with self._turn:
+                await asyncio.sleep(max(0.0, self._next_turn - monotonic()))
+                self._dispatcher.batcher.check(None, Lane.SESSION)
+                began = monotonic()
+                try:
+                    return parse(request)
+                finally:
+                    if began - self._last_other < _RECENT_SECONDS:
+                        self._next_turn = began + (monotonic() - began) / _SESSIONS_SHARE
+        finally:
+            self._unparsed -= weight
