@@ -145,8 +145,9 @@ class Batcher:
             ready = self._large if self._large and (self._large_is_next or not self._ready) else self._ready
             self._large_is_next = ready is self._ready
             while ready and len(batch) < settings.max_batch and events < settings.max_events:
-                batch.append(ready.popleft())
-                events += len(batch[-1].events)
+                batch.append(job := ready.popleft())
+                if job.state is RequestState.NEW:  # One back from a lane has stored its events.
+                    events += len(job.events)
         return batch
 
     def _yield_to_transport(self) -> None:
