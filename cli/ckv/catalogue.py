@@ -27,7 +27,7 @@ def catalogue() -> None:
 @click.option("--item-col", help="The item column.  [default: found by its usual names]")
 @click.option("--tags-col", help="The tags column.  [default: tags, genres or categories]")
 @click.option("--hidden-col", help="The column of true or false.  [default: hidden]")
-@click.option("--tag-separator", default="|", show_default=True, help="What parts the tags in one cell.")
+@click.option("--tag-separator", help="What parts the tags in one cell.  [default: |]")
 @options.endpoint
 @options.as_json
 def load(
@@ -36,7 +36,7 @@ def load(
     item_col: str | None,
     tags_col: str | None,
     hidden_col: str | None,
-    tag_separator: str,
+    tag_separator: str | None,
     endpoint: Endpoint,
     as_json: bool,
 ) -> None:

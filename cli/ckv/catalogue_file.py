@@ -1,13 +1,16 @@
 """Reads a file of items into catalogue updates. All of it is checked before any is applied."""
 
+import re
+from collections import Counter
 from pathlib import Path
 
 from ckv_models.errors import InputError
 from ckv_offline.files.columns import as_text
+from ckv_offline.files.lists import SURE_LIST, as_list, is_written
 from ckv_offline.files.names import USUAL_NAMES, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import identifier, scratch_database
-from ckv_offline.files.tables import Table, explained, open_source
+from ckv_offline.files.tables import Table, explained, first_rows, open_source
 from ckv_server.settings import ServerSettings
 from ckv_store.events import MAX_ID_BYTES, ItemUpdate
 
@@ -20,9 +23,12 @@ _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
 
-def read_catalogue(path: Path, named: dict[str, str | None], separator: str) -> list[ItemUpdate]:
-    """An item on several rows gets the tags of them all. An empty `hidden` cell changes nothing."""
-    if not separator:
+def read_catalogue(path: Path, named: dict[str, str | None], separator: str | None) -> list[ItemUpdate]:
+    """An item on several rows gets the tags of them all.
+
+    An empty `hidden` cell changes nothing, nor does a field that is null or left out in JSON.
+    """
+    if separator == "":
         raise InputError("--tag-separator is empty")
     with scratch_database() as connection, explained(path):
         header = None if (named["item"] or "").isdecimal() else True  # Names need one; positions may not.
@@ -31,10 +37,12 @@ def read_catalogue(path: Path, named: dict[str, str | None], separator: str) -> 
         if item is None or not (tags or hidden):
             flags = "--item-col" if item is None else "--tags-col or --hidden-col"
             raise InputError(f"{path} has the columns {', '.join(table.columns)}; name one with {flags}")
-        listed = tags and table.types[tags].id == "list"
-        cells = [as_text(table, name) if name else "NULL" for name in (item, tags, hidden)]
-        if tags and listed:
-            cells[1] = f"{identifier(tags)}::VARCHAR[]"
+        table.require(item, *filter(None, [tags]))
+        if table.is_list(item):
+            raise InputError(f"the item column {item} holds lists; give each item its own row")
+        cells = [as_text(table, item, exact=True), "NULL", as_text(table, hidden) if hidden else "NULL"]
+        if tags:
+            cells[1] = _tags(table, tags, first_rows(connection, table)[tags], separator)
         rows = connection.sql(f"SELECT {', '.join(cells)} FROM source").fetchall()
     updates: dict[str, ItemUpdate] = {}
     for item_id, tag_cell, hidden_cell in rows:
@@ -42,14 +50,46 @@ def read_catalogue(path: Path, named: dict[str, str | None], separator: str) -> 
             if tag_cell or hidden_cell:
                 raise InputError(f"{path} has a row with no item id")
             continue
-        own = (tag_cell or []) if listed else (tag_cell or "").split(separator)
         earlier = updates.get(item_id) or ItemUpdate(item_id)
-        merged = dict.fromkeys(filter(None, (*(earlier.tags or ()), *((tag or "").strip() for tag in own))))
-        update = ItemUpdate(item_id, tuple(merged) if tags else None, _hidden(hidden_cell, earlier))
+        merged = dict.fromkeys(
+            filter(None, (*(earlier.tags or ()), *((tag or "").strip() for tag in tag_cell or ())))
+        )
+        update = ItemUpdate(
+            item_id, earlier.tags if tag_cell is None else tuple(merged), _hidden(hidden_cell, earlier)
+        )
         updates[item_id] = _checked(update)
     if not updates:
         raise InputError(f"{path} lists no items")
     return list(updates.values())
+
+
+def _tags(table: Table, name: str, cells: list[str], separator: str | None) -> str:
+    """SQL for a row's tags, or NULL if it does not say. Lists of lists are flattened."""
+    kind, column = str(table.types[name]), identifier(name)
+    if table.is_list(name):
+        tags = f"flatten({column})" if kind.endswith("[][]") else column
+    else:
+        written = is_written(cells)
+        mark = separator or ("|" if written else _separator(name, cells))
+        outer, inner = as_list(as_text(table, name), name, written, mark), as_list("tag", name, False, None)
+        tags = f"flatten(list_transform({outer}, lambda tag: {inner}))"
+    if "MAP(" in kind:
+        raise InputError(f"the tags column {name} holds maps; write lists of tags")
+    return f"if({column} IS NULL, {'NULL' if table.format == 'json' else '[]'}, {tags}::VARCHAR[])"
+
+
+def _separator(name: str, cells: list[str]) -> str:
+    """`|`, unless the cells seem to be parted by something else, which would make one tag of several."""
+    plain = {cell for cell in cells if cell and not re.fullmatch(SURE_LIST, cell)}
+    for mark in "" if any("|" in cell for cell in plain) else ",;":
+        parted = sorted(cell for cell in plain if mark in cell)
+        pieces = Counter(piece.strip() for cell in plain for piece in cell.split(mark))
+        if parted and (2 * len(parted) >= len(plain) or max(pieces.values()) > 1):
+            raise InputError(
+                f"{name} has cells such as {parted[0][:60]!r}; pass --tag-separator {mark!r} if each is "
+                "several tags, or --tag-separator '|' if it is one"
+            )
+    return " " if name.endswith(":token_seq") else "|"
 
 
 def _column(table: Table, role: str, given: str | None) -> str | None:

@@ -23,14 +23,26 @@ _INGEST_BATCH = 5000  # Small enough that a running server's writes wait only br
 @options.store
 @click.option("--bundle", type=PATH, help="Read the file by this bundle's rule on types and labels.")
 @click.option("--keep-all", is_flag=True, help="Also store the events that the rule leaves out.")
+@click.option(
+    "--repeats",
+    type=click.Choice(["keep", "skip"]),
+    help="For a file without times: whether an item that a user already has in the store is a new event.",
+)
 @options.reading
 @options.as_json
 def ingest(
-    events: Path, store: str, bundle: Path | None, keep_all: bool, reading: ReadOptions, as_json: bool
+    events: Path,
+    store: str,
+    bundle: Path | None,
+    keep_all: bool,
+    repeats: str | None,
+    reading: ReadOptions,
+    as_json: bool,
 ) -> None:
     """Load users' histories into a store. Loading an event again adds nothing."""
     from tqdm import tqdm
 
+    from ckv.untimed import untimed_events
     from ckv_offline.files.event_file import read_events
     from ckv_store.base import open_store
     from ckv_store.events import Status
@@ -42,8 +54,14 @@ def ingest(
         summary = file.summary
         log.info(summary.describe())
         total = None if keep_all else summary.events
+        untimed = not summary.time_kind and "event_id" not in summary.columns
+        batches = (
+            untimed_events(file, opened, keep_all, repeats)
+            if untimed
+            else file.events(_INGEST_BATCH, keep_all)
+        )
         with tqdm(desc="ingest", total=total, unit=" events", leave=False, disable=None) as progress:
-            for batch in file.events(_INGEST_BATCH, keep_all):
+            for batch in batches:
                 counts.update(outcome.status for outcome in opened.append(batch).outcomes)
                 progress.update(len(batch))
     result = {

@@ -40,6 +40,7 @@ _OPTIONS = (
     click.option("--min-label", type=float, callback=_finite, help="Count only labels of at least this."),
     click.option("--event-id-col", help="The event id column. Without one, ids derive from the others."),
     click.option("--separator", help="One character, tab, space or ::.  [default: found]"),
+    click.option("--list-separator", help="What parts the items in one cell: a character, space or none."),
     click.option("--header/--no-header", default=None, help="Whether there is a header.  [default: found]"),
     click.option("--user-per-line", is_flag=True, help="Each line is a user and then their items, in order."),
 )

@@ -11,12 +11,12 @@ from pathlib import Path
 from ckv_models.errors import InputError
 from ckv_offline.files.names import USUAL_NAMES, plain
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.files.quoting import LONGEST_ROW, Quoting, find_quoting, open_text
+from ckv_offline.files.quoting import LONGEST_ROW, Quoting, find_quoting, open_text, whole_lines
 from ckv_offline.files.sql import identifier, literal, one_file
 
 _SEPARATORS = ("::", "\t", ";", ",", "|")
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
-_SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 20, 1000, 30
+_SAMPLE_ROWS, _TITLE_ROWS = 1000, 30
 _UNIT = "\x1f"  # Stands in for `::`, as Python's reader takes one character, and for no separator.
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[-+\d\s.,:/TZ]*")
 _KNOWN = {name for names in USUAL_NAMES.values() for name in names}
@@ -33,7 +33,7 @@ def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited
     """Cells are text, and an empty one is NULL."""
     csv.field_size_limit(LONGEST_ROW)
     with open_text(path, gzipped) as file:
-        sample = file.read(_SAMPLE_CHARACTERS) + file.readline(LONGEST_ROW)
+        sample = whole_lines(file)
     lines = list(islice(io.StringIO(sample, newline=None), _SAMPLE_ROWS))
     separator = _SPELLED.get(options.separator or "", options.separator) or _find_separator(lines)
     if separator != "::" and (len(separator) != 1 or separator in '"\r\n'):
@@ -48,6 +48,9 @@ def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited
         source = text.lines(skip=1 if options.header else 0)
         return Delimited(f"SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM {source}", True)
     first, has_header = _find_header(path, rows, options)
+    heads = [row[0] for row in rows if len(row) == 1 and re.fullmatch(r".*:|\[.*\]", row[0])]
+    if not has_header and (len(heads) > 1 or any(re.fullmatch(r"\w*\d:", head) for head in heads)):
+        raise InputError(f"lines such as {heads[0]!r} head blocks in {path}; put that id on each of its rows")
     names = _column_names(rows[first]) if has_header else _positions(path, rows[first:])
     return Delimited(text.table(names, skip=first + has_header), has_header)
 

@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 class EventFile:
     def __init__(self, connection: Connection, path: Path, options: ReadOptions) -> None:
         self._connection, self._path = connection, path
-        self._table = table = open_source(connection, path, options)
-        self._columns = choose_columns(connection, table, options)
-        self._staged = stage(connection, table, self._columns, options)
+        self._columns = choose_columns(connection, open_source(connection, path, options), options)
+        self._table = self._columns.table
+        self._staged = stage(connection, self._columns, options)
         self.rules = self._staged.rules
         self._order = "time, tie, row" if "order" in self._columns.roles else "time, row"
         connection.execute("CREATE VIEW events AS SELECT * FROM rows WHERE skip = 0")
@@ -108,13 +108,12 @@ class EventFile:
 
         An event with no id gets one that any overlapping file would give it, under any rule.
         """
+        kind = "type" if self._columns.typed_ids else "''"
         with explained(self._path):
             cursor = self._connection.cursor().execute(
                 f"""SELECT user_id, item_id, time, if(event_id <> '', event_id,
-                    left(md5(json_array(user_id, item_id, time, type, occurrence)::VARCHAR), 24)), event_type
-                FROM (SELECT *,
-                        row_number() OVER (PARTITION BY user_id, item_id, time, type ORDER BY row)
-                        AS occurrence
+                    left(md5(json_array(user_id, item_id, time, {kind}, n)::VARCHAR), 24)), event_type
+                FROM (SELECT *, row_number() OVER (PARTITION BY user_id, item_id, time, {kind} ORDER BY row) n
                     FROM rows WHERE skip = 0 OR skip >= {BY_RULE})
                 WHERE skip = 0 OR {keep_all} ORDER BY user_id, {self._order}"""
             )

@@ -2,29 +2,51 @@
 
 import re
 
-SESSION_NAMES = ("sessionid", "session")
 USUAL_NAMES = {
     "user": (
         *("userid", "user", "customerid", "customer", "visitorid", "reviewerid", "memberid", "accountid"),
-        *("clientid", "uid", *SESSION_NAMES),
+        *("clientid", "uid", "sessionid", "session", "userpseudoid"),
     ),
     "item": (
         *("itemid", "item", "movieid", "productid", "videoid", "articleid", "trackid", "songid", "bookid"),
-        *("contentid", "businessid", "asin", "sku", "isbn", "iid", "movie", "product"),
+        *("contentid", "businessid", "asin", "sku", "isbn", "iid", "movie", "product", "aid"),
     ),
     "time": (
         *("timestamp", "timestampms", "eventtimestamp", "eventtime", "timems", "unixtime", "unixreviewtime"),
-        *("ts", "datetime", "time", "occurredat", "createdat", "eventdate", "date"),
+        *("ts", "datetime", "time", "occurredat", "createdat", "eventdate", "date", "unixtimestamp"),
     ),
     "type": ("eventtype", "event", "eventname", "behaviortype", "actiontype", "action"),
     "label": ("label", "isclick", "clicked", "click", "rating", "overall"),
     "order": ("timeframe",),
 }
+HISTORY = re.compile(r"(?i)^hist(ory|_|$)|history$|^prev(ious)?_?items|(item|_id)s?_?(list|seq(uence)?)(:|$)")
+VISITOR = r".*(pseudo|anon|anonymous|cookie|device|distinct|visitor|session|user|client)(id)?"
+_STEP = (
+    r"(order|visit|event|hit|action|interaction|click|play|session|basket|trip|step|sort|seq|sequence)"
+    r"(number|num|no|index|idx|position|pos|seq|sequence|order|step)|seq|sequence|step|order|turn|hour"
+)
+_PLACE = r"position|pos|rank|index|idx|t|day|week(no)?|period|round|.*cartorder"
 
 
 def plain(name: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` are all `userid`."""
     return re.sub(r":(token|float)\w*|\(.*\)|[\W_]", "", name[:200].lower())
+
+
+def element(name: str) -> set[str]:
+    """What one value of a list or record may be called: `item_ids` and `items.id` hold an `itemid`."""
+    path = [re.sub(r"(s|s?list|s?seq|sequence|history)$", "", plain(key)) for key in name.split(".")]
+    return {plain(name.rpartition(".")[2]), path[-1], "".join(path[-2:])}
+
+
+def holding(columns: list[str], names: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(column for name in names for column in columns if name in element(column)))
+
+
+def steps(columns: list[str], timed: bool) -> list[str]:
+    """Those that may number a user's events. Beside times, a `position` is only a place on a page."""
+    patterns = (_STEP,) if timed else (_STEP, _PLACE)
+    return [name for p in patterns for name in columns if re.fullmatch(p, plain(name.rpartition(".")[2]))]
 
 
 def usual(columns: list[str], names: tuple[str, ...]) -> list[str]:

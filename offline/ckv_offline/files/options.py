@@ -18,6 +18,7 @@ class ReadOptions:
     order_col: str | None = None
     time_format: str | None = None
     separator: str | None = None
+    list_separator: str | None = None
     header: bool | None = None
     user_per_line: bool = False
     event_types: tuple[str, ...] | None = None

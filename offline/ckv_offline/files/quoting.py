@@ -28,12 +28,20 @@ def open_text(path: Path, gzipped: bool) -> TextIO:
     return open(path, encoding="utf-8-sig", errors="replace")
 
 
+def whole_lines(file: TextIO) -> str:
+    """About a megabyte of them."""
+    start, rest = file.read(_CHUNK), file.readline(LONGEST_ROW)
+    if len(start) - start.rfind("\n") + len(rest) > LONGEST_ROW:
+        raise csv.Error("field larger than field limit")
+    return start + rest
+
+
 def find_quoting(path: Path, gzipped: bool, separator: str) -> Quoting:
     if separator in (" ", "::"):
         return Quoting.NONE
     with open_text(path, gzipped) as file:
         found = Quoting.NONE
-        while lines := file.read(_CHUNK) + file.readline(LONGEST_ROW):
+        while lines := whole_lines(file):
             if '"' in lines:
                 if not _is_simple(lines, separator):
                     break
@@ -41,15 +49,16 @@ def find_quoting(path: Path, gzipped: bool, separator: str) -> Quoting:
         else:
             return found
         file.seek(0)
-        reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), 0
+        bounded = iter(lambda: file.readline(LONGEST_ROW), "")
+        reader, line = csv.reader(bounded, delimiter=separator, skipinitialspace=True, strict=True), 0
         try:
             deque((line := reader.line_num for _ in reader), maxlen=0)
         except csv.Error as error:
             if separator == "\t":  # Tab-separated files often have no quoting at all.
                 return Quoting.NONE
             raise InputError(
-                f"line {line + 1} of {path} has a quote that does not close at the end of its cell; "
-                'inside a quoted cell, write " as ""'
+                f"line {line + 1} of {path} has a quote that does not close at the end of its cell, "
+                'or a cell of over 2 MiB; inside a quoted cell, write " as ""'
             ) from error
     return Quoting.GENERAL
 

@@ -13,6 +13,7 @@ from ckv_models.errors import InputError
 Connection = duckdb.DuckDBPyConnection
 
 _SPACES = " \t\u00a0"
+_EXACT_UP_TO = {"double": 2**53, "float": 2**24}
 _MEMORY = "900MB"
 _MOST_THREADS = 4  # Each needs its own share of the memory.
 
@@ -29,6 +30,19 @@ def trimmed(text: str) -> str:
     """`trim` is slow, so it runs only on the rare value that needs it."""
     padded = " OR ".join(f"{end}({text}, '{space}')" for end in ("prefix", "suffix") for space in _SPACES)
     return f"if({padded}, trim({text}, '{_SPACES}'), {text})"
+
+
+def number_as_text(name: str, kind: str, exact: bool = False) -> str:
+    """A column as an app would send it: the number 7.0 is `7`. `exact` refuses floats that lost digits."""
+    column = identifier(name)
+    if kind not in ("double", "float", "decimal"):
+        return f"decode({column})" if kind == "blob" else f"{column}::VARCHAR"
+    large = f"isfinite({column}) AND abs({column}) > {_EXACT_UP_TO.get(kind)}"
+    text = f"{column}::VARCHAR"
+    if kind in _EXACT_UP_TO:
+        message = literal(f"{name} holds floating-point numbers too large to be exact; save it as text")
+        text = f"if({large}, {f'error({message})' if exact else f'{column}::DOUBLE::VARCHAR'}, {text})"
+    return rf"nullif(regexp_replace({text}, '\.0+$', ''), 'nan')"
 
 
 def one_file(path: Path) -> str:

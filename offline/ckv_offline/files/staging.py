@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from ckv_models.errors import InputError
 from ckv_models.rules import LABELLED_TYPE, Rules
-from ckv_offline.files.columns import MISSING, Columns, as_text
+from ckv_offline.files.columns import EXPORTED, MISSING, Columns, as_text, flag
+from ckv_offline.files.lists import OWN_ROWS, SURE_LIST
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal
-from ckv_offline.files.tables import Table
-from ckv_offline.files.times import read_times
+from ckv_offline.files.times import coarse_times, read_times
 from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
 
 REASONS = (
@@ -30,7 +30,6 @@ BY_RULE = len(REASONS) - 1
 _UNREADABLE_SHARE = 0.01
 _YEARS_1_TO_9999 = "-62135596800000000 AND 253402300799999999"
 _WORDS = {"true": "1", "yes": "1", "y": "1", "t": "1", "false": "0", "no": "0", "n": "0", "f": "0"}
-_EXACT_UP_TO = {"double": 2**53, "float": 2**24}
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ class Staged:
     notes: list[str]
 
 
-def stage(connection: Connection, table: Table, columns: Columns, options: ReadOptions) -> Staged:
+def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Staged:
     notes: list[str] = []
-    _copy_cells(connection, table, columns)
+    _copy_cells(connection, columns)
     if _first(connection, "1 FROM cells") is None:
         raise InputError("the file holds no events, only a header")
     rules = _rules(connection, columns, options, notes)
@@ -50,6 +49,8 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     times = read_times(connection, columns.roles["time"], options.time_format) if timed else None
     if options.time_format and "time" not in columns.roles:
         raise InputError("--time-format was given, but no time column was found; name it with --time-col")
+    if times and (name := columns.roles["time"]):
+        notes += coarse_times(connection, name, columns.table.types[name].id)
     types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
     counted = (
         ", ".join(literal(kind) for kind in ("", *types) if rules.counts_type(kind))
@@ -60,7 +61,7 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
     conditions = (
         "user_id = '' AND item_id = ''",
-        header if table.delimited else "false",
+        header if columns.table.format == "delimited" else "false",
         "user_id = ''",
         "item_id = ''",
         f"starts_with(user_id, {literal(RESERVED_PREFIX)})",
@@ -75,7 +76,7 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
     words = " ".join(f"WHEN '{word}' THEN '{number}'" for word, number in _WORDS.items())
     number = f"TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE)"
     connection.execute(
-        f"""CREATE TABLE rows AS SELECT row, user_id, item_id, moment AS time, type, event_id, tie,
+        f"""CREATE TABLE rows AS SELECT row, user_id, item_id, moment AS time, type, event_id, tie, steps,
             if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
                 if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
             (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
@@ -84,27 +85,23 @@ def stage(connection: Connection, table: Table, columns: Columns, options: ReadO
         FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment, {number} AS value FROM cells)"""
     )
     _check(connection, columns, notes)
+    _check_choices(connection, columns, options, f"type IN ({counted})" if counted else "true", notes)
     connection.execute("DROP TABLE cells")
     return Staged(rules, times.kind if times else None, notes)
 
 
-def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
+def _copy_cells(connection: Connection, columns: Columns) -> None:
     """The one pass over the file. `row` is a row's place in the file, here and in `rows`.
 
     `rowid` would not do: when threads fill a table, its blocks now and then land out of order.
     """
-    roles = columns.roles
-    text = {role: as_text(table, name) for role, name in roles.items()}
-    for role in roles.keys() & {"user", "item", "event_id"}:
-        if limit := _EXACT_UP_TO.get(table.types[roles[role]].id):
-            column = identifier(roles[role])
-            message = literal(
-                f"{roles[role]} holds floating-point ids too large to be exact; save it as text"
-            )
-            text[role] = f"if(isfinite({column}) AND abs({column}) > {limit}, error({message}), {text[role]})"
+    roles, exact = columns.roles, ("user", "item", "event_id")
+    text = {role: as_text(columns.table, name, role in exact) for role, name in roles.items()}
     if "date" in roles:
         text["time"] = f"{text['date']} || ' ' || {text['time']}"
     missing = ", ".join(map(literal, MISSING))
+    steps = ", ".join(f"TRY_CAST({identifier(name)} AS DOUBLE)" for name in columns.steps)
+    steps = f"[{steps}]" if steps else "NULL::BOOLEAN"
     time, label, order = (text.get(role, "NULL::VARCHAR") for role in ("time", "label", "order"))
     ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
     groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
@@ -112,14 +109,15 @@ def _copy_cells(connection: Connection, table: Table, columns: Columns) -> None:
     name = literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"
     value = f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"
     connection.execute(
-        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id,
+        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id, steps,
             if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
             TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
             labelled AND NOT {own} AS carried, {name} AS label_name, {value} AS label
         FROM (SELECT *,
                 if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
-            FROM (SELECT row_number() OVER () - 1, {", ".join(ids)}, {time}, {label}, {order} FROM source)
-            AS given (row, user_id, item_id, kind, event_id, time, label, tie))"""
+            FROM (SELECT row_number() OVER () - 1, {", ".join(ids)}, {time}, {label}, {order},
+                {steps} FROM source)
+            AS given (row, user_id, item_id, kind, event_id, time, label, tie, steps))"""
     )
     if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
         raise InputError(
@@ -188,6 +186,43 @@ def _check(connection: Connection, columns: Columns, notes: list[str]) -> None:
         raise InputError(f"{cell('label', bad_label)} as its label, which must be a number, true or false")
     if too_long is not None:
         raise InputError(f"row {too_long + 1} has an id or a type of more than {MAX_ID_BYTES} bytes")
+
+
+def _check_choices(
+    connection: Connection, columns: Columns, options: ReadOptions, counts: str, notes: list[str]
+) -> None:
+    """What the whole file says of the columns that were chosen. Naming a column accepts its gaps."""
+    roles, named = columns.roles, options.named_columns()
+    skips = dict(connection.sql(f"SELECT skip, count(*) FROM rows WHERE {counts} GROUP BY 1").fetchall())
+    gaps = {role: skips.get(REASONS.index(f"no {role}") + 1, 0) for role in ("user", "item", "time")}
+    kept, unasked = sum(n for skip, n in skips.items() if skip == 0 or skip >= BY_RULE), gaps.keys() - named
+    if kept and sum(gaps.values()) > kept:
+        role = max(unasked if sum(gaps[role] for role in unasked) > kept else gaps, key=gaps.__getitem__)
+        problem = f"most rows would be skipped: {gaps[role]:,} have no {role} in {roles[role]}"
+        if role in unasked:
+            other = {"user": columns.visitor, "time": "none"}.get(role)
+            instead = flag(role, other) if other else f"another --{role}-col"
+            raise InputError(f"{problem}; pass {instead}, or {flag(role, roles[role])} to skip them")
+        notes.append(problem.replace("would be", "were"))
+    for i, name in enumerate(columns.steps, 1):
+        falls = f"lag(steps[{i}]) OVER (PARTITION BY user_id, time ORDER BY row) > steps[{i}]"
+        if _first(connection, f"1 FROM rows WHERE skip = 0 QUALIFY {falls}"):
+            raise InputError(
+                f"{name} puts a user's events in another order than the rows do; "
+                f"pass {flag('order', name)}, or --order-col none to keep the rows' order"
+            )
+    if columns.table.columns == EXPORTED and not columns.table.opened:
+        return
+    if "event_id" in roles:
+        shared = "FROM rows WHERE skip = 0 AND event_id <> '' GROUP BY user_id, event_id"
+        lost = _first(connection, f"sum(n) FROM (SELECT count(DISTINCT item_id) - 1 AS n {shared})")
+        if isinstance(lost, int) and lost > max(1, _UNREADABLE_SHARE * kept):
+            problem = f"{roles['event_id']} gives several of a user's items one id, and would lose {lost:,}"
+            raise InputError(f"{problem}; pass --event-id-col none")
+    listed = f"if(suffix(item_id, ']'), regexp_full_match(item_id, {literal(SURE_LIST)}), false)"
+    if options.list_separator != "none" and (cell := _first(connection, f"item_id FROM rows WHERE {listed}")):
+        problem = f"{roles['item']} has the list {str(cell)[:60]!r} among its ids"
+        raise InputError(f"{problem}; {OWN_ROWS}, or pass --list-separator none if it is an id")
 
 
 def _first(connection: Connection, query: str) -> object:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from ckv_offline.data.moments import show_moment
-from ckv_offline.files.columns import MISSING, Columns
+from ckv_offline.files.columns import PLACEHOLDERS, Columns
 from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.staging import REASONS, Staged
 
@@ -80,13 +80,12 @@ def summarise(connection: Connection, columns: Columns, staged: Staged) -> Summa
 
 def _odd_ids(connection: Connection) -> list[str]:
     """Ids are taken as they are, but these kinds usually come from an accident upstream."""
-    notes = []
+    notes, odd = [], ", ".join(map(literal, PLACEHOLDERS))
     for role in ("user", "item"):
         [(placeholder, events, number)] = connection.sql(
             rf"""SELECT arg_max(id, events) FILTER (odd), max(events) FILTER (odd),
                 min(id) FILTER (regexp_full_match(id, '\d+[.,]0|\d[.,]\d+E\+\d+|\d{{1,3}}(,\d{{3}})+'))
-            FROM (SELECT {role}_id AS id, events, lower(id) IN ({", ".join(map(literal, MISSING))}) AS odd
-                FROM {role}s)"""
+            FROM (SELECT {role}_id AS id, events, lower(id) IN ({odd}) AS odd FROM {role}s)"""
         ).fetchall()
         if placeholder:
             notes.append(f"{placeholder!r} is taken as one {role}, with {events:,} events")

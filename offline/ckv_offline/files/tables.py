@@ -1,12 +1,13 @@
-"""Opens a delimited, Parquet or JSON file as a DuckDB view named `source`."""
+"""Opens a delimited, Parquet or JSON file, or a folder of them, as a DuckDB view named `source`."""
 
 import codecs
+import csv
 import gzip
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import duckdb
@@ -14,54 +15,121 @@ from duckdb.sqltypes import DuckDBPyType
 
 from ckv_models.errors import InputError
 from ckv_offline.files.delimited import read_delimited
+from ckv_offline.files.folders import list_parts, partitions
+from ckv_offline.files.names import USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.files.sql import Connection, identifier, literal, one_file
+from ckv_offline.files.sql import Connection, identifier, literal, number_as_text, one_file
 
+_RECORDS = 'save one JSON object for each event, as pandas does with orient="records"'
 _UNREAD = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
-    b"BZh91AY": "compressed with bzip2; unpack it, or use gzip",
+    rb"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
+    rb"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
+    rb"BZh91AY": "compressed with bzip2; unpack it, or use gzip",
+    rb"Obj\x01|ORC[^ -~]|ARROW1|SQLite format|\x80[\x02-\x05]|\x93NUMPY|\s*<(\?xml|!DOCTYPE|table|html)": (
+        "Avro, ORC, Arrow, SQLite, a pickle, NumPy or markup; save it as Parquet or CSV"
+    ),
+    rb"(?i)(--.*\n|/\*.*\n|\s)*(insert into|create table|drop table) ": "SQL; export the table as CSV",
+    rb"\[?\s*\{\s*u?'": (
+        "Python dicts, not JSON; convert it with: python -c 'import ast, json, sys; "
+        "[print(json.dumps(ast.literal_eval(line))) for line in sys.stdin]' < FILE > FILE.jsonl"
+    ),
+    rb'(?!(?s:.*)\n\{)\{\s*(("[^"]*":\s*\{\s*)?"\d+":|"columns":)': f"JSON by column or key; {_RECORDS}",
+    rb'\[\s*\[|\[\s*["\d][^\n]*,[^\n]*\]\r?\n\[': f"JSON arrays without names; {_RECORDS}",
 }
+_SAMPLE_ROWS = 2000
+
+Sample = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
 class Table:
-    types: dict[str, DuckDBPyType]  # Of each column, in order.
-    delimited: bool
-    has_header: bool  # Without one, the columns are `column 1`, `column 2` and so on.
+    query: str
+    format: str  # delimited, json or parquet.
+    has_header: bool = True  # Without one, the columns are `column 1`, `column 2` and so on.
+    types: dict[str, DuckDBPyType] = field(default_factory=dict)  # Of each column, in order.
+    parts: dict[str, list[str]] = field(default_factory=dict)  # A folder's, with each one's columns.
+    ignored: tuple[str, ...] = ()  # The folder's other files.
+    opened: tuple[str, ...] = ()  # The columns whose lists have become rows.
 
     @property
     def columns(self) -> list[str]:
         return list(self.types)
 
+    def is_list(self, name: str) -> bool:
+        return self.types[name].id in ("list", "array")
 
-def open_table(connection: Connection, path: Path) -> list[str]:
-    """Returns the columns' names."""
-    return open_source(connection, path, ReadOptions()).columns
+    def require(self, *names: str) -> None:
+        """A Parquet file with no users at all is a table of something else, whose rows will be skipped."""
+        for part, columns in self.parts.items():
+            other = part.endswith(".parquet") and not usual(columns, (plain(names[0]), *USUAL_NAMES["user"]))
+            if not other and (lacking := [name for name in names if name not in columns]):
+                raise InputError(f"{part} lacks the column {lacking[0]}; add it, or move that file elsewhere")
 
 
 def open_source(connection: Connection, path: Path, options: ReadOptions) -> Table:
-    """A directory is read as the Parquet files under it."""
-    delimited = None
     with explained(path):
-        start, gzipped = (b"PAR1", False) if path.is_dir() else _first_bytes(path)
-        if start.startswith(b"PAR1"):
-            query = _parquet(path)
-        elif start.removeprefix(b"[").lstrip().startswith((b'{"', b"{ ", b"{\r", b"{\n", b"{}")):
-            query = _json(connection, path, gzipped)
-        elif re.search(rb'^\{".*":.*\}\r?\n\{"', start, re.MULTILINE):
-            raise InputError(f"{path} has text before its JSON records; remove it")
-        else:
-            delimited = read_delimited(path, gzipped, options)
-            query = delimited.query
-        relation = connection.sql(query)
-        selected = ", ".join(map(_flattened, relation.columns, relation.types))
-        connection.execute(f"CREATE OR REPLACE VIEW source AS SELECT {selected} FROM ({query})")
-        relation = connection.sql("FROM source")
-    types = dict(zip(relation.columns, relation.types, strict=True))
-    return Table(types, delimited is not None, delimited is None or delimited.has_header)
+        return make_source(connection, (_folder if path.is_dir() else _file)(connection, path, options))
+
+
+def make_source(connection: Connection, table: Table) -> Table:
+    connection.execute(f"CREATE OR REPLACE VIEW source AS {table.query}")
+    relation = connection.sql("FROM source")
+    return replace(table, types=dict(zip(relation.columns, relation.types, strict=True)))
+
+
+def first_rows(connection: Connection, table: Table) -> Sample:
+    rows = connection.sql(f"SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '') FROM source LIMIT {_SAMPLE_ROWS}")
+    filled = [row for row in rows.fetchall() if sum(map(bool, row)) > 1]
+    return {name: [row[i] for row in filled] for i, name in enumerate(table.columns)}
+
+
+def _file(connection: Connection, path: Path, options: ReadOptions) -> Table:
+    start, gzipped = _first_bytes(path)
+    if start.startswith(b"PAR1"):
+        return _flat(connection, f"FROM read_parquet({one_file(path)}, hive_partitioning = false)", "parquet")
+    if start.removeprefix(b"[").lstrip().startswith((b'{"', b"{ ", b"{\r", b"{\n", b"{}")):
+        return _flat(connection, _json(connection, path, gzipped), "json")
+    if re.search(rb'^\{".*":.*\}\r?\n\{"', start, re.MULTILINE):
+        raise InputError(f"{path} has text before its JSON records; remove it")
+    text = read_delimited(path, gzipped, options)
+    return replace(_flat(connection, text.query, "delimited"), has_header=text.has_header)
+
+
+def _folder(connection: Connection, folder: Path, options: ReadOptions) -> Table:
+    """Parts may differ in format, and in their columns' order, spelling and types."""
+    parts = list_parts(folder)
+    tables = {part: _file(connection, part, options) for part in parts if part.suffix == ".parquet"}
+    known = {plain(name) for table in tables.values() for name in table.columns}
+    for part in parts:
+        with suppress(*(InputError, duckdb.Error) if known else ()):  # Other files may lie beside Parquet.
+            if part not in tables and _first_bytes(part)[0] not in (b"", b"[]"):
+                table = _file(connection, part, options)
+                if not known or len(known & set(map(plain, table.columns))) > 1:
+                    tables[part] = table
+    ignored = tuple(part.name for part in parts if known and part not in tables)
+    if not (parts := [part for part in parts if part in tables]):
+        raise InputError(f"{folder} is a directory with no Parquet, delimited or JSON file in it")
+    spelled: dict[str, str] = {}
+    kinds: dict[str, set[str]] = {}
+    for table in tables.values():
+        spelled = {plain(name): name for name in table.columns} | spelled
+        for name, kind in table.types.items():
+            kinds.setdefault(plain(name), set()).add(kind.id)
+    queries, columns = [], {}
+    for part in parts:
+        table, keys, cells = tables[part], partitions(part), {}
+        for name, kind in table.types.items():
+            mixed = len(kinds[plain(name)]) > 1 and not table.is_list(name)
+            shared = name if spelled[plain(name)] in table.types else spelled[plain(name)]
+            cells[shared] = number_as_text(name, kind.id, mixed) if mixed else identifier(name)
+        cells |= {key: "NULL::VARCHAR" if value is None else literal(value) for key, value in keys.items()}
+        selected = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in cells.items())
+        queries.append(f"SELECT {selected} FROM ({table.query})")
+        columns[str(part)] = list(cells)
+    first = tables[parts[0]]
+    return Table(" UNION ALL BY NAME ".join(queries), first.format, first.has_header, {}, columns, ignored)
 
 
 @contextmanager
@@ -71,6 +139,8 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    except csv.Error as error:
+        raise InputError(f"{path} has a row of more than 2 MiB, or a quote that does not close") from error
     except duckdb.Error as error:
         reason = str(error).splitlines()[0].partition("Error: ")[2] or str(error).splitlines()[0]
         if "not utf-8 encoded" in str(error):
@@ -87,25 +157,11 @@ def _first_bytes(path: Path) -> tuple[bytes, bool]:
         with gzip.open(path) as unpacked:
             start = unpacked.read(4096)
     for magic, kind in _UNREAD.items():
-        if start.startswith(magic):
+        if re.match(magic, start.removeprefix(codecs.BOM_UTF8)):
             raise InputError(f"{path} is {kind}")
     if start.count(0) > len(start) // 20 and not start.startswith(b"PAR1"):
         raise InputError(f"{path} is neither Parquet nor UTF-8 text; save it as UTF-8")
     return start.removeprefix(codecs.BOM_UTF8).lstrip(), gzipped
-
-
-def _parquet(path: Path) -> str:
-    if not path.is_dir():
-        return f"FROM read_parquet({one_file(path)}, hive_partitioning = false)"
-    parts = [
-        part
-        for part in sorted(path.rglob("*.parquet"))
-        if part.is_file() and not any(name.startswith(("_", ".")) for name in part.relative_to(path).parts)
-    ]
-    if not parts:
-        raise InputError(f"{path} is a directory with no .parquet file in it")
-    files = ", ".join(map(one_file, parts))
-    return f"FROM read_parquet([{files}], union_by_name = true, hive_types_autocast = false)"
 
 
 def _json(connection: Connection, path: Path, gzipped: bool) -> str:
@@ -114,7 +170,7 @@ def _json(connection: Connection, path: Path, gzipped: bool) -> str:
     file = f"{one_file(path)}, compression = '{compression}', hive_partitioning = false"
     found = connection.sql(
         f"FROM read_json({file}, records = true, sample_size = -1, field_appearance_threshold = 0,"
-        " map_inference_threshold = -1, maximum_depth = 3)"
+        " map_inference_threshold = -1, maximum_depth = 5)"
     )
     types = map(_as_written, found.types)
     columns = ", ".join(f"{literal(n)}: {literal(t)}" for n, t in zip(found.columns, types, strict=True))
@@ -134,11 +190,21 @@ def _type(child: object) -> DuckDBPyType:
     return child
 
 
-def _flattened(name: str, kind: DuckDBPyType) -> str:
-    """A nested field becomes a column such as `user.id`."""
-    if kind.id != "struct":
-        return identifier(name)
-    return ", ".join(
-        f"{identifier(name)}.{identifier(field)} AS {identifier(f'{name}.{field}')}"
-        for field, _ in kind.children
-    )
+def _flat(connection: Connection, query: str, format: str) -> Table:
+    relation, columns, types = connection.sql(query), {}, {}
+    for name, kind in zip(relation.columns, relation.types, strict=True):
+        for path, sql, leaf in _fields(name, identifier(name), kind):
+            columns[path], types[path] = f"{sql} AS {identifier(path)}", leaf
+    return Table(f"SELECT {', '.join(columns.values())} FROM ({query})", format, types=types)
+
+
+def _fields(name: str, sql: str, kind: DuckDBPyType) -> Iterator[tuple[str, str, DuckDBPyType]]:
+    """A nested field becomes a column such as `user.id`, and in a list of records, a column of lists."""
+    if kind.id == "struct":
+        for key, child in kind.children:
+            yield from _fields(f"{name}.{key}", f"struct_extract({sql}, {literal(key)})", _type(child))
+    elif kind.id == "list" and (record := _type(kind.children[0][1])).id == "struct":
+        for path, inner, leaf in _fields(name, "record", record):
+            yield path, f"list_transform({sql}, lambda record: {inner})", duckdb.list_type(leaf)
+    else:
+        yield name, sql, kind

@@ -22,7 +22,7 @@ _CLOCKS = (
 _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
-_OFFSET = r"(:\d\d(?:\.\d+)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
+_OFFSET = r"(:\d\d(?:\.\d+)?(?: [AP]M)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
 _SAMPLE = "(SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(row) LIMIT 20000)"
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
 # The commonest spelling, read without the slow time zone library.
@@ -30,6 +30,9 @@ _IN_UTC = """if(time LIKE '____-__-__%' AND (suffix(time, 'Z') OR suffix(time, '
     OR time LIKE '_____________:__:__' OR (strlen(time) = 23 AND time LIKE '%:__.___')),
     epoch_us(TRY_CAST(time AS TIMESTAMP)), NULL)"""
 _ISO = r"if(regexp_matches(time, '^\d{4}[-/]'), epoch_us(TRY_CAST(time AS TIMESTAMPTZ)), NULL)"
+_ZONE = r"(?i)\d:\d\d(?:\.\d+)? ?(?:[ap]m )?([a-z]{2,5})(?: \d{4})?$"
+_CLEAR_ZONES = ("AM", "PM", "UTC", "GMT", "EST", "MST", "PST", "HST", "WET", "CET", "MET", "EET", "JST")
+_OTHER_ZONES = {"EDT": -4, "MDT": -6, "PDT": -7, "WEST": 1, "CEST": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 
 # Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or a zone.
@@ -51,7 +54,35 @@ class Times(NamedTuple):
 
 
 def read_times(connection: Connection, column: str, time_format: str | None) -> Times:
+    time_format = time_format and time_format.replace("%z %Z", "%z")
+    if time_format in (None, "iso") or str(time_format).endswith(("%z", "%Z", "%Z %Y")):
+        _settle_zones(connection, column)
     return _given(connection, time_format) if time_format else _found(connection, column)
+
+
+def coarse_times(connection: Connection, column: str, kind: str) -> list[str]:
+    """A 32-bit float has 7 digits, and its times may since have been saved as anything."""
+    [(present, distinct, narrow, dated)] = connection.sql(
+        rf"""SELECT count(*), count(DISTINCT n), count(*) FILTER (abs(n) > 1e8
+            AND (TRY_CAST(n AS FLOAT) = n OR regexp_full_match(time, '\d\.\d{{1,7}}[eE]\+?\d+'))),
+            count(*) FILTER (n % 3600 = 0) FROM (SELECT time, TRY_CAST(time AS DOUBLE) AS n FROM {_SAMPLE})"""
+    ).fetchall()
+    coarse = 2 * narrow > present and (kind == "float" or (distinct > 2 and dated < present))
+    return [f"{column} has been a 32-bit float, exact only to 128 s; ties keep the rows' order"] * coarse
+
+
+def _settle_zones(connection: Connection, column: str) -> None:
+    """Go and JavaScript name the zone after its offset. A name alone must mean one offset: BST has two."""
+    has = "WHERE if(contains(time, ' '), regexp_matches(time, '{}'), false)".format
+    after = r"(:\d\d[.\d]* ?(?:GMT)?[-+]\d\d:?\d\d) (\(.*\)|([A-Z]+|[-+]\d+)( m=\S+)?)$"
+    connection.execute(rf"UPDATE cells SET time = regexp_replace(time, '{after}', '\1') {has(after)}")
+    found = f"SELECT regexp_extract(time, '{_ZONE}', 1), min(time) FROM cells {has(_ZONE)} GROUP BY 1"
+    for zone, example in sorted(connection.sql(found).fetchall()):
+        if hours := _OTHER_ZONES.get(zone.upper()):
+            connection.execute(f"UPDATE cells SET time = replace(time, '{zone}', 'GMT{hours:+03}:00')")
+        elif zone.upper() not in _CLEAR_ZONES:
+            advice = "write its offset instead, such as +01:00"
+            raise InputError(f"{column} has {example!r}, and the zone name {zone} is ambiguous; {advice}")
 
 
 def _given(connection: Connection, time_format: str) -> Times:
@@ -63,7 +94,9 @@ def _given(connection: Connection, time_format: str) -> Times:
         return Times(f"TRY_CAST({seconds} * 1e6 AS BIGINT)", "spreadsheet days")
     if time_format == "iso":
         return Times(f"coalesce({_IN_UTC}, {_text(_UNAMBIGUOUS)})", "ISO 8601")
-    sql = f"epoch_us(try_strptime(time, {literal(time_format)}))"
+    whole = time_format.replace("%S.%f", "%S")  # Many writers leave out a fraction of zero.
+    patterns = dict.fromkeys((time_format, whole, whole.replace("%S", "%S.%f")))
+    sql = f"coalesce({', '.join(f'epoch_us(try_strptime(time, {literal(p)}))' for p in patterns)})"
     try:
         connection.sql(f"SELECT {sql} FROM cells LIMIT 0").fetchall()
     except duckdb.Error as error:

@@ -95,7 +95,6 @@ REFUSED = {
     "cannot read": gzip.compress(text(rows=ROWS * 50).encode())[:-20],
     "text before its JSON records": "# dump\n" + '{"user": 1, "item": 2}\n' * 2,
     "Malformed JSON": '{"user": 1, "item": 2}\n{"user": 1, "ite\n',
-    "give each event its own row": '{"user": 1, "item": [2, 3]}\n',
     "row 5 has an id or a type of more than 256 bytes": text() + f"3,{'é' * 129},1700000000\n",
     "--header or --no-header": "ann,pen\nbob,ink\n",
     "rows of 3 to 6 cells; if each line is a user and then their items, pass --user-per-line": (

@@ -90,3 +90,42 @@ def test_a_typed_moment_means_what_it_would_in_a_file():
     assert parse_moment(show_moment(MOMENT + 1), "until") == MOMENT + 1
     with pytest.raises(InputError, match="until must be a time"):
         parse_moment("01/06/2024", "until")
+
+
+def test_a_zone_counts_by_its_offset_or_by_a_name_that_has_only_one(times):
+    spellings = [
+        *(
+            "2024-05-31 14:05:00 +0000 UTC",
+            "2024-05-31 22:05:00.0 +0800 CST m=+0.51",
+            "2024-05-31 10:05:00 EDT",
+        ),
+        *("2024-05-31 17:05:00 +0300 +03", "Fri May 31 2024 15:05:00 GMT+0100 (British Summer Time)"),
+        *("2024-05-31 16:05:00 CEST", "31 May 2024 7:05 AM PDT", "2024-05-31 15:05:00 Europe/London"),
+    ]
+    assert dict(zip(spellings, times(*spellings), strict=True)) == dict.fromkeys(spellings, MOMENT)
+    named = ("31.05.24 16:05 CEST", "31.05.24 14:05 UTC")
+    assert times(*named, time_format="%d.%m.%y %H:%M %Z") == [MOMENT] * 2
+
+
+@pytest.mark.parametrize("time_format", [None, "iso", "%Y-%m-%d %H:%M:%S %Z"])
+@pytest.mark.parametrize("zone", ["BST", "IST", "CST", "ast"])
+def test_a_zone_name_with_several_meanings_is_refused(times, zone, time_format):
+    with pytest.raises(InputError, match=f"the zone name {zone} is ambiguous; write its offset"):
+        times(*["2024-05-31 14:05:00 GMT"] * 200, f"2024-05-31 15:05:00 {zone}", time_format=time_format)
+
+
+@pytest.mark.parametrize("seconds", ["%S", "%S.%f"])
+def test_a_patterns_fraction_is_optional(times, seconds):
+    values = ("31/05/24 14:05:00", "31/05/24 14:05:00.5")
+    assert times(*values, time_format=f"%d/%m/%y %H:%M:{seconds}") == [MOMENT, MOMENT + 500_000]
+
+
+@pytest.mark.parametrize(
+    "time, coarse",
+    [("t::FLOAT", True), ("t::FLOAT::DOUBLE::BIGINT", True), ("t", False), ("t // 86400 * 86400", False)],
+)
+def test_times_that_have_been_32_bit_floats_are_read_as_held_with_a_warning(log, time, coarse):
+    rows = "(SELECT 1717164301 + 99991 * range AS t FROM range(4))"
+    log.write(f"SELECT 1 AS user, t AS item, {time} AS ts FROM {rows}").read()
+    assert ("32-bit float" in log.notes) == coarse
+    assert not coarse or log.events[0].time == 1717164288 * 10**6

@@ -1,0 +1,68 @@
+"""Ingesting files without times or event ids, in which a repeat looks just like a re-import."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+from ckv_models.errors import InputError
+from ckv_offline.files.event_file import EventFile
+from ckv_store.base import Store
+from ckv_store.events import Event
+
+log = logging.getLogger(__name__)
+
+_NOTE = "untimed-files"  # Digests of the files ingested. One that ends in `+` was given ids of its own.
+_REMEMBERED = 1000
+_BATCH = 5000
+_DERIVED = re.compile("[0-9a-f]{24}")
+
+
+def untimed_events(
+    file: EventFile, store: Store, keep_all: bool, repeats: str | None
+) -> Iterator[list[Event]]:
+    """The batches to append. A file that the store has had before gets the same ids as then."""
+    hashed = hashlib.sha256()
+    for batch in file.events(_BATCH, keep_all=True):
+        hashed.update("".join(event.event_id for event in batch).encode())
+    digest = hashed.hexdigest()[:16]
+    while not {digest, f"{digest}+"} & set(known := (note := store.note(_NOTE)).split()):
+        if not repeats and not _adds_events(file, store, keep_all, remembers=bool(known)):
+            break
+        entry = f"{digest}+" if repeats == "keep" else digest
+        store.replace_note(_NOTE, note, " ".join([*known, entry][-_REMEMBERED:]))
+    for batch in file.events(_BATCH, keep_all):
+        if f"{digest}+" in known:
+            batch = [event._replace(event_id=f"{event.event_id[:16]}{digest[:8]}") for event in batch]
+        yield batch
+
+
+def _adds_events(file: EventFile, store: Store, keep_all: bool, remembers: bool) -> bool:
+    """Refuses an overlap, except with a longer export, in which each user's stored events come first."""
+    if next(store.user_ids(), None) is None:
+        return True
+    example, extends, adds = None, True, False
+    for user_id, group in groupby(chain.from_iterable(file.events(_BATCH, keep_all)), lambda e: e.user_id):
+        events, stored = list(group), _derived_ids(store, user_id)
+        extends &= [event.event_id for event in events[: len(stored)]] == stored
+        had = set(stored)
+        example = example or next((event for event in events if event.event_id in had), None)
+        adds |= any(event.event_id not in had for event in events)
+    if example and not extends and (adds or remembers):
+        raise InputError(
+            f"the store already has {example.item_id!r} for {example.user_id!r}, and without times a repeat "
+            "looks like a re-import; pass --repeats keep if this file's events are all new, or --repeats "
+            "skip if it overlaps an earlier file (or name a --time-col or an --event-id-col)"
+        )
+    if example:
+        log.warning("Events that the store has count as re-imported, since the file has no times")
+    return adds
+
+
+def _derived_ids(store: Store, user_id: str) -> list[str]:
+    ids, after = [], None
+    while page := store.history(user_id, _BATCH, after):
+        ids += [entry.event_id for entry in page if _DERIVED.fullmatch(entry.event_id)]
+        after = page[-1][:2]
+    return ids

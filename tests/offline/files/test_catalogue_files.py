@@ -1,0 +1,70 @@
+from contextlib import closing
+
+import pytest
+
+from ckv.catalogue_file import read_catalogue
+from ckv_models.errors import InputError
+from ckv_store.base import open_store
+from ckv_store.events import Listing
+
+UNNAMED = {"item": None, "tags": None, "hidden": None}
+
+
+def tags(log, separator=None):
+    return {update.item_id: update.tags for update in read_catalogue(log.path, UNNAMED, separator)}
+
+
+@pytest.mark.parametrize(
+    "first, second, none",
+    [
+        ("['adult', 'film noir']", "['kids']", "[]"),
+        ('["adult","film noir"]', "kids", ""),
+        ("['adult' 'film noir']", "['kids']", "[]"),
+        ("[adult, film noir]", "[kids]", "[]"),
+        ("('adult', 'film noir')", "('kids',)", "()"),
+        ("{'adult', 'film noir'}", "{'kids'}", "set()"),
+        ('{adult,"film noir"}', "{kids}", "{}"),
+        ("[['adult'], ['film noir']]", "[['kids']]", "[[]]"),
+    ],
+)
+def test_tags_printed_as_lists_are_read_as_lists(log, first, second, none):
+    log.write(f"item_id\ttags\n1\t{first}\n2\t{second}\n3\t{none}\n")
+    assert tags(log) == {"1": ("adult", "film noir"), "2": ("kids",), "3": ()}
+
+
+def test_one_list_among_plain_cells_is_read_and_other_brackets_are_text(log):
+    log.write("id\ttags\n1\ta|b\n2\t[18+]\n3\t['c', 'd']\n4\ta\n5\tb\n")
+    assert list(tags(log).values())[:3] == [("a", "b"), ("[18+]",), ("c", "d")]
+
+
+def test_tags_parted_by_commas_are_asked_about(log):
+    log.write("id\ttags\n1\tadult, drama\n2\tdrama\n3\tkids\n")
+    with pytest.raises(InputError, match=r"--tag-separator ',' if .* or --tag-separator '\|'"):
+        tags(log)
+    assert tags(log, ",")["1"] == ("adult", "drama")
+    assert tags(log, "|")["1"] == ("adult, drama",)
+    assert tags(log.write("id\ttags\n1\tHome, Garden\n2\tToys\n3\tBooks\n"))["1"] == ("Home, Garden",)
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("id\ttags\n1\t[{'id': 5, 'name': 'adult'}]\n", "holds records"),
+        ("SELECT 1 AS id, MAP {'adult': 1} AS tags", "holds maps"),
+        ('{"id": [1, 2], "tags": ["a", "b"]}\n', "holds lists"),
+        ("SELECT 3e7::FLOAT AS id, 'a' AS tags", "too large to be exact"),
+    ],
+)
+def test_tags_that_would_be_misread_are_refused(log, content, message):
+    with pytest.raises(InputError, match=message):
+        tags(log.write(content))
+
+
+@pytest.mark.parametrize("kids, nothing", [('["kids"]', "[]"), ('"kids"', '""')])
+def test_a_field_that_is_left_out_keeps_its_value(log, tmp_path, kids, nothing):
+    later = f'{{"id": 1, "hidden": false}}\n{{"id": 2, "tags": {kids}}}\n{{"id": 3, "tags": {nothing}}}\n'
+    with closing(open_store(tmp_path / "store")) as store:
+        for content in ("id,tags,hidden\n1,adult,true\n2,adult,true\n3,adult,true\n", later):
+            store.update_items(read_catalogue(log.write(content).path, UNNAMED, None))
+        listings = store.item_changes(0)[1]
+    assert listings == {"1": Listing(("adult",)), "2": Listing(("kids",), True), "3": Listing((), True)}
