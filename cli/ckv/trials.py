@@ -30,6 +30,9 @@ def demo(as_json: bool) -> None:
     "--max-p99-ms", type=Positive(3.6e6), help="Search from --rate for the highest rate within this."
 )
 @click.option("--stream", is_flag=True, help="Use StreamRecommend, not a call for each request.")
+@click.option(
+    "--connections", type=click.IntRange(1, 512), default=1, help="Give at least one for each server worker."
+)
 @click.option("--users", type=click.IntRange(1, 10**7), default=500, help="How many test users.")
 @click.option(
     "--skew", type=Positive(10), help="Ask for the n-th user in proportion to n^-SKEW.  [default: evenly]"
@@ -47,6 +50,7 @@ def loadtest(
     duration: float,
     max_p99_ms: float | None,
     stream: bool,
+    connections: int,
     users: int,
     skew: float | None,
     k: int,
@@ -68,7 +72,8 @@ def loadtest(
     if page and (page.is_dir() or not page.resolve().parent.is_dir()):
         raise click.ClickException(f"--report must name a file in an existing directory, and {page} does not")
     traffic = Traffic(read_histories(events, reading), users, k, seed, skew or 0.0)
-    found = Report(run_load(endpoint, traffic, Load(rate, duration, timeout, stream, max_p99_ms)), max_p99_ms)
+    load = Load(rate, duration, timeout, stream, max_p99_ms, connections)
+    found = Report(run_load(endpoint, traffic, load), max_p99_ms)
     for warning in found.result["warnings"]:
         click.echo(f"Warning: {warning}", err=True)
     report(found.result, found.text(), as_json)

@@ -31,6 +31,7 @@ class Load:
     timeout: float = 5.0
     stream: bool = False
     max_p99_ms: float | None = None  # If given, `rate` is where the search for the highest rate starts.
+    connections: int = 1
 
 
 async def offer(transport: Transport, traffic: Traffic, rate: float, duration: float) -> Tally:
@@ -91,7 +92,7 @@ def run_load(endpoint: Endpoint, traffic: Traffic, load: Load) -> list[Tally]:
     """One tally, or one for each trial of a search."""
 
     async def run() -> list[Tally]:
-        async with session.prepared(endpoint, traffic) as server:
+        async with session.prepared(endpoint, traffic, load.connections) as server:
 
             async def trial(rate: float) -> Tally:
                 log.info("sending %.4g requests a second for %g s", rate, load.duration)

@@ -1,20 +1,20 @@
-"""A connection to a server that holds the load test's users, for as long as the test runs."""
+"""Connections to a server that holds the load test's users, for as long as the test runs."""
 
 import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
 
 from ckv_loadtest.traffic import Traffic
-from ckv_loadtest.transports import Streamed, Transport, Unary
+from ckv_loadtest.transports import Spread, Streamed, Transport, Unary, place_of
 from ckv_models.errors import InputError
-from collectivekv._channel import Endpoint, Metadata, open_channel
+from collectivekv._channel import Endpoint, Metadata, open_channel, user_header
 from collectivekv.v1 import recommender_pb2 as pb
 from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
 
@@ -30,11 +30,14 @@ _PAUSES = (0.1, 0.5, 2.0, 5.0, None)  # Between tries, while the server sheds lo
 @dataclass(frozen=True)
 class Session:
     target: str
-    stub: Any
+    stubs: Sequence[Any]  # One for each connection.
     metadata: Metadata
 
     def transport(self, stream: bool, timeout: float) -> Transport:
-        return (Streamed if stream else Unary)(self.stub, self.metadata, timeout)
+        each: list[Transport] = [
+            (Streamed if stream else Unary)(s, self.metadata, timeout) for s in self.stubs
+        ]
+        return each[0] if len(each) == 1 else Spread(each)
 
     async def each(self, method: str, requests: Iterable[Any], concurrency: int = 8) -> None:
         remaining = iter(requests)
@@ -51,9 +54,11 @@ class Session:
                 worker.cancel()
 
     async def _insist(self, method: str, request: Any) -> None:
+        stub = self.stubs[place_of(getattr(request, "user_id", ""), len(self.stubs))]
+        metadata = self.metadata + user_header(request)
         for pause in _PAUSES:
             try:
-                await getattr(self.stub, method)(request, timeout=_SETUP_TIMEOUT, metadata=self.metadata)
+                await getattr(stub, method)(request, timeout=_SETUP_TIMEOUT, metadata=metadata)
                 return
             except grpc.aio.AioRpcError as error:
                 if pause is None or error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -63,21 +68,23 @@ class Session:
 
 
 @asynccontextmanager
-async def connected(endpoint: Endpoint) -> AsyncIterator[Session]:
-    try:
-        channel, metadata = open_channel(endpoint, aio=True)
-    except (OSError, ValueError) as error:
-        raise InputError(str(error)) from error
-    async with channel:
-        session = Session(endpoint.target, RecommenderServiceStub(channel), metadata)
-        await session.each("Recommend", [pb.RecommendRequest()])
-        yield session
+async def connected(endpoint: Endpoint, connections: int = 1) -> AsyncIterator[Session]:
+    async with AsyncExitStack() as stack:
+        stubs = []
+        for _ in range(connections):
+            try:
+                channel, metadata = open_channel(endpoint, aio=True)
+            except (OSError, ValueError) as error:
+                raise InputError(str(error)) from error
+            stubs.append(RecommenderServiceStub(await stack.enter_async_context(channel)))
+            await Session(endpoint.target, stubs[-1:], metadata).each("Recommend", [pb.RecommendRequest()])
+        yield Session(endpoint.target, stubs, metadata)
 
 
 @asynccontextmanager
-async def prepared(endpoint: Endpoint, traffic: Traffic) -> AsyncIterator[Session]:
+async def prepared(endpoint: Endpoint, traffic: Traffic, connections: int = 1) -> AsyncIterator[Session]:
     """Gives the users their histories, and asks once for each. They are deleted however the test ends."""
-    async with connected(endpoint) as session:
+    async with connected(endpoint, connections) as session:
         try:
             log.info("giving %d load-test users their histories", len(traffic.user_ids))
             await session.each("Ingest", traffic.histories(_SETUP_EVENTS), concurrency=1)

@@ -1,13 +1,15 @@
 """The two ways to send a request, behind one interface."""
 
 import asyncio
+import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any, Protocol
 
 import grpc
 
-from collectivekv._channel import Metadata
+from collectivekv._channel import Metadata, user_header
 from collectivekv.v1 import recommender_pb2 as pb
 
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
@@ -22,13 +24,32 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+class Spread:
+    """Keeps each user on one of several transports, so that only one of a server's workers caches them."""
+
+    def __init__(self, transports: Sequence[Transport]) -> None:
+        self._transports = transports
+
+    async def ask(self, request: pb.RecommendRequest) -> Answer:
+        return await self._transports[place_of(request.user_id, len(self._transports))].ask(request)
+
+    def close(self) -> None:
+        for transport in self._transports:
+            transport.close()
+
+
+def place_of(user_id: str, places: int) -> int:
+    return int.from_bytes(hashlib.blake2s(user_id.encode(), digest_size=4).digest()) % places
+
+
 class Unary:
     def __init__(self, stub: Any, metadata: Metadata, timeout: float) -> None:
         self._call, self._metadata, self._timeout = stub.Recommend, metadata, timeout
 
     async def ask(self, request: pb.RecommendRequest) -> Answer:
+        metadata = self._metadata + user_header(request)
         try:
-            return await self._call(request, timeout=self._timeout, metadata=self._metadata)
+            return await self._call(request, timeout=self._timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:
             return error.code().name
 

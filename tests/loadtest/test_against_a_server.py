@@ -99,3 +99,13 @@ def test_no_server_is_a_clear_error(home):
         unlistening.bind(("127.0.0.1", 0))
         result = CliRunner().invoke(cli, arguments(home, f"127.0.0.1:{unlistening.getsockname()[1]}", 1))
     assert isinstance(result.exception, InputError) and "UNAVAILABLE" in str(result.exception)
+
+
+@pytest.mark.long
+def test_a_connection_for_each_worker_caches_each_user_once(home, tmp_path):
+    with LocalServer(home / "model", tmp_path / "store", "--workers", "2") as server:
+        for flags in ([], ["--stream"]):
+            before = server.metric("ckv_cache_misses_total")
+            command = [*arguments(home, server.target, 1), "--json", "--connections", "2", *flags]
+            assert json.loads(CliRunner().invoke(cli, command).stdout)["errors"] == 0
+            assert server.metric("ckv_cache_misses_total") - before == 10

@@ -6,6 +6,7 @@ from itertools import islice
 
 import pytest
 
+from ckv_loadtest import session
 from ckv_loadtest.bench.servers import full_window_histories
 from ckv_loadtest.generator import offer, search_rate
 from ckv_loadtest.report import Report
@@ -13,7 +14,9 @@ from ckv_loadtest.tally import Tally
 from ckv_loadtest.traffic import Traffic
 from ckv_models.config import ModelConfig
 from ckv_store.events import RESERVED_PREFIX
+from collectivekv._channel import Endpoint
 from collectivekv.v1 import recommender_pb2 as pb
+from envoy_harness import Replica
 
 
 def traffic(users=20, skew=0.0):
@@ -99,3 +102,18 @@ def test_a_search_in_which_nothing_passes_says_so_and_the_page_escapes_text():
     assert report.result["max_rate"] is None
     page = report.html("<script>:1")
     assert "none that was tried" in page and "<script>" not in page and "data:image/svg+xml" in page
+
+
+@pytest.mark.parametrize("connections", [1, 3])
+def test_every_connection_is_used_and_a_user_keeps_to_one(connections):
+    async def ask_twice():
+        async with session.connected(Endpoint(f"127.0.0.1:{replica.port}"), connections) as server:
+            transport = server.transport(False, 60)
+            for user in [*range(30)] * 2:
+                await transport.ask(pb.RecommendRequest(user_id=f"user-{user}"))
+
+    with Replica() as replica:
+        asyncio.run(ask_twice())
+    calls = {call for call in replica.calls if call[0]}
+    assert len(calls) == 30 and len({peer for _, _, peer in calls}) == connections
+    assert all(user == header for user, header, _ in calls)

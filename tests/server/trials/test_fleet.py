@@ -1,13 +1,10 @@
 """Replicas on a real Valkey, behind a real Envoy. LONG_TRIALS=1 runs them at length; add -s."""
 
 import itertools
-import json
 import random
-import re
-import subprocess
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import grpc
@@ -20,6 +17,7 @@ from click_harness import synthetic_rows, write_rows
 from collectivekv import Client, ClientError, Event
 from collectivekv.v1 import recommender_pb2 as pb
 from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
+from envoy_harness import envoy
 from service_harness import (
     ADMIN,
     LONG,
@@ -29,7 +27,6 @@ from service_harness import (
     eventually,
     grows,
     in_threads,
-    program,
     refused,
     shell,
     write_recent_log,
@@ -46,32 +43,6 @@ def valkey():
     with Valkey() as running:
         running.store = fresh(running.url)
         yield running
-
-
-@contextmanager
-def envoy(ports, directory):
-    """The shipped configuration, with loopback addresses in place of its own. Yields its target."""
-    port, text = free_port(), (DEPLOY / "envoy.yaml").read_text()
-    ends = [
-        {"endpoint": {"address": {"socket_address": {"address": "127.0.0.1", "port_value": p}}}}
-        for p in ports
-    ]
-    for old, new in {
-        r"0\.0\.0\.0, port_value: 50050": f"127.0.0.1, port_value: {port}",
-        "STRICT_DNS": "STATIC",
-        r"(?s)lb_endpoints:.*?50051}": f"lb_endpoints: {json.dumps(ends)}",
-    }.items():
-        text, count = re.subn(old, new, text)
-        assert count == 1
-    (directory / "envoy.yaml").write_text(text)
-    flags = "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"
-    with subprocess.Popen([program("envoy"), "-c", directory / "envoy.yaml", *flags]) as process:
-        try:
-            with Client(f"127.0.0.1:{port}", timeout=120, retries=200) as client:
-                client.recommend()
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
 
 
 def takes_calls(client, server):
