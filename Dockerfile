@@ -2,7 +2,12 @@
 # docker build --target gpu .
 FROM python:3.12-slim AS build
 ENV PATH=/opt/ckv/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN python -m venv /opt/ckv
+# hdrhistogram has no wheel for arm64, so pip compiles it there. Debian keeps no old versions to pin.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/* \
+    && python -m venv /opt/ckv
 
 FROM build AS build-cpu
 # torch's CPU build is several gigabytes smaller than PyPI's.
@@ -12,7 +17,7 @@ COPY . /source
 RUN pip install /source
 
 FROM build AS build-gpu
-# PyPI's torch and faiss-gpu bring their CUDA libraries, so the host supplies only the driver.
+# PyPI's torch brings Triton, and it and faiss-gpu their CUDA libraries, so the host supplies only the driver.
 RUN pip install torch==2.13.0
 COPY . /source
 # The two builds of FAISS own the same folder, so the one must go before the other comes.
@@ -31,7 +36,7 @@ ENTRYPOINT ["ckv"]
 CMD ["serve", "/models/current"]
 
 FROM runtime AS gpu
-# Triton compiles its launchers when the server starts. Debian keeps no old versions to pin.
+# Triton compiles its launchers when the server starts.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
