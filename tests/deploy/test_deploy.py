@@ -1,15 +1,23 @@
 """The chart, the Envoy configuration and the Dockerfile, under their own checkers. No cluster runs."""
 
 import re
+import shutil
 import subprocess
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
+from ckv_loadtest.local_valkey import free_port
 from ckv_server.settings import ServerSettings
-from service_harness import program
+from collectivekv import Client, ClientError
+from envoy_harness import Replica, envoy
+from service_harness import eventually, program, shell
+from valkey_harness import works
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "helm" / "collectivekv"
@@ -130,6 +138,72 @@ def test_envoy_accepts_the_charts_configuration(charts, tmp_path):
     assert f"address: {headless}.default.svc," in text
     (tmp_path / "envoy.yaml").write_text(text)
     run("envoy", "--mode", "validate", "-c", tmp_path / "envoy.yaml")
+
+
+@pytest.mark.long
+def test_envoys_hook_sends_callers_away_and_lets_running_calls_end(charts, tmp_path):
+    [text] = [
+        c["data"]["envoy.yaml"] for c in of_kind(charts["cpu"], "ConfigMap") if "envoy.yaml" in c["data"]
+    ]
+    [spec] = [pod["spec"] for pod in pods(charts["cpu"]) if pod["spec"]["containers"][0]["name"] == "envoy"]
+    [container], admin = spec["containers"], str(free_port())
+    hook = container["lifecycle"]["preStop"]["exec"]["command"]
+    assert 10 < int(re.search(r"sleep (\d+)", hook[2])[1]) < spec["terminationGracePeriodSeconds"]
+    with (
+        Replica() as replica,
+        envoy([replica.port], tmp_path, text.replace("9901", admin), container["args"][2:]) as target,
+        Client(target, timeout=120, retries=0) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        running = pool.submit(client.recommend, "slow")
+        assert replica.entered.wait(60)
+        hook = [re.sub(r"sleep \d+", "true", word).replace("9901", admin) for word in hook]
+        assert "200 OK" in run(*hook)
+        eventually(lambda: not works(client.recommend, ClientError))
+        replica.released.set()
+        running.result()
+
+
+@pytest.mark.parametrize(
+    ("flags", "required"),
+    [
+        ([], "false"),
+        (["--is-upgrade"], "true"),
+        (["--set", "store.require=true"], "true"),
+        (["--is-upgrade", "--set", "store.require=false"], "false"),
+        (["--is-upgrade", "--set", "store.require=null"], "true"),  # As with an earlier chart's values.
+    ],
+)
+def test_pods_roll_one_by_one_and_only_an_install_may_make_a_store(flags, required):
+    [pod] = pods([*filter(None, yaml.safe_load_all(run("helm", "template", CHART, "--set", LEAST, *flags)))])
+    env = {variable["name"]: variable.get("value") for variable in pod["spec"]["containers"][0]["env"]}
+    assert (env["CKV_REQUIRE_STORE"], env["CKV_ROLLING_UPDATE"]) == (required, "true")
+
+
+def test_the_notes_warn_of_pods_that_would_never_start(tmp_path):
+    def notes(*flags):
+        flags = "--show-only", "templates/notes.yaml", "--set", LEAST, "-f", CHART / "values-gpu.yaml", *flags
+        return yaml.safe_load(run("helm", "template", chart, *flags))["notes"]
+
+    chart = shutil.copytree(CHART, tmp_path / "chart")  # `helm template` leaves the notes out.
+    (chart / "templates/notes.yaml").write_text(
+        'notes: {{ include "collectivekv/templates/NOTES.txt" . | quote }}'
+    )
+    assert "that node has 2 GPUs" in (warning := notes("--set", RETRAINING))
+    assert "GPUs" not in notes("--set", RETRAINING, "--set", re.search("--set '(.*)'", warning)[1]) + notes()
+    assert "must be ReadOnlyMany or ReadWriteMany" in notes("--set", "store.url=valkey://valkey")
+
+
+def test_retraining_finds_out_first_that_it_cannot_roll_a_model_out(tmp_path):
+    (tmp_path / "models").touch()  # Permissions would not stop root.
+    done = shell(f'ckv() {{ echo called; }}; . "{CHART}/files/retrain.sh"', tmp_path, MODELS="models")
+    assert (done.returncode, done.stdout) == (1, "") and "must be able to write models" in done.stderr
+
+
+def test_the_package_needs_no_triton_and_no_faiss_that_misreads_our_threshold():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [faiss] = [Requirement(line) for line in needed if line.startswith("faiss")]
+    assert "1.14.1" not in faiss.specifier and "triton" not in str(needed)
 
 
 def test_the_dockerfile_passes_its_linter_and_gets_every_package():

@@ -14,6 +14,7 @@ resources:
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
+# With SQLite the job runs on the server's node, which then needs a second GPU.
 retraining:
   resources:
     requests: {cpu: "4", memory: 32Gi}

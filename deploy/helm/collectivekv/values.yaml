@@ -7,12 +7,17 @@ image:
   pullSecrets: []
 
 models:
-  claim: ""  # A PersistentVolumeClaim that holds the bundle. Retraining needs it to be ReadWriteMany.
+  # A PersistentVolumeClaim that holds the bundle. With store.url, pods on several nodes mount it, so it must be
+  # ReadOnlyMany or ReadWriteMany. Retraining needs ReadWriteMany, and a root that user 10001 may write.
+  claim: ""
   bundle: current  # The bundle's directory on it.
 
 store:
   url: ""  # Valkey, with no password in it. Empty means SQLite, which allows one replica.
   caSecret: ""  # A Secret whose ca.crt signed Valkey's certificate.
+  # Whether pods refuse to start on an empty store, as after a lost volume or with a mistyped url.
+  # `auto` lets `helm install` make the store, and requires it from the first upgrade on.
+  require: auto
   sqlite:
     size: 20Gi
     storageClass: ""  # Must give a block device, not a network file system.

@@ -77,9 +77,8 @@ static_resources:
               - endpoint:
                   address:
                     socket_address: {address: collectivekv-replicas, port_value: 50051}
-      lb_policy: RING_HASH
-      # A large ring evens out the replicas' shares.
-      ring_hash_lb_config: {minimum_ring_size: 65536}
+      # Envoy's ring is rescaled when replicas come or go, which moves users between those that stay.
+      lb_policy: MAGLEV
       # Otherwise, once most replicas are down, the dead ones get calls again.
       common_lb_config: {healthy_panic_threshold: {value: 0}}
       typed_extension_protocol_options:

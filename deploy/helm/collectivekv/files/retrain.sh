@@ -10,6 +10,12 @@ upload=
 trap 'rm -rf "$work" ${upload:+"$upload"}' EXIT
 trap 'exit 143' INT TERM
 
+if ! upload=$(mktemp -d "${MODELS:?}/candidate-XXXXXX"); then
+    echo "User $(id -u) must be able to write $MODELS, to roll a model out. Nothing was trained." >&2
+    exit 1
+fi
+rmdir "$upload"
+
 cut=$(($(date +%s) - ${TEST_HOURS:-3} * 3600))
 served=$(ckv model status --json)
 ckv model fetch --out "$work/incumbent"
@@ -25,7 +31,7 @@ if [ "$now" != "$served" ]; then
 fi
 
 # One server checks it and copies it into the store, from which every other takes it.
-upload=$(mktemp -d "${MODELS:?}/candidate-XXXXXX")
+upload=$(mktemp -d "$MODELS/candidate-XXXXXX")
 cp "$work/candidate"/* "$upload"
 chmod -R a+rX "$upload"
 ckv model load "$(basename "$upload")"

@@ -40,6 +40,9 @@ spec:
             - {name: CKV_DEVICE, value: {{ .Values.device | quote }}}
             - {name: CKV_CACHE_BYTES, value: {{ .Values.cacheBytes | quote }}}
             - {name: CKV_DRAIN_SECONDS, value: {{ .Values.drainSeconds | quote }}}
+            - {name: CKV_ROLLING_UPDATE, value: "true"}
+            {{- $required := toString .Values.store.require }}
+            - {name: CKV_REQUIRE_STORE, value: {{ has $required (list "true" "false") | ternary $required .Release.IsUpgrade | quote }}}
             - name: CKV_APP_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ include "ckv.secret" . }}, key: app-token}
