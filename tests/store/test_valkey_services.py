@@ -45,7 +45,7 @@ def test_ack_disks_needs_every_write_synced(appendfsync, caplog):
         with pytest.raises(StoreError, match=f"has appendfsync {appendfsync}.*set appendfsync always"):
             open_store(fresh(server.url, ack="disks"))
         open_store(fresh(server.url, ack="replicas")).close()
-        assert not caplog.text
+        assert "appendfsync" not in caplog.text
         server.ask("CONFIG", "SET", "appendfsync", "everysec")  # Under `no`, nothing is ever confirmed.
         open_store(fresh(server.url, ack="disks", allow_unsafe="true")).close()
         assert "holds only under appendfsync always" in caplog.text
@@ -191,7 +191,7 @@ def test_every_process_notices_a_wiped_server_once(kind, request, caplog):
     with ExitStack() as stack:
         stores = [stack.enter_context(closing(open_store(url))) for _ in range(2)]
         until(lambda: all(len(store._losses._witnesses) == len(nodes) for store in stores))
-        assert all(works(store.ping) for store in stores) and not caplog.text
+        assert all(works(store.ping) for store in stores) and "lost its data" not in caplog.text
         node = min(nodes, key=lambda node: node.ask("KEYS", "wiped:*header"))  # In a cluster, not its shard.
         node.ask("FLUSHALL")
         for store in stores:

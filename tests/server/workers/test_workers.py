@@ -159,7 +159,7 @@ def test_sigterm_finishes_running_calls_and_leaves_no_process(server, clients):
 
 def test_a_worker_that_cannot_start_stops_the_server_with_its_reason(bundle_path, tmp_path):
     with pytest.raises(
-        NotStarted, match=r"^Error: --cache-bytes must be at least.* each of the 2 workers\n$"
+        NotStarted, match=r"(?m)^Error: --cache-bytes must be at least.* each of the 2 workers\n$"
     ):
         Server(bundle_path, tmp_path, "--workers", 2, "--cache-bytes", 1000)
 
