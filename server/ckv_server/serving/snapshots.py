@@ -1,4 +1,4 @@
-"""A snapshot as bytes. Its checksum matters: kernels follow the indices in codes without checking them."""
+"""A snapshot as bytes. It is checked closely, since kernels follow the indices in codes blindly."""
 
 import struct
 import zlib
@@ -6,11 +6,15 @@ from array import array
 
 import numpy as np
 
+from ckv_kernels.layout import CodeSpec
+from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheRows
+from ckv_models.config import ModelConfig
 from ckv_server.engine.core import Engine
 from ckv_server.engine.state import Snapshot
 from ckv_store.events import HistoryVersion
 
 _FORMAT_VERSION = 1
+_FP16_EXPONENT = 0x7C00
 _HEADER = struct.Struct(
     "<q16sIII"
 )  # The history version, and the numbers of records, recent events and seen items.
@@ -33,17 +37,61 @@ def pack(snapshot: Snapshot) -> bytes:
 
 
 def unpack(data: bytes, engine: Engine) -> Snapshot | None:
-    """None if it is damaged."""
+    """None if it is damaged, or holds anything that the engine could not have made."""
     if len(data) < _HEADER.size + 4 or zlib.crc32(memoryview(data)[:-4]).to_bytes(4) != data[-4:]:
         return None
     seq, digest, rows, recent_count, seen_count = _HEADER.unpack_from(data)
-    records = engine.layout.empty(rows)
-    recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
-    arrays, offset = [recent, seen, *(tensor.numpy() for tensor in records.tensors)], _HEADER.size
-    if offset + sum(values.nbytes for values in arrays) != len(data) - 4:
+    layout, offset = engine.layout, _HEADER.size
+    if offset + 16 * recent_count + 4 * seen_count + rows * layout.event_bytes != len(data) - 4:
         return None
-    for values in arrays:
+    records = layout.empty(rows)
+    recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
+    for values in (recent, seen, *(tensor.numpy() for tensor in records.tensors)):
         values[...] = np.frombuffer(data, values.dtype, values.size, offset).reshape(values.shape)
         offset += values.nbytes
+    if not (_events_fit(engine, rows, recent, seen) and _rows_fit(engine.config, records)):
+        return None
+    if rows > layout.kept_events:  # Its pages may have been larger than this engine's.
+        records = records.map(lambda tensor: tensor[-layout.kept_events :])
     tokens = [(time, item) for time, item in recent.tolist()]
     return Snapshot(HistoryVersion(seq, digest), records, tokens, array("i", seen.tobytes()))
+
+
+def _events_fit(engine: Engine, rows: int, recent: np.ndarray, seen: np.ndarray) -> bool:
+    most = SPARE_EVENTS + 1
+    items = np.concatenate((recent[:, 1], seen))
+    return bool(
+        min(rows, most) <= len(recent) <= (most if rows >= engine.layout.kept_events else min(rows, most))
+        and _is_sorted(recent[:, 0])
+        and _is_sorted(seen)
+        and items.min(initial=0) >= 0
+        and items.max(initial=0) < engine.config.items
+    )
+
+
+def _rows_fit(config: ModelConfig, records: CacheRows) -> bool:
+    columns = {name: column.numpy() for name, column in records.columns.items()}
+    if TIME in columns and not _is_sorted(columns[TIME]):
+        return False
+    categories = columns.get("category", np.empty(0))
+    if config.click and ((categories < 0) | (categories > config.click.categories)).any():
+        return False
+    if not config.codes:  # Comparing bits is many times faster than `isfinite` is on fp16.
+        vectors = (rows.numpy().view(np.uint16) for rows in (*records.keys, *records.values))
+        return all((bits & _FP16_EXPONENT).max(initial=0) < _FP16_EXPONENT for bits in vectors)
+    return all(
+        _indices_fit(spec, rows.numpy())
+        for layer, code in enumerate(config.codes)
+        for spec, rows in zip((code.keys, code.values), records.layer(layer), strict=True)
+    )
+
+
+def _indices_fit(spec: CodeSpec, codes: np.ndarray) -> bool:
+    if spec.pool_size == 256 or not spec.stages:
+        return True
+    indices = codes[:, : spec.stages * spec.index_bytes].copy().view(f"<u{spec.index_bytes}")
+    return int(indices.max(initial=0)) < spec.pool_size
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    return bool((values[:-1] <= values[1:]).all())

@@ -1,0 +1,38 @@
+"""Seeded mutation of bytes. With LONG_TRIALS=1 a fuzz test runs for ten minutes; FUZZ_SEED varies it."""
+
+import itertools
+import os
+import random
+import time
+
+_EDGES = [0, 1, 2, 15, 16, 17, 18, 127, 128, 255, 256, 4096, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63, -1]
+
+
+def rounds(quick):
+    """Yields a generator for each round, seeded by the round so that a failure can be had again alone."""
+    end = time.monotonic() + 600 if os.environ.get("LONG_TRIALS") == "1" else 0
+    for number in itertools.count():
+        if number >= quick and time.monotonic() >= end:
+            print(f"\n{number:,} inputs")
+            return
+        yield random.Random(f"{os.environ.get('FUZZ_SEED', 0)}/{number}")
+
+
+def mutated(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 8])):
+        at = rng.randrange(min(len(data), rng.choice([48, 400, len(data)])) + 1)
+        size = rng.choice([1, 2, 4, 8])
+        match rng.randrange(8):
+            case 0:
+                del data[at : at + rng.choice([size, len(data)])]
+            case 1:
+                data[at:at] = rng.choice([rng.randbytes(size), data[rng.randrange(len(data) + 1) :][:64]])
+            case 2 | 3:
+                at -= at % size
+                data[at : at + size] = (rng.choice(_EDGES) % 256**size).to_bytes(size, "little")
+            case 4 | 5:
+                data[at : at + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])
+            case _:
+                data[at : at + size] = rng.randbytes(size)
+    return bytes(data)
