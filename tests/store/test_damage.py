@@ -225,6 +225,20 @@ def test_a_damaged_cache_stops_neither_deletion_nor_expiry_in_any_process(ledger
     assert caplog.text.count("discarding") == 1
 
 
+def test_codes_are_not_read_from_a_file_that_another_process_discarded(ledger, directory):
+    with closing(open_store(directory)) as first, closing(open_store(directory)) as second:
+        assert second.load_prompt_codes(USERS[0], "m")
+        (directory / "prompt-codes.sqlite").unlink()
+        first.delete_user(USERS[0])
+        assert second.load_prompt_codes(USERS[0], "m") is None
+
+
+def test_a_callers_mistake_is_not_taken_for_damage(store):
+    with pytest.raises(StoreError):
+        store.append([Event("u", "a", 1.5)])
+    store.ping()
+
+
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_backup_is_refused_and_changes_nothing(ledger, directory, tmp_path, damage):
     back_up(directory, backup := tmp_path / "backup")

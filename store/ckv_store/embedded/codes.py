@@ -50,11 +50,12 @@ class CodeFile:
 
         self._use(write)
 
-    def load(self, user_id: str, model: str) -> bytes | None:
-        def read(database: Database) -> bytes | None:
+    def load(self, user_ids: Sequence[str], model: str) -> list[bytes | None]:
+        def read(database: Database) -> list[bytes | None]:
+            database.check()  # A file that another process has discarded may hold deleted users' codes.
             with database.reading() as connection:
                 query = "SELECT data FROM codes WHERE user_hash = ? AND model = ? AND typeof(data) = 'blob'"
-                return connection.execute(query, (self._hash(user_id), model)).get
+                return [connection.execute(query, (self._hash(u), model)).get for u in user_ids]
 
         return self._use(read)
 

@@ -27,7 +27,7 @@ def translated(error: Exception) -> StoreError:
         return StoreError("the store's disk is full")
     if isinstance(error, apsw.ReadOnlyError):
         return Damaged(READ_ONLY)
-    if isinstance(error, apsw.CorruptError | apsw.NotADBError | apsw.ConstraintError):
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return Damaged(f"the store is damaged ({error}); restore a backup")
     if isinstance(error, UnicodeDecodeError):
         return Damaged("the store is damaged (it holds text that is not UTF-8); restore a backup")

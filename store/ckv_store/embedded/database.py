@@ -152,10 +152,11 @@ class Database:
         """Raises if damage has been met, or shows in the files' names, the first page or the last commit."""
         with self.reading() as connection:
             self._refuse_if_damaged()
-            assert self._files and self._commits
+            assert self._files
             self._files.check()
-            connection.release_memory()  # So that it reads the files, and not its cache.
-            self._commits.check(connection)
+            if self._commits:
+                connection.release_memory()  # So that it reads the files, and not its cache.
+                self._commits.check(connection)
 
     def _refuse_if_damaged(self) -> None:
         if self._damage:

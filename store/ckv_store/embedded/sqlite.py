@@ -229,7 +229,7 @@ class SqliteStore:
             return bool(connection.execute(query, (codes.seq, codes.user_id)).get)
 
     def load_codes(self, user_ids: Sequence[str], model: str) -> list[bytes | None]:
-        return [self._codes.load(user_id, model) for user_id in user_ids]
+        return self._codes.load(user_ids, model)
 
     def save_prompt_codes(self, codes: Sequence[PromptCodes], capacity_bytes: int) -> None:
         self._prompt_codes.save(codes, self._follows_deletion, capacity_bytes)
@@ -241,7 +241,7 @@ class SqliteStore:
         return erased_at is None or (codes.since is not None and codes.since > erased_at)
 
     def load_prompt_codes(self, user_id: str, model: str) -> bytes | None:
-        return self._prompt_codes.load(user_id, model)
+        return self._prompt_codes.load([user_id], model)[0]
 
     def update_items(self, updates: Sequence[ItemUpdate]) -> None:
         rows = [
