@@ -10,20 +10,23 @@ from ckv_models.synthetic import random_bundle
 
 ITEMS = 60
 VARIANTS = ("sim-hard", "sim", "eta", "sdim", "twin", "hstu")
+LATEST = {"non_clicks": True, "context": (("page", "home"), ("page", "search"), ("phone", "old"))}
+"""What the first release's models lack."""
 
 
-def click_bundle(variant, code="default", window=9, width=16, categories=4, seed=0):
+def click_bundle(variant, code="default", window=9, width=16, categories=4, seed=0, **more):
     kind = variant.partition("-")[0]
     click = ClickConfig(categories, hard_search=variant == "sim-hard", search_k=3)
-    config = ModelConfig(ITEMS, kind, width, 2 if kind == "hstu" else 1, 2, window, click=click)
+    config = ModelConfig(ITEMS, kind, width, 2 if kind == "hstu" else 1, 2, window, click=click, **more)
     return random_bundle(replace(config, codes=None if code == "full" else choose_codes(config, code)), seed)
 
 
 @torch.no_grad()
-def chances(model, history, candidates):
+def chances(model, history, candidates, context=None):
     """From the model's own pass over a whole history."""
     layers = model.prefill(torch.tensor([history or [0]]), torch.tensor([[len(history)]]))
-    return model.logits(torch.tensor([list(candidates)]), layers)[0].sigmoid()
+    rows = [model.context_row(name, (context or {}).get(name)) for name in model.config.context_columns]
+    return model.logits(torch.tensor([list(candidates)]), layers, torch.tensor([[rows]]))[0].sigmoid()
 
 
 def synthetic_rows(users=80, each=40, seed=0):

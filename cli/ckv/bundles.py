@@ -50,15 +50,15 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         "rules": asdict(bundle.rules),
         "training": bundle.training,
     }
-    kind = (
-        config.kind + " with a hard search" * bool(config.category_bytes) + " for clicks" * bool(config.click)
-    )
+    hard = bool(config.click and config.click.hard_search)
+    kind = config.kind + " with a hard search" * hard + " for clicks" * bool(config.click)
+    context = f"; the context is {', '.join(config.context_columns)}" * bool(config.context)
     layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
     text = f"""\
 {path}: model {bundle.version}
   {kind}, width {config.width}, {layers}, {config.heads} heads, window {config.window}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
-  counts {bundle.rules.describe()}
+  counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \
 that fp16 K and V take
   all in: {sizes.resident_bytes_per_user:,} bytes for a user with a full window, \

@@ -53,7 +53,7 @@ def ingest(
     with read_events(events, reading) as file, closing(open_store(store)) as opened:
         summary = file.summary
         log.info(summary.describe())
-        total = None if keep_all else summary.events
+        total = None if keep_all or reading.keeps_non_clicks else summary.events
         untimed = not summary.time_kind and "event_id" not in summary.columns
         batches = (
             untimed_events(file, opened, keep_all, repeats)

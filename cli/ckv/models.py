@@ -11,6 +11,7 @@ from ckv.bundles import describe_bundle, fitting_options
 from ckv.evaluating import evaluate, top_k
 from ckv.ingest import ingest
 from ckv.options import PATH
+from ckv_models.errors import InputError
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.tasks import TASKS
 
@@ -54,6 +55,12 @@ log = logging.getLogger(__name__)
 @click.option("--search", type=click.Choice(["soft", "hard"]), help="How sim picks events.  [default: soft]")
 @click.option("--items", type=PATH, help="For clicks: a file of items and their categories.")
 @click.option("--category-col", help="For clicks: the category column of --items, or else of EVENTS.")
+@click.option(
+    "--context-cols",
+    metavar="A,B",
+    callback=lambda _, __, names: tuple(name.strip() for name in names.split(",")) if names else None,
+    help="For clicks: columns of labels that a request can send as its context, such as the page.",
+)
 @fitting_options
 def train(
     events: Path,
@@ -79,6 +86,8 @@ def train(
 
     parent = Bundle.load(warm_start) if warm_start else None
     task, settings = choose_task(config, parent, **flags)
+    if reading.context_cols and task.name != "click":
+        raise InputError("--context-cols needs --task click")
     chosen = join(prepare(device, threads))
     check_plan(settings, out, keep_full)
     data = task.read(events, reading, ItemFile(items, category_col))

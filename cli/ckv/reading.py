@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ckv_models.rules import Rules
+from ckv_models.rules import Rules, peek_click_context
 from ckv_offline.files.options import ReadOptions
 
 
@@ -57,6 +57,13 @@ def reading(command: Callable[..., Any]) -> Callable[..., Any]:
         given = {field.name: values.pop(field.name) for field in fields(ReadOptions) if field.name in values}
         bundle = values.get("bundle") or values.get("warm_start")
         rules = Rules.peek(bundle) if isinstance(bundle, Path) else None
+        own, other = (
+            peek_click_context(p) if isinstance(p, Path) else None for p in (bundle, values.get("incumbent"))
+        )
+        given |= {
+            "known_context": tuple(dict.fromkeys((own or ()) + (other or ()))),
+            "keeps_non_clicks": own is not None,
+        }
         return command(**values, reading=ReadOptions(**given, rules=rules))
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), call)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ckv_models.click_model import new_model
-from ckv_models.config import ModelConfig
+from ckv_models.config import NEWER, ModelConfig
 from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
 from ckv_models.faiss_search import SearchPlan
@@ -24,7 +24,7 @@ from ckv_models.rules import Rules
 from ckv_models.sequence import SequenceModel
 
 FORMAT = "collectivekv-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A model that needs none of the `NEWER` fields is still written as version 1.
 MANIFEST = "bundle.json"
 _WEIGHTS = "weights.safetensors"
 _ITEMS = "items.json"
@@ -71,7 +71,7 @@ class Bundle:
         }
         manifest = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.config.to_dict().keys() & NEWER else 1,
             "model": self.config.to_dict(),
             "rules": asdict(self.rules),
             "search": self.search and asdict(self.search),

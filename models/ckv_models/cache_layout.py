@@ -26,6 +26,10 @@ COLUMNS = {
         lambda config: (None, torch.uint8, torch.int16)[config.category_bytes],
         lambda model, items, ticks: model.categories[items],
     ),
+    "number": Column(  # Two bytes hold it without a sign.
+        lambda config: {2: torch.int16, 4: torch.int32}.get(config.number_bytes),
+        lambda model, items, ticks: items,
+    ),
 }
 """In the order in which saved codes hold them."""
 

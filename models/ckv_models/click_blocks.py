@@ -1,7 +1,7 @@
 """How each click model's candidates read a history.
 
 A search sees only what the cache keeps. So search keys and hashes are computed from the cached vectors, and
-cost no bytes of their own. Only SIM's hard search keeps more: each event's category.
+cost no bytes of their own. SIM's hard search needs each event's category too.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckv_models.blocks import Block, HSTUBlock, Projection
+from ckv_models.click_outcomes import HALF_LIVES, Past
 from ckv_models.config import ModelConfig
 
 _MASKED = -1e9  # Finite, so that a candidate with nothing to read still gives numbers.
@@ -27,6 +28,11 @@ class LayerKV(NamedTuple):
     value: Tensor
     categories: Tensor | None
     known: Tensor  # [batch, candidates or 1]: how many events precede each candidate. It sees no others.
+    past: Past | None = None  # For a model that counts non-clicks.
+
+    def weighted(self, vectors: Tensor) -> Tensor:
+        """Outcomes enter as the cache is read, so a key, a value and their code depend on items alone."""
+        return vectors * self.past.weights[..., None] if self.past else vectors
 
 
 class CandidateQuery(NamedTuple):
@@ -55,7 +61,7 @@ class ClickBlock(Block):
         return scores.add_(_by_lag(self.lag_bias(), kv))
 
     def _mix(self, weights: Tensor, kv: LayerKV) -> Tensor:
-        return (weights @ self._by_head(kv.value)).permute(1, 2, 0, 3).flatten(2)
+        return (weights @ self._by_head(kv.weighted(kv.value))).permute(1, 2, 0, 3).flatten(2)
 
     def _by_head(self, vectors: Tensor) -> Tensor:
         return vectors.unflatten(-1, (self.config.heads, -1)).permute(2, 0, 1, 3)
@@ -109,7 +115,8 @@ class SearchBlock(InterestBlock):
         scores = self._scores(candidate, kv)
         passed_over = self.passed_over(candidate, kv, scores.detach())
         found = 1 - passed_over.amin(-1, keepdim=True)
-        attended = scores.add_(passed_over, alpha=_MASKED).softmax(-1) @ self._by_head(kv.value)
+        values = self._by_head(kv.weighted(kv.value))
+        attended = scores.add_(passed_over, alpha=_MASKED).softmax(-1) @ values
         return (attended * found).permute(1, 2, 0, 3).flatten(2)
 
     @torch.no_grad()
@@ -154,7 +161,7 @@ class SoftSIMBlock(SearchBlock):
 
     def mean_merit(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
         """[batch, m], over the window. A pick has no gradient, so the search learns from a loss on this."""
-        sums = _visible(self.config.window, kv) @ kv.key
+        sums = _visible(self.config.window, kv) @ kv.weighted(kv.key)
         return (candidate.probe * sums).sum(-1) / kv.known.clamp(1, self.config.window)
 
 
@@ -208,7 +215,7 @@ class SDIMBlock(InterestBlock):
     def attend(self, candidate: CandidateQuery, kv: LayerKV) -> Tensor:
         events = torch.cat((kv.key, kv.value), dim=-1)
         collisions = (candidate.probe @ self._buckets(events).mT).mul_(_visible(self.config.window, kv))
-        return collisions @ events / _SDIM_HASHES
+        return collisions @ kv.weighted(events) / _SDIM_HASHES
 
     @torch.no_grad()
     def _buckets(self, vectors: Tensor) -> Tensor:
@@ -240,6 +247,12 @@ def _by_lag(table: Tensor, kv: LayerKV, outside: float = _MASKED) -> Tensor:
 
 def _visible(window: int, kv: LayerKV) -> Tensor:
     return _by_lag(kv.key.new_ones(window, 1), kv, outside=0.0)[0]
+
+
+def recency(window: int, kv: LayerKV) -> Tensor:
+    """[half-lives, batch, m, n]: each event's weight by its age, and zero outside the window."""
+    ages = torch.arange(window - 1, -1, -1).to(kv.key)[:, None]
+    return _by_lag(0.5 ** (ages / ages.new_tensor(HALF_LIVES)), kv, outside=0.0)
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:

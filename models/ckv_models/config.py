@@ -1,6 +1,6 @@
 """A model's shape, and how its cache spends bytes."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ckv_kernels.layout import MAX_POOL_SIZE, CodeSpec
@@ -9,6 +9,8 @@ from ckv_models.errors import InputError
 KINDS = ("sasrec", "hstu")
 CLICK_KINDS = ("sim", "eta", "sdim", "twin", "hstu")
 MAX_CATEGORIES = 2**15 - 1
+NEWER = ("head", "non_clicks", "context")
+"""Fields that a bundle of format version 1 cannot have."""
 _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window": 65536, "time_buckets": 74}
 
 
@@ -37,10 +39,21 @@ class LayerCode:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "LayerCode":
+        if fields == asdict(BY_ID):
+            return BY_ID
         specs: dict[str, Any] = {
             side: CodeSpec(**spec) for side, spec in fields.items() if side in ("keys", "values")
         }
         return cls(**fields | specs)
+
+
+class _NoCode(CodeSpec):
+    def __post_init__(self) -> None:
+        """Unlike any other code, it has no bytes."""
+
+
+BY_ID = LayerCode(_NoCode(stages=0), _NoCode(stages=0), shared=True)
+"""For a first layer whose keys and values are computed from the events' numbers, which the cache keeps."""
 
 
 # Each list runs from the code we prefer to the smallest that a tight budget may fall back on.
@@ -52,6 +65,10 @@ _CODES = {
     ),
     "paper": (LayerCode(CodeSpec(stages=1, private=1), CodeSpec(stages=1, private=1)),),
 }
+_ABOVE_IDS = tuple(
+    LayerCode(spec, spec, shared=True)
+    for spec in (CodeSpec(4, private=2), CodeSpec(3, private=1), CodeSpec(2))
+)
 _CLICK_CODES = (
     LayerCode(CodeSpec(stages=3, private=1), CodeSpec(stages=3, private=1), shared=True),
     *_CODES["default"][1:],
@@ -83,6 +100,8 @@ class ModelConfig:
     codes: tuple[LayerCode, ...] | None = None  # One per layer, or None for a full fp16 cache.
     click: ClickConfig | None = None  # None predicts the next item.
     head: str | None = None  # A name in `HEADS`. None is the task's usual one.
+    non_clicks: bool | None = None  # Whether a click model's history holds impressions that were passed over.
+    context: tuple[tuple[str, str], ...] | None = None  # Each (column, value) that a click model knows.
 
     def __post_init__(self) -> None:
         if self.kind not in (kinds := CLICK_KINDS if self.click else KINDS):
@@ -97,6 +116,8 @@ class ModelConfig:
             raise InputError(f"{len(self.codes)} codes were given for {self.layers} layers")
         if any(max(code.keys.private, code.values.private) > self.kv_width for code in self.codes or ()):
             raise InputError(f"a code cannot have more private values than the width ({self.kv_width})")
+        if BY_ID in (self.codes or ())[bool(self.non_clicks) :]:
+            raise InputError("only the first layer of a click model that counts non-clicks can have no code")
         if self.click:
             self._check_click(self.click)
 
@@ -114,11 +135,12 @@ class ModelConfig:
     def from_dict(cls, fields: dict[str, Any]) -> "ModelConfig":
         codes = fields["codes"] and tuple(LayerCode.from_dict(code) for code in fields["codes"])
         click = ClickConfig(**fields["click"]) if fields.get("click") else None
-        return cls(**{**fields, "codes": codes, "click": click})
+        context = tuple((str(column), str(value)) for column, value in fields.get("context", ())) or None
+        return cls(**{**fields, "codes": codes, "click": click, "context": context})
 
     def to_dict(self) -> dict[str, Any]:
         """Leaves out an unset field that the first release lacks, so that it can read the rest."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name != "head"}
+        return {name: value for name, value in asdict(self).items() if value is not None or name not in NEWER}
 
     @property
     def head_name(self) -> str:
@@ -135,10 +157,19 @@ class ModelConfig:
 
     @property
     def category_bytes(self) -> int:
-        """Kept for each event beside its keys and values."""
-        if not (self.click and self.click.hard_search):
+        """Kept for each event beside its keys and values, unless its number tells its category."""
+        if self.non_clicks or not (self.click and self.click.hard_search):
             return 0
         return 1 if self.click.categories < 256 else 2
+
+    @property
+    def number_bytes(self) -> int:
+        """Kept for each event too: its item, and which of three outcomes it had."""
+        return 0 if not self.non_clicks else 2 if 3 * self.items <= 2**16 else 4
+
+    @property
+    def context_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(column for column, _ in self.context or ()))
 
     @property
     def head_size(self) -> int:
@@ -160,22 +191,24 @@ class ModelConfig:
     @property
     def kv_bytes_per_event(self) -> int:
         codes = self.full_kv_bytes_per_event if self.codes is None else sum(c.nbytes for c in self.codes)
-        return codes + self.category_bytes
+        return codes + self.category_bytes + self.number_bytes
 
 
 def choose_codes(config: ModelConfig, name: str, budget: float | None = None) -> tuple[LayerCode, ...]:
     """The named code for each layer, shrunk if needed to `budget`, a share of the fp16 cache."""
     if name not in _CODES:
         raise InputError(f"code must be one of {', '.join(_CODES)}, not {name!r}")
-    codes = _CLICK_CODES if config.click and name == "default" else _CODES[name]
+    by_id = config.non_clicks and name == "default"
+    codes = _ABOVE_IDS if by_id else _CLICK_CODES if config.click and name == "default" else _CODES[name]
     for code in codes:
-        share = (code.nbytes * config.layers + config.category_bytes) / config.full_kv_bytes_per_event
+        chosen = (BY_ID if by_id else code, *(code,) * (config.layers - 1))
+        share = replace(config, codes=chosen).kv_bytes_per_event / config.full_kv_bytes_per_event
         # Categories and a narrower cache come out of the code, so that every model's usual share is the same.
         if config.click and share > 1 / config.width and code is not codes[-1]:
             continue
         if budget is None or share <= budget:
             wide = name == "default" and _suits_wide_first_layer(config)
-            return (_wide_first_layer(config, code.shared) if wide else code, *(code,) * (config.layers - 1))
+            return (_wide_first_layer(config, code.shared), *chosen[1:]) if wide else chosen
     raise InputError(
         f"a budget of {budget:g} is too small: at width {config.width} the smallest {name} code "
         f"takes {share:.5g} of the full cache"

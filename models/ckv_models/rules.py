@@ -40,6 +40,13 @@ class Rules:
                 return False
         return self.counts_type(event_type)
 
+    def clicked(self, event_type: str) -> bool | None:
+        """What the label of an impression says. None for any other event."""
+        match = _LABELLED_TYPE.fullmatch(event_type)
+        if not match or match[2] != self.label or not match[3] or not self.counts_type(match[1] or ""):
+            return None
+        return self.counts(event_type)
+
     def counts_type(self, plain_type: str) -> bool:
         if self.event_types is None or not plain_type or plain_type in self.event_types:
             return True
@@ -73,3 +80,14 @@ class Rules:
             return cls.from_dict(json.loads((standing(bundle) / "bundle.json").read_bytes())["rules"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
+
+
+def peek_click_context(bundle: Path) -> tuple[str, ...] | None:
+    """A click bundle's context columns, if any. None for another kind of bundle, or an unreadable one."""
+    try:
+        model = json.loads((standing(bundle) / "bundle.json").read_bytes())["model"]
+        return (
+            tuple(dict.fromkeys(column for column, _ in model.get("context", ()))) if model["click"] else None
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -21,5 +21,11 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
             model.categories.random_(model.category_embedding.num_embeddings)
             model.prior.normal_(std=0.3)
             model.head[-1].get_parameter("weight").normal_(std=0.5)
+            if config.non_clicks:
+                model.effects.normal_(std=0.5)
+                model.tally_weights.normal_(std=0.3)
+                model.tracked.bernoulli_(0.8)
+            if config.context:
+                model.context_table[1:].normal_(std=0.3)
     item_ids = [f"item-{item}" for item in range(config.items)]
     return Bundle(model.round_weights(), item_ids, torch.arange(config.items, 0, -1).float())

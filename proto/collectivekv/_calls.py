@@ -1,6 +1,6 @@
 """Each unary call, described once for both clients. These signatures are the clients' methods'."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
@@ -56,6 +56,7 @@ def recommend(
     exclude_item_ids: Sequence[str] = (),
     allow: Sequence[str] | None = None,
     tags: TagFilter | None = None,
+    context: Mapping[str, str] | None = None,
     timeout: float | None = None,
 ) -> Call[Recommendations]:
     """Stores `events`, then recommends. With no `user_id` they are a session, and are not stored."""
@@ -68,6 +69,7 @@ def recommend(
         exclude_item_ids=exclude_item_ids,
         allow=allow,
         tags=tags,
+        context=context,
     )
     return Call("Recommend", _messages.recommend_message(request), _messages.recommendations, timeout)
 
@@ -92,6 +94,7 @@ def rank(
     exclude_item_ids: Sequence[str] = (),
     allow: Sequence[str] | None = None,
     tags: TagFilter | None = None,
+    context: Mapping[str, str] | None = None,
     timeout: float | None = None,
 ) -> Call[Recommendations]:
     """Stores `events`, then orders `item_ids`. Items that the model does not know come last."""
@@ -101,6 +104,7 @@ def rank(
         events=_messages.event_messages(events),
         time=_messages.timestamp(time),
         include_seen=include_seen,
+        context=_messages.context_map(context),
         **_messages.filter_fields(exclude_item_ids, allow, tags),
     )
     return Call("Rank", message, _messages.recommendations, timeout)

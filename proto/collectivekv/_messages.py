@@ -1,7 +1,7 @@
 """Between the client's types and the wire's."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -88,6 +88,13 @@ def filter_fields(
     }
 
 
+def context_map(context: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    for name, value in (context or {}).items():
+        if not isinstance(value, str):
+            raise TypeError(f"the context {name!r} must be a string, spelled as in the log, not {value!r}")
+    return context
+
+
 def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
     return pb.RecommendRequest(
         user_id=request.user_id,
@@ -96,6 +103,7 @@ def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
         time=timestamp(request.time),
         include_seen=request.include_seen,  # type: ignore[arg-type]
         request_id=request.request_id,
+        context=context_map(request.context),
         **filter_fields(request.exclude_item_ids, request.allow, request.tags),
     )
 

@@ -1,7 +1,7 @@
 """What the client takes and returns."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -56,6 +56,7 @@ class RecommendRequest:
     exclude_item_ids: Sequence[str] = ()
     allow: Sequence[str] | None = None
     tags: TagFilter | None = None
+    context: Mapping[str, str] | None = None
     request_id: str = ""
 
 

@@ -1,6 +1,8 @@
 """Each click model's search against a plain loop, and what a prediction may depend on."""
 
 import itertools
+import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ import torch.nn.functional as F
 
 from ckv_models.bundle import Bundle
 from ckv_models.cache_layout import CacheLayout
-from click_harness import ITEMS, VARIANTS, chances, click_bundle
+from ckv_models.config import BY_ID
+from ckv_models.errors import InputError
+from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle
 
 
 def plain_reading(model, variant, history, candidate):
@@ -63,10 +67,55 @@ def test_a_candidate_reads_what_a_plain_loop_finds(variant, code):
     assert found.abs().sum() > 0
 
 
+def test_the_tallies_are_sums_over_the_window():
+    model, rng = click_bundle("twin", **LATEST).model.double(), torch.Generator().manual_seed(3)
+    items, outcomes = (torch.randint(most, (14,), generator=rng).tolist() for most in (6, 3))
+    model.tracked[:6] = torch.arange(6) % 2 == 0
+    numbers = torch.tensor([outcomes]) * ITEMS + torch.tensor([items])
+    [kv], candidates = model.prefill(numbers, torch.tensor([[12]])), torch.arange(6)[None]
+    found = model.tallies(candidates, kv)[0]
+    for candidate, category in enumerate(model.categories[:6]):
+        sums = torch.zeros(5, 3, dtype=torch.float64)
+        for age, (item, outcome) in enumerate(zip(items[11:2:-1], outcomes[11:2:-1], strict=True)):
+            p = model.effects[item].sigmoid().item()
+            same = bool(category and model.categories[item] == category), item == candidate
+            labelled = outcome == 2 or (outcome == 1 and model.tracked[item])
+            weights = sums.new_tensor([1, 0.5 ** (age / 16), 0.5 ** (age / 3), *same])
+            sums += weights.outer(
+                sums.new_tensor([(outcome == 1) - p, p * (1 - p), 0] if labelled else [0, 0, 1])
+            )
+        expected = torch.cat((sums[:, :2] / (sums[:, 1:2] + 2), sums[:, 2:].log1p() / 4), dim=1)
+        torch.testing.assert_close(found[candidate], expected.flatten())
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:-1])
+def test_ids_give_what_a_full_cache_gives(variant):
+    by_id = click_bundle(variant, **LATEST).model
+    full = click_bundle(variant, "full", **LATEST).model
+    full.load_state_dict(by_id.state_dict(), strict=False)
+    assert torch.equal(*(chances(model, [*range(0, 3 * ITEMS, 13)], range(ITEMS)) for model in (by_id, full)))
+
+
+@pytest.mark.parametrize(("variant", "kept"), [*((variant, 2) for variant in VARIANTS[:-1]), ("hstu", 8)])
+def test_the_events_numbers_are_among_the_reported_bytes(variant, kept):
+    config = click_bundle(variant, width=128, **LATEST).config
+    assert config.kv_bytes_per_event == CacheLayout(config).event_bytes == kept
+
+
+def test_only_a_cache_with_the_events_numbers_can_do_without_a_code():
+    with pytest.raises(InputError, match="can have no code"):
+        replace(click_bundle("twin").config, codes=(BY_ID,))
+    with pytest.raises(InputError, match="can have no code"):
+        replace(click_bundle("hstu", **LATEST).config, codes=(BY_ID, BY_ID))
+
+
+@pytest.mark.parametrize("more", [{}, LATEST], ids=["clicks", "outcomes"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_neither_later_events_nor_other_candidates_reach_a_prediction(variant):
-    model, rng = click_bundle(variant).model.double(), torch.Generator().manual_seed(2)
-    history, candidates = (torch.randint(ITEMS, (2, 25), generator=rng) for _ in range(2))
+def test_neither_later_events_nor_other_candidates_reach_a_prediction(variant, more):
+    model, rng = click_bundle(variant, **more).model.double(), torch.Generator().manual_seed(2)
+    history, candidates = (
+        torch.randint(n, (2, 25), generator=rng) for n in (ITEMS * (3 if more else 1), ITEMS)
+    )
     known = torch.stack((torch.arange(25), torch.arange(25) // 2))
     together = model.logits(candidates, model.prefill(history, known)).sigmoid()
     for row, n in itertools.product(range(2), range(0, 25, 4)):
@@ -93,10 +142,12 @@ def test_the_reported_bytes_are_all_that_the_arena_keeps(variant, categories, ke
     assert CacheLayout(config).event_bytes == kept
 
 
+@pytest.mark.parametrize(("more", "version"), [({}, 1), (LATEST, 2)])
 @pytest.mark.parametrize("variant", ["eta", "sdim", "sim-hard"])
-def test_hashes_and_categories_are_fixed_in_the_bundle(variant, tmp_path):
-    bundle = click_bundle(variant)
+def test_hashes_and_categories_are_fixed_in_the_bundle(variant, more, version, tmp_path):
+    bundle = click_bundle(variant, **more)
     bundle.save(tmp_path / "model")
+    assert json.loads((tmp_path / "model/bundle.json").read_text())["format_version"] == version
     loaded = Bundle.load(tmp_path / "model")
     assert loaded.config == bundle.config
     assert torch.equal(*(chances(b.model, [*range(9)], range(ITEMS)) for b in (bundle, loaded)))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ckv_kernels.layout import MAX_POOL_SIZE
 from ckv_models.click_model import new_model
-from ckv_models.config import LayerCode
+from ckv_models.config import BY_ID, LayerCode
 from ckv_models.faiss_search import load_faiss
 from ckv_models.pool import PRIVATE_LIMIT, Pool, nearest
 from ckv_models.sequence import SequenceModel
@@ -40,6 +40,8 @@ def start_collective(
     catalogue = catalogue_vectors(full)
     for layer, (block, sample) in enumerate(zip(model.blocks, samples, strict=True)):
         assert isinstance(block.keys, Pool) and isinstance(block.values, Pool)
+        if codes[layer] == BY_ID:
+            continue
         item_keys, item_values = catalogue if catalogue and layer == 0 else (None, None)
         fit_pool(block.values, sample.value, seed, item_values)
         if block.shares_code:

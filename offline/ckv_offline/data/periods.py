@@ -48,12 +48,13 @@ class Periods:
         ends = np.where(self._held_out(log), self.validate_after, self.test_after)
         return _with_both_labels(log.take((log.times <= ends[log.users]) & (log.items >= 0)), "training")
 
-    def training_clicks(self, log: Impressions) -> Histories:
-        ends = (log.clicks.until(time).ends for time in (self.validate_after, self.test_after))
-        return replace(log.clicks, ends=np.where(self._held_out(log), *ends))
+    def training_part(self, events: Histories, log: Impressions) -> Histories:
+        """Of the log's `events` or its `clicks`."""
+        ends = (events.until(time).ends for time in (self.validate_after, self.test_after))
+        return replace(events, ends=np.where(self._held_out(log), *ends))
 
     def validation(self, log: Impressions, most_users: int) -> Impressions:
-        users = sample_users(log.clicks, np.flatnonzero(self._held_out(log)), most_users)
+        users = sample_users(log.events, np.flatnonzero(self._held_out(log)), most_users)
         return _with_both_labels(log.take(self._in_validation(log) & np.isin(log.users, users)), "validation")
 
     def _in_validation(self, log: Impressions) -> NDArray[np.bool_]:
@@ -62,8 +63,8 @@ class Periods:
     def _held_out(self, log: Impressions) -> NDArray[np.bool_]:
         """For each user, whether their impressions in the validation period are kept from training."""
         active = np.unique(log.users[self._in_validation(log)])
-        users = sample_users(log.clicks, active, self.validation_users or len(active))
-        return np.isin(np.arange(len(log.clicks.user_ids)), users)
+        users = sample_users(log.events, active, self.validation_users or len(active))
+        return np.isin(np.arange(len(log.events.user_ids)), users)
 
     def test(self, log: Impressions) -> Impressions:
         return _with_both_labels(log.take(log.times > self.test_after), "test")

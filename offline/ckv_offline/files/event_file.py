@@ -10,8 +10,9 @@ import numpy as np
 
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
-from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.impressions import Impressions, Labels
 from ckv_offline.files.categories import categories_in
+from ckv_offline.files.click_columns import context_in, with_carried_label
 from ckv_offline.files.columns import choose_columns
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, scratch_database
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 class EventFile:
     def __init__(self, connection: Connection, path: Path, options: ReadOptions) -> None:
         self._connection, self._path = connection, path
-        self._columns = choose_columns(connection, open_source(connection, path, options), options)
+        table = open_source(connection, path, options)
+        self._options = options = with_carried_label(connection, table, options)
+        self._columns = choose_columns(connection, table, options)
         self._table = self._columns.table
         self._staged = stage(connection, self._columns, options)
         self.rules = self._staged.rules
@@ -88,14 +91,20 @@ class EventFile:
                 ids[role] = sql(f"FROM shown_{role}s ORDER BY 2").fetchnumpy()[f"{role}_id"].tolist()
             rows = sql(
                 f"SELECT shown_users.user, item, {'time' if timed else 'row'} AS time, skip = 0 AS counts,"
-                " labelled FROM shown JOIN shown_users USING (user_id) JOIN shown_items USING (item_id)"
+                " labelled, row FROM shown JOIN shown_users USING (user_id) JOIN shown_items USING (item_id)"
                 f" ORDER BY 1, {self._order}"
             ).fetchnumpy()
             categories = categories_in(
                 self._connection, self._table, self._columns.roles["item"], category_col
             )
+            by_row = context_in(self._connection, self._table, self._columns, self._options)
         columns = {name: np.asarray(column) for name, column in rows.items()}
-        found = Impressions.from_rows(ids["user"], ids["item"], columns, self.rules, categories, timed)
+        context = {
+            name: Labels(values, numbers[columns["row"]]) for name, (values, numbers) in by_row.items()
+        }
+        found = Impressions.from_rows(
+            ids["user"], ids["item"], columns, self.rules, categories, timed, context
+        )
         if found.clicked.all():
             raise InputError(
                 f"every labelled row of {self._path} is a click, as the rule counts {self.rules.describe()}; "
@@ -115,7 +124,9 @@ class EventFile:
                     left(md5(json_array(user_id, item_id, time, {kind}, n)::VARCHAR), 24)), event_type
                 FROM (SELECT *, row_number() OVER (PARTITION BY user_id, item_id, time, {kind} ORDER BY row) n
                     FROM rows WHERE skip = 0 OR skip >= {BY_RULE})
-                WHERE skip = 0 OR {keep_all} ORDER BY user_id, {self._order}"""
+                WHERE skip = 0 OR {keep_all}
+                    OR ({self._options.keeps_non_clicks} AND skip = {len(REASONS)} AND labelled)
+                ORDER BY user_id, {self._order}"""
             )
             while rows := cursor.fetchmany(batch_size):
                 yield [Event(*row) for row in rows]

@@ -147,7 +147,7 @@ def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes
     elif rules.event_types and "type" not in columns.roles:
         notes.append("the bundle counts only some types, and with no --type-col every row here counts")
 
-    carried = connection.sql("SELECT DISTINCT label_name FROM cells WHERE label_name IS NOT NULL LIMIT 2")
+    carried = connection.sql("SELECT DISTINCT label_name FROM cells WHERE label_name IS NOT NULL")
     names = [name for (name,) in carried.fetchall()]
     label = columns.label or rules.label or (names[0] if len(names) == 1 and options.seeks_label else None)
     if options.min_label is not None and not (label and names):

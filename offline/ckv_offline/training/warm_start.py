@@ -63,5 +63,6 @@ def grown_model(parent: Bundle, config: ModelConfig, dropout: float) -> Sequence
     rare = parent.popularity.argsort(stable=True)[: max(1, int(_RARE_SHARE * parent.config.items))]
     model.item_vectors.add_(parent.model.item_vectors.cpu()[rare].mean(0))
     for name, weights in model.state_dict().items():
-        weights[tuple(map(slice, known[name].shape))] = known[name]
+        if name in known:
+            weights[tuple(map(slice, known[name].shape))] = known[name]
     return model

@@ -88,7 +88,14 @@ class TagFilter(_message.Message):
     def __init__(self, any_of: _Optional[_Iterable[str]] = ..., all_of: _Optional[_Iterable[str]] = ..., none_of: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RecommendRequest(_message.Message):
-    __slots__ = ("user_id", "k", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags")
+    __slots__ = ("user_id", "k", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context")
+    class ContextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +105,7 @@ class RecommendRequest(_message.Message):
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     user_id: str
     k: int
     events: _containers.RepeatedCompositeFieldContainer[Event]
@@ -107,10 +115,18 @@ class RecommendRequest(_message.Message):
     allow: AllowList
     request_id: str
     tags: TagFilter
-    def __init__(self, user_id: _Optional[str] = ..., k: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ...) -> None: ...
+    context: _containers.ScalarMap[str, str]
+    def __init__(self, user_id: _Optional[str] = ..., k: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class RankRequest(_message.Message):
-    __slots__ = ("user_id", "item_ids", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags")
+    __slots__ = ("user_id", "item_ids", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context")
+    class ContextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     ITEM_IDS_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +136,7 @@ class RankRequest(_message.Message):
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     user_id: str
     item_ids: _containers.RepeatedScalarFieldContainer[str]
     events: _containers.RepeatedCompositeFieldContainer[Event]
@@ -129,7 +146,8 @@ class RankRequest(_message.Message):
     allow: AllowList
     request_id: str
     tags: TagFilter
-    def __init__(self, user_id: _Optional[str] = ..., item_ids: _Optional[_Iterable[str]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ...) -> None: ...
+    context: _containers.ScalarMap[str, str]
+    def __init__(self, user_id: _Optional[str] = ..., item_ids: _Optional[_Iterable[str]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ScoredItem(_message.Message):
     __slots__ = ("item_id", "score", "unscored")

@@ -1,6 +1,6 @@
 """The best items by a click model, which must run on each candidate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ckv_models.kv_formats import format_of
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.batch import Forward
-from ckv_server.engine.click_forward import ClickForward, open_window
+from ckv_server.engine.click_forward import ByIdForward, ClickForward, numbers_in, open_window
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
@@ -38,7 +38,7 @@ class ClickSearch(ItemSearch):
         assert isinstance(model, ClickModel)
         super().__init__(bundle.popularity[:, None], bundle.popularity)
         self._layout = CacheLayout(model.config)
-        self._model, self._backend, config = model, backend, model.config
+        self._model, self._backend, self._options, config = model, backend, options, model.config
         self._formats = [format_of(block, backend, faiss=False) for block in model.blocks]
         self._on_codes = [
             (block.keys.codebook(config.heads), block.values.codebook(config.heads), block.lag_bias())
@@ -48,6 +48,8 @@ class ClickSearch(ItemSearch):
         ]
 
     def reading(self, forward: Forward, kv_cache: PagedKVCache) -> Forward:
+        if self._model.by_id:
+            forward = ByIdForward(self._model, kv_cache, self._backend, self._options)
         return ClickForward(forward, kv_cache)
 
     def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
@@ -71,27 +73,40 @@ class ClickSearch(ItemSearch):
 
     def _best(self, window: CacheRows | None, wanted: Filter) -> Ranking:
         items = super().popular(wanted._replace(k=max(wanted.k, SHORTLIST))).items
-        chances = self.probabilities(window, torch.from_numpy(items)).float().cpu().numpy()
+        chances = self.probabilities(window, torch.from_numpy(items), wanted.context).float().cpu().numpy()
         best = np.argsort(-chances, kind="stable")[: wanted.k]
         return Ranking(items[best], chances[best])
 
     @torch.inference_mode()
-    def probabilities(self, window: CacheRows | None, items: Tensor) -> Tensor:
+    def probabilities(
+        self, window: CacheRows | None, items: Tensor, context: Mapping[str, str] | None = None
+    ) -> Tensor:
         model, config = self._model, self._model.config
         if not len(items):
             return model.prior[:0]
-        attend = self._reader(window) if window else _read_nothing(config, model.prior)
+        attend, first = self._reader(window) if window else (_read_nothing(config, model.prior), None)
+        rows = [
+            model.context_row(column, (context or {}).get(column, "")) for column in config.context_columns
+        ]
+        given = torch.tensor([[rows]], dtype=torch.long, device=model.device)
         parts = items.to(model.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
-        return torch.cat([model.predict(part[None], attend)[0] for part in parts]).sigmoid()
+        return torch.cat([model.predict(part[None], attend, first, given)[0] for part in parts]).sigmoid()
 
-    def _reader(self, window: CacheRows) -> Attend:
+    def _reader(self, window: CacheRows) -> tuple[Attend, LayerKV | None]:
         if self._on_codes:
-            return lambda layer, query: self._read_codes(window, layer, query)
-        known = torch.tensor([[len(window)]], device=window.keys[0].device)
-        categories = window.columns["category"][None] if "category" in window.columns else None
-        expanded = (kv.decode(window.keys[n], window.values[n]) for n, kv in enumerate(self._formats))
-        layers = [LayerKV(key[None], value[None], categories, known) for key, value in expanded]
-        return lambda layer, query: self._model.readers[layer].attend(query, layers[layer])
+            return lambda layer, query: self._read_codes(window, layer, query), None
+        model, columns = self._model, {name: column[None] for name, column in window.columns.items()}
+        known = torch.tensor([[len(window)]], device=model.device)
+        past = model.past(numbers_in(columns["number"])) if "number" in columns else None
+        categories = past.categories if past else columns.get("category")
+        expanded = (
+            model.from_ids(past.items[0])
+            if past and model.by_id and n == 0
+            else kv.decode(window.keys[n], window.values[n])
+            for n, kv in enumerate(self._formats)
+        )
+        layers = [LayerKV(key[None], value[None], categories, known, past) for key, value in expanded]
+        return lambda layer, query: model.readers[layer].attend(query, layers[layer]), layers[0]
 
     def _read_codes(self, window: CacheRows, layer: int, candidates: CandidateQuery) -> Tensor:
         keys, values, lag_bias = self._on_codes[layer]
@@ -110,8 +125,11 @@ def _read_nothing(config: ModelConfig, like: Tensor) -> Attend:
 
 
 def _attends_on_codes(config: ModelConfig, attention: str) -> bool:
-    """A search needs the vectors. Otherwise each candidate reads the pools or the window: the smaller."""
-    if config.kind != "hstu" or attention == "expand":
+    """A search needs the vectors, and so does weighing events by their outcomes.
+
+    Otherwise each candidate reads the pools or the window: the smaller.
+    """
+    if config.kind != "hstu" or config.non_clicks or attention == "expand":
         return False
     rows = max((code.keys.entries + code.values.entries for code in config.codes or ()), default=0)
     return attention == "codes" or rows < 2 * config.window

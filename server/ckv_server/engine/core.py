@@ -12,6 +12,7 @@ from torch import Tensor
 from ckv_kernels.ops import fastest_backend
 from ckv_models.bundle import Bundle
 from ckv_models.cache_layout import TIME, CacheLayout
+from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
 from ckv_server.engine.batch import ForwardBatch, gather_batch
 from ckv_server.engine.cache import UserCache
@@ -126,7 +127,7 @@ class Engine:
                     self.cache.grow(state, events)
                 if isinstance(update.start, Snapshot):
                     self.kv_cache.write(state.pages, update.start.records)
-                state.add_seen(update.tokens)
+                state.add_seen(self.seen(update.tokens))
                 results.append(Encoded(rows if events else None, np.frombuffer(state.seen, np.int32)))
                 rows += bool(events)
             vectors += self._run(group)
@@ -139,6 +140,13 @@ class Engine:
         if not vectors:
             return self.model.item_vectors[:0], results
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
+
+    def seen(self, tokens: Sequence[Token]) -> Sequence[Token]:
+        """An item that was passed over does not count as seen."""
+        if not self.config.non_clicks:
+            return tokens
+        items = self.config.items
+        return [(time, number % items) for time, number in tokens if number // items != Outcome.PASSED_OVER]
 
     def snapshot(self, state: UserState) -> Snapshot:
         """A copy of a resident state."""

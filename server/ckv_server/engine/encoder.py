@@ -32,12 +32,12 @@ class HistoryEncoder:
         )
 
     def _records(self, tokens: Sequence[Token]) -> CacheRows:
-        keys, values, kept = [], [], self._layout.kept_events
+        kept = self._layout.kept_events
+        rows = self._layout.empty(min(kept, len(tokens)))
 
         def cache(layer: int, key: Tensor, value: Tensor) -> Pair:
             key, value = self._formats[layer].encode(key[0], value[0])
-            keys.append(key[-kept:].cpu())
-            values.append(value[-kept:].cpu())
+            rows.keys[layer], rows.values[layer] = key[-kept:].cpu(), value[-kept:].cpu()
             key, value = self._formats[layer].decode(key, value)
             return key[None], value[None]
 
@@ -45,4 +45,4 @@ class HistoryEncoder:
         times, items = (torch.from_numpy(x).to(self._model.device) for x in (ticks(columns[0]), columns[1]))
         self._model.fill_cache(items[None], times[None], cache, SPARE_EVENTS)
         beside = self._layout.column_values(self._model, items[-kept:], times[-kept:])
-        return CacheRows(keys, values, {name: column.cpu() for name, column in beside.items()})
+        return CacheRows(rows.keys, rows.values, {name: column.cpu() for name, column in beside.items()})

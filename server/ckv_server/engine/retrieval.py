@@ -1,6 +1,6 @@
 """The top k items for a user's vector, under filters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Filter(NamedTuple):
     seen: Items = NO_ITEMS
     excluded: Items = NO_ITEMS
     allowed: Items | None = None
+    context: Mapping[str, str] | None = None  # The request's, for a click model.
 
 
 class Ranking(NamedTuple):
@@ -127,7 +128,7 @@ def _rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
 
 
 def _keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
-    k, seen, excluded, allowed = wanted
+    k, seen, excluded, allowed, _ = wanted
     restricted = allowed is not None
     return Ranking(
         *first_eligible(items, scores, k, seen, excluded, restricted, allowed if restricted else NO_ITEMS)

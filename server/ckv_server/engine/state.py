@@ -11,7 +11,7 @@ from ckv_models.cache_layout import SPARE_EVENTS, CacheRows
 _FIXED_BYTES = 900
 
 Token = tuple[int, int]
-"""An event that the model knows: (time in Unix microseconds, item number)."""
+"""An event that the model knows: (time in Unix microseconds, item number). See also `click_outcomes`."""
 
 
 @dataclass(slots=True)

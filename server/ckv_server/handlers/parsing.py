@@ -20,6 +20,7 @@ from collectivekv.v1 import recommender_pb2 as pb
 
 DEFAULT_K = 10
 DEFAULT_PAGE_SIZE = 100
+MAX_CONTEXT_ENTRIES = 64
 MAX_REPLY_BYTES = 4 << 20  # What gRPC clients accept unless told otherwise.
 ENTRY_BYTES = 16  # Tags, lengths and a score or status.
 
@@ -157,6 +158,10 @@ class Parser:
         now, user_id = time.time_ns() // 1000, self.id("user_id", request.user_id)
         self.id("request_id", request.request_id)
         events = self._events(request.events, user_id)
+        if request.context:
+            _check_count("context", len(request.context), "entries", MAX_CONTEXT_ENTRIES)
+            self._ids("context", [text for entry in request.context.items() for text in entry])
+            wanted = wanted._replace(context=dict(request.context))
         return RecommendJob(
             user_id=user_id or None,
             wanted=wanted,

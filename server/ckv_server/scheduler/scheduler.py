@@ -166,14 +166,14 @@ class Scheduler:
         else:
             for status, count in Counter(outcome.status for outcome in result.outcomes if outcome).items():
                 metrics.events[status].inc(count)
-        index, counts = self.model.index, self.model.bundle.rules.counts
+        index, counts = self.model.index, self.model.reads_type
         if unknown := sum(action.item_id not in index for action in accepted):
             metrics.unknown_items.inc(unknown)
         if ignored := sum(not counts(action.event_type) for action in accepted):
             metrics.ignored_types.inc(ignored)
 
     def _count_session(self, session: Sequence[Event]) -> None:
-        index, counts = self.model.index, self.model.bundle.rules.counts
+        index, counts = self.model.index, self.model.reads_type
         known = [event.item_id in index for event in session if counts(event.event_type)]
         counters = self._metrics.session_events
         counters["counted"].inc(counted := sum(known))

@@ -11,6 +11,7 @@ from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ran
 from ckv_server.engine.state import Snapshot, Token
 from ckv_server.errors import NotFound
 from ckv_server.serving.catalogue import Catalogue, intersection, union
+from ckv_server.serving.click_events import OutcomeReader
 from ckv_server.serving.params import RecommendParams
 from ckv_store.base import Store
 from ckv_store.events import Action, Event
@@ -25,21 +26,31 @@ class ServedModel:
         self.item_sizes = len(self.index), max(len(item_id.encode()) for item_id in self.index)
         self.catalogue = Catalogue(store, self.index)
         self._store = store
+        self._outcomes = OutcomeReader(self.bundle) if engine.config.non_clicks else None
 
     def counts(self, item_id: str, event_type: str) -> bool:
         return item_id in self.index and self.bundle.rules.counts(event_type)
 
+    def reads_type(self, event_type: str) -> bool:
+        rules = self.bundle.rules
+        return rules.counts(event_type) or (bool(self._outcomes) and rules.clicked(event_type) is not None)
+
     def tokens(self, events: Iterable[Action | Event]) -> list[Token]:
+        if self._outcomes:
+            return self._outcomes.tokens(events)
         return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
 
     def encode_user(self, user_id: str) -> Snapshot:
-        encoder = self.engine.encoder
-        tail = self._store.tail(user_id, self.engine.layout.needed_events, self.counts)
+        encoder, needed = self.engine.encoder, self.engine.layout.needed_events
+        if self._outcomes:
+            tail = self._outcomes.tail(self._store, user_id, needed)
+        else:
+            tail = self._store.tail(user_id, needed, self.counts)
         return encoder(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
 
     def encode_session(self, session: Iterable[Event]) -> Snapshot:
         tokens = sorted(self.tokens(session), key=lambda token: token[0])
-        return self.engine.encoder(None, tokens, (item for _, item in tokens))
+        return self.engine.encoder(None, tokens, (item for _, item in self.engine.seen(tokens)))
 
     def filter(self, wanted: RecommendParams, seen: Items) -> Filter:
         """Every reply's items pass through here, whichever search finds them."""
@@ -51,7 +62,7 @@ class ServedModel:
         if wanted.allow is not None:
             listed = self._numbers(wanted.allow)
             allowed = listed if allowed is None else intersection(allowed, listed)
-        return Filter(wanted.k, seen, excluded, allowed)
+        return Filter(wanted.k, seen, excluded, allowed, wanted.context)
 
     def unknown_candidates(self, wanted: RecommendParams) -> list[str]:
         """Those that pass the filters, in the order given."""

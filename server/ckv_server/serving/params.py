@@ -1,6 +1,6 @@
 """What a request asks of the items in its reply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -15,3 +15,4 @@ class RecommendParams(NamedTuple):
     exclude: Sequence[str] = ()
     allow: Sequence[str] | None = None
     tags: Tags | None = None
+    context: Mapping[str, str] | None = None

@@ -1,5 +1,7 @@
 """The click half of the quality benchmark, on a synthetic stand-in for MovieLens-100K."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -22,16 +24,18 @@ def test_every_variant_is_measured_drawn_and_not_trained_twice(tmp_path, monkeyp
     )
     monkeypatch.setattr(click_scores, "_FEWEST_CASES", 10)
     subject = click_models.ClickSubject("ml-100k", "twin", ClickSettings(width=16, window=8, epochs=1))
-    suite = click_cells.suite_of([(subject, click_cells.ALL_VARIANTS)])
+    deep = click_models.ClickSubject("ml-100k", "hstu", replace(subject.settings, model="hstu"))
+    pair = {name: click_cells.ALL_VARIANTS[name] for name in ("full", "collective")}
+    suite = click_cells.suite_of([(subject, click_cells.ALL_VARIANTS), (deep, pair)])
     artifacts = ArtifactCache(tmp_path / "data", tmp_path / "out", torch.device("cpu"), _sizes)
     benchmark = run.QualityBenchmark([suite], artifacts.out)
     results = benchmark.run(suite.cells, artifacts)
-    found = {name.rpartition("/")[2]: result for name, result in results.items()}
+    found = {name.rpartition("/")[2]: result for name, result in results.items() if "/twin/" in name}
     assert [found[name]["bytes_per_event"] for name in ("full", "int8", "collective", "pool-only")] == [
-        64,
-        36,
-        4,
-        4,
+        66,
+        38,
+        2,
+        6,
     ]
     assert {result["full_auc"] for result in found.values()} == {found["full"]["auc"]}
     assert found["popularity"]["auc"] == found["full"]["popularity"]["auc"]

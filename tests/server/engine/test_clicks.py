@@ -1,21 +1,25 @@
 """Cached equals recomputed, for click models."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from ckv_models.cache_layout import COLUMNS
+from ckv_models.config import ClickConfig, ModelConfig, choose_codes
 from ckv_models.errors import InputError
+from ckv_models.synthetic import random_bundle
 from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter
-from click_harness import ITEMS, VARIANTS, chances, click_bundle
+from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle
 from engine_harness import Harness, in_float64
 
 
+@pytest.mark.parametrize("more", [{}, LATEST], ids=["clicks", "outcomes"])
 @pytest.mark.parametrize(
     ("variant", "code", "options"),
     [
@@ -27,8 +31,12 @@ from engine_harness import Harness, in_float64
         ("hstu", "default", {"attention": "codes"}),
     ],
 )
-def test_cached_equals_recomputed_through_late_events_and_restarts(variant, code, options):
-    bundle, rng = click_bundle(variant, code, categories=300 if code == "full" else 4), random.Random(0)
+def test_cached_equals_recomputed_through_late_events_and_restarts(variant, code, options, more):
+    bundle, rng = (
+        click_bundle(variant, code, categories=300 if code == "full" else 4, **more),
+        random.Random(0),
+    )
+    numbers = ITEMS * (3 if more else 1)
     harness, model = Harness(bundle, dtype=torch.float64, page_size=4, **options), in_float64(bundle)
     harness.engine.warm_up()
     for turn in range(9):
@@ -36,15 +44,29 @@ def test_cached_equals_recomputed_through_late_events_and_restarts(variant, code
             harness.restart()
         counts = {"light": 1, "heavy": rng.choice([0, 3, 12]) if turn else 35}
         events = {
-            user: [(10 * turn + rng.randrange(-15, 10), rng.randrange(ITEMS)) for _ in range(count)]
+            user: [(10 * turn + rng.randrange(-15, 10), rng.randrange(numbers)) for _ in range(count)]
             for user, count in counts.items()
         }
         for user, (window, _) in harness.request(events, 1000).items():
-            [ranking] = harness.engine.search.search(window[None], [Filter(ITEMS)])
-            expected = chances(model, [item for _, item in harness.history(user)], ranking.items.tolist())
+            context = {"page": rng.choice(["home", "search", "new"]), "phone": "old"} if turn % 4 else None
+            [ranking] = harness.engine.search.search(window[None], [Filter(ITEMS, context=context)])
+            expected = chances(
+                model, [item for _, item in harness.history(user)], ranking.items.tolist(), context
+            )
             assert sorted(ranking.items) == [*range(ITEMS)] and (np.diff(ranking.scores) <= 0).all()
             np.testing.assert_allclose(ranking.scores, expected, atol=1e-6)
     assert harness.rebuilds
+
+
+@pytest.mark.parametrize(("items", "size"), [(21_845, 2), (21_846, 4)])
+def test_the_largest_event_numbers_survive_the_cache(items, size):
+    config = ModelConfig(items, "hstu", 8, 2, 2, 5, click=ClickConfig(), non_clicks=True)
+    bundle = random_bundle(replace(config, codes=choose_codes(config, "default")))
+    harness, history = Harness(bundle, dtype=torch.float64), [3 * items - 1, 2**15, 2 * items - 1, 0]
+    [(window, seen)] = harness.request({"ann": list(enumerate(history))}, 9).values()
+    [ranking] = harness.engine.search.search(window[None], [Filter(5)])
+    np.testing.assert_allclose(ranking.scores, chances(in_float64(bundle), history, ranking.items), atol=1e-6)
+    assert seen == [0, 2**15 - items, items - 1] and config.number_bytes == size
 
 
 def test_only_the_most_clicked_eligible_items_are_scored_unless_more_are_wanted(monkeypatch):

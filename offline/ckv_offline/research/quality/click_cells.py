@@ -15,6 +15,7 @@ from ckv_offline.research.quality.cells import Cell, Result, Suite
 from ckv_offline.research.quality.click_models import ClickSubject
 from ckv_offline.research.quality.click_scores import ClickTrial
 from ckv_offline.research.quality.next_item_models import Int8, with_int8_cache
+from ckv_offline.tasks.click.evaluation import click_model, figures
 from ckv_offline.tasks.click.settings import ClickSettings
 
 Measure = Callable[[ClickSubject, ArtifactCache], Result]
@@ -39,13 +40,10 @@ def _described(artifacts: ArtifactCache, bundle: Bundle) -> Result:
 
 def _full(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
     full, trial = subject.full(artifacts), _trial(subject, artifacts)
-    # Where K and V depend on the item alone, this model is its own item-id baseline.
-    id_bytes = -(-(full.config.items - 1).bit_length() // 8) if full.config.layers == 1 else None
     return {
         **_described(artifacts, full),
         **trial.figures(trial.full),
-        "item_id_bytes": id_bytes,
-        "popularity": metrics(trial.popularity, trial.test),
+        **trial.rivals(full),
         "history_hidden": metrics(trial.logits(full, history=False), trial.test),
     }
 
@@ -85,26 +83,39 @@ def _no_history(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
     return {"bytes_per_event": 0, "validation": bundle.training["full"]["validation"], **figures}
 
 
+def _clicks_only(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
+    other = replace(subject, settings=replace(subject.settings, non_clicks=False))
+    bundle, trial = (
+        other.trained(artifacts, "clicks-only", subject.log(artifacts)),
+        _trial(subject, artifacts),
+    )
+    logits = trial.logits(bundle)
+    in_lists = figures(logits, trial.test, click_model(bundle))["list_auc"]
+    return _described(artifacts, bundle) | trial.figures(logits) | {"list_auc": in_lists}
+
+
 def _int8(subject: ClickSubject, artifacts: ArtifactCache) -> Result:
     full, trial = subject.full(artifacts), _trial(subject, artifacts)
     return {
-        "bytes_per_event": Int8().encode(torch.ones(2 * full.config.layers, full.config.kv_width)).nbytes,
+        "bytes_per_event": Int8().encode(torch.ones(2 * full.config.layers, full.config.kv_width)).nbytes
+        + full.config.number_bytes,
         "fp16_bytes_per_event": full.config.full_kv_bytes_per_event,
         **trial.figures(trial.logits(with_int8_cache(full))),
     }
 
 
 _PAIR: dict[str, Measure] = {"full": _full, "collective": _collective}
-ALL_VARIANTS = _PAIR | dict(
+_DEFAULT = _PAIR | {"clicks-only": _clicks_only}
+ALL_VARIANTS = _DEFAULT | dict(
     [
         ("popularity", _popularity),
         ("no-history", _no_history),
         ("int8", _int8),
         ("longer", _control(ClickSubject.longer)),
-        _compressed("k-means", distill_epochs=0),
-        _compressed("private-only", codes=_shared(stages=0, private=4)),
-        _compressed("pool-only", codes=_shared(stages=4)),
-        _compressed("separate", codes=[{"keys": {"private": 1}, "values": {"stages": 2}}]),
+        _compressed("learned", codes=_shared(stages=3, private=1), budget=None),
+        _compressed("k-means", codes=_shared(stages=3, private=1), budget=None, distill_epochs=0),
+        _compressed("private-only", codes=_shared(stages=0, private=4), budget=None),
+        _compressed("pool-only", codes=_shared(stages=4), budget=None),
     ]
 )
 _MODELS: dict[str, dict[str, Any]] = {
@@ -118,11 +129,10 @@ _MODELS: dict[str, dict[str, Any]] = {
 # Short runs on samples, so that all the cells take about half an hour on one core.
 _DATA = {
     "ml-100k": ClickSettings(epochs=5, patience=1),
-    "kuairand-pure-2w": ClickSettings(epochs=4, patience=1, epoch_impressions=60_000, holdout_users=5000),
+    "kuairand-pure-2w": ClickSettings(epochs=4, patience=1),
     "ml-1m": ClickSettings(epochs=4, patience=1, epoch_impressions=160_000, holdout_users=300),
 }
-# On KuaiRand's validation period, distillation did not improve on the k-means start.
-_DISTILLING = {"kuairand-pure-2w": {"distill_epochs": 0}, "ml-1m": {"epoch_impressions": 40_000}}
+_DISTILLING = {"ml-1m": {"epoch_impressions": 80_000}}
 
 
 def suite_of(plan: Sequence[tuple[ClickSubject, dict[str, Measure]]]) -> Suite:
@@ -138,7 +148,11 @@ SUITE = suite_of(
     [
         (
             ClickSubject(data, name, replace(settings, budget=0.008, **model), _DISTILLING.get(data, {})),
-            ALL_VARIANTS if f"click/{data}/{name}" == click_tables.CONTROLLED else _PAIR,
+            ALL_VARIANTS
+            if f"click/{data}/{name}" == click_tables.CONTROLLED
+            else _DEFAULT
+            if name == "twin"
+            else _PAIR,
         )
         for data, settings in _DATA.items()
         for name, model in _MODELS.items()

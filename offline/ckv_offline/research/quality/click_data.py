@@ -3,7 +3,7 @@
 import numpy as np
 
 from ckv_models.rules import Rules
-from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.impressions import Impressions, Labels
 from ckv_offline.files.categories import read_categories
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
@@ -35,18 +35,22 @@ def _movielens(data: str, artifacts: ArtifactCache) -> Impressions:
 
 
 def _kuairand(data: str, artifacts: ArtifactCache) -> Impressions:
-    """A history starts with the videos that the user watched at length before the log begins."""
+    """A history starts with the videos that the user watched at length before the log begins.
+
+    The context is `tab`, the part of the app that showed a video.
+    """
     log = artifacts.file(data, "log_standard_4_25_to_5_08_pure.csv.gz", "log_standard_4_25_to_5_08_pure.csv")
     earlier = artifacts.file(data, "user_sequences_before_0425.parquet")
     with scratch_database() as connection, explained(log):
         rows = connection.sql(
             f"""WITH shown AS (
-                SELECT user_id, video_id, time_ms, row_number() OVER () AS place, is_click > 0 AS counts
+                SELECT user_id, video_id, time_ms, row_number() OVER () AS place, tab,
+                    is_click > 0 AS counts
                 FROM read_csv({one_file(log)}))
-            SELECT user_id, video_id, time_ms * 1000 AS time, counts, labelled FROM (
+            SELECT user_id, video_id, time_ms * 1000 AS time, tab, counts, labelled FROM (
                 SELECT *, true AS labelled FROM shown UNION ALL
                 SELECT user_id, unnest(long_watch_seq), last_time_ms,
-                    generate_subscripts(long_watch_seq, 1), true, false
+                    generate_subscripts(long_watch_seq, 1), 0, true, false
                 FROM read_parquet({one_file(earlier)}) WHERE user_id IN (SELECT user_id FROM shown))
             ORDER BY user_id, time_ms, labelled, place"""
         ).fetchnumpy()
@@ -55,4 +59,8 @@ def _kuairand(data: str, artifacts: ArtifactCache) -> Impressions:
     videos, columns["item"] = np.unique(columns["video_id"], return_inverse=True)
     categories = read_categories(artifacts.file(data, "video_features_basic_pure.csv"), "tag")
     ids = [list(map(str, numbers.tolist())) for numbers in (users, videos)]
-    return Impressions.from_rows(ids[0], ids[1], columns, Rules(label="is_click"), categories)
+    tabs, tab = np.unique(columns["tab"], return_inverse=True)
+    context = {"tab": Labels(list(map(str, tabs.tolist())), tab.astype(np.int32))}
+    return Impressions.from_rows(
+        ids[0], ids[1], columns, Rules(label="is_click"), categories, context=context
+    )

@@ -10,7 +10,13 @@ from ckv_offline.metrics.clicks import auc, auc_interval, losses, metrics
 from ckv_offline.metrics.intervals import interval
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
-from ckv_offline.tasks.click.evaluation import click_model, model_logits, popularity_logits
+from ckv_offline.tasks.click.evaluation import (
+    click_model,
+    figures,
+    model_logits,
+    popularity_logits,
+    regression_logits,
+)
 
 BANDS = {"0 to 9": (0, 10), "10 to 49": (10, 50), "50 to 199": (50, 200), "200 or more": (200, 2**62)}
 _FEWEST_CASES = 200
@@ -20,7 +26,7 @@ _DRAWS = 500
 class ClickTrial:
     def __init__(self, artifacts: ArtifactCache, full: Bundle, log: Impressions) -> None:
         self._workshop = artifacts
-        periods = Periods.of(full, log)
+        self._log, self._periods = log, (periods := Periods.of(full, log))
         self.test = periods.test(log).known_to(full.item_index)
         self.full = self.logits(full)
         self.popularity = popularity_logits(click_model(full), self.test)
@@ -33,6 +39,19 @@ class ClickTrial:
             f"click/{bundle.version}/{test.fingerprint()}",
             lambda: model_logits(click_model(bundle).to(self._workshop.device), test),
         )
+
+    def rivals(self, full: Bundle) -> Result:
+        """The full model's figures beside the baselines', and its lead over the regression."""
+        regression = self._workshop.once(
+            f"click/regression/{self._log.fingerprint()}", lambda: regression_logits(self._log, self._periods)
+        )
+        assert regression is not None
+        return {
+            "list_auc": figures(self.full, self.test, click_model(full))["list_auc"],
+            "popularity": figures(self.popularity, self.test),
+            "regression": figures(regression, self.test),
+            "over_regression_95": auc_interval(self.full, regression, self.test),
+        }
 
     def figures(self, logits: NDArray) -> Result:
         return {

@@ -22,11 +22,12 @@ _CONTROLS = {
     "full": "Full cache",
     "longer": "Full cache, with distillation's extra epoch",
     "int8": "int8 K and V",
-    "collective": "Collective, the default",
-    "k-means": "The default code, not distilled",
+    "collective": "Ids, the default",
+    "learned": "A learned code: three indices and a private value",
+    "k-means": "That code, not distilled",
     "pool-only": "Pool only: four indices",
-    "separate": "Separate codes for K and V, as for the next item",
     "private-only": "Private values only: four",
+    "clicks-only": "Full cache, `non_clicks = false`",
     "no-history": "No history: trained without any",
     "popularity": "Popularity",
 }
@@ -72,7 +73,7 @@ def _main(results: Results) -> str:
         [
             data,
             model,
-            *(f"{full[name]['auc']:.4f}" for name in ("popularity", "history_hidden")),
+            *(f"{full[name]['auc']:.4f}" for name in ("regression", "history_hidden")),
             *(_three(full), _three(ours), _paired(ours)),
         ]
         for data, model, full, ours in pairs
@@ -80,13 +81,32 @@ def _main(results: Results) -> str:
     if pairs:
         mean = fmean(_gain(ours) for *_, ours in pairs)
         rows.append([f"Mean of these {len(pairs)}", *[""] * 5, f"**{mean:+.4f}**"])
-    header = ["Data", "Model", "Popularity", "History hidden", "Full: AUC / GAUC / log loss", "Collective"]
+    header = ["Data", "Model", "Regression", "History hidden", "Full: AUC / GAUC / log loss", "Collective"]
     return table([*header, _DIFFERENCE], rows)
+
+
+def _rivals(results: Results) -> str:
+    rows = []
+    for data, name in _DATA.items():
+        if not (full := results.get(f"click/{data}/twin/full")):
+            continue
+        lead = _difference(full["auc"] - full["regression"]["auc"], full["over_regression_95"])
+        for title, result in (
+            ("TWIN, the default", full),
+            ("TWIN, `non_clicks = false`", results.get(f"click/{data}/twin/clicks-only")),
+            ("Logistic regression", full["regression"]),
+            ("Popularity", full["popularity"]),
+        ):
+            if result:
+                cells = (f"{result[key]:.4f}" for key in ("auc", "gauc", "list_auc", "log_loss"))
+                rows.append([name, title, *cells, lead if result is full else ""])
+    header = ["Data", "Model", "AUC", "GAUC", "List AUC", "Log loss"]
+    return table([*header, "AUC less the regression's, 95% interval"], rows)
 
 
 def _bytes(results: Results) -> str:
     """One data set stands for all, which differ only in the seen items that a user holds."""
-    latest = {model: (full, ours) for _, model, full, ours in _pairs(results)}
+    latest = {model: ours for _, model, _, ours in _pairs(results)}
     rows = [
         [
             model,
@@ -94,18 +114,10 @@ def _bytes(results: Results) -> str:
             f"{ours['resident_bytes_per_user']:,}: "
             f"{ours['resident_bytes_per_user'] / ours['full_kv_bytes_per_user']:.1%}",
             f"{ours['pool_bytes'] / 1e6:.2f} MB",
-            f"{full['item_id_bytes']} bytes, lossless" if full["item_id_bytes"] else "only the first layer",
         ]
-        for model, (full, ours) in latest.items()
+        for model, ours in latest.items()
     ]
-    header = [
-        "Model",
-        "Bytes an event",
-        "A user with a full window, all in",
-        "Pools",
-        "Item ids as the cache",
-    ]
-    return table(header, rows)
+    return table(["Model", "Bytes an event", "A user with a full window, all in", "Pools"], rows)
 
 
 def _controls(results: Results) -> str:
@@ -132,8 +144,9 @@ def _lengths(results: Results) -> str:
     rows = [
         [data, model, *(cell(ours["by_length"].get(band)) for band in BANDS)]
         for data, model, _, ours in _pairs(results)
+        if ours["pool_bytes"]
     ]
-    return table(["Data", "Model", *(f"{band} earlier clicks" for band in BANDS)], rows)
+    return table(["Data", "Model", *(f"{band} earlier events" for band in BANDS)], rows)
 
 
 def _hard(results: Results) -> str:
@@ -146,7 +159,7 @@ def _hard(results: Results) -> str:
             _difference(hard["log_loss"] - hard["full_log_loss"], hard["interval_95"], good=-1),
         ]
         for data, model, _, ours in _pairs(results)
-        if (hard := ours["hard"])["cases"]
+        if ours["pool_bytes"] and (hard := ours["hard"])["cases"]
     ]
     header = ["Data", "Model", "Cases", "Popularity", "Full", "Collective"]
     return table([*header, "Log loss less the full cache's, 95% interval"], rows)
@@ -155,7 +168,7 @@ def _hard(results: Results) -> str:
 def plot(axes: Axes, results: Results) -> None:
     pairs = _pairs(results)
     for number, data in enumerate(_DATA.values()):
-        # The codes all take one share of the bytes, so they are spread a little to be told apart.
+        # Many caches take the same share of the bytes, so they are spread a little to be told apart.
         points = [
             (100 * _share(ours) * 1.03 ** (place - len(pairs) / 2), ours)
             for place, (name, _, _, ours) in enumerate(pairs)
@@ -184,6 +197,7 @@ def plot(axes: Axes, results: Results) -> None:
 
 
 TABLES = {
+    "click-rivals": _rivals,
     "click-main": _main,
     "click-bytes": _bytes,
     "click-controls": _controls,

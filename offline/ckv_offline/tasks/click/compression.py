@@ -5,7 +5,7 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
-from ckv_models.config import LayerCode
+from ckv_models.config import BY_ID, LayerCode
 from ckv_models.errors import InputError
 from ckv_offline.compression.pool_start import LayerSample, start_collective
 from ckv_offline.data.impressions import Impressions
@@ -14,8 +14,16 @@ from ckv_offline.tasks.click.evaluation import click_model
 from ckv_offline.tasks.click.pieces import Pieces
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.trainer import ClickTrainer
+from ckv_offline.training.checkpoint import Checkpoint
 
 _SAMPLED_EVENTS = 16_384
+
+
+class _Lossless(ClickTrainer):
+    """A student that already gives its teacher's answers has nothing to learn."""
+
+    def run(self, epochs: int, checkpoint: Checkpoint | None = None, *, anneal: bool = False) -> None:
+        super().run(0)
 
 
 def distiller(
@@ -25,14 +33,16 @@ def distiller(
     samples = _sample(teacher, periods.training(known), settings.seed)
     student = start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout)
     assert isinstance(student, ClickModel)
-    return ClickTrainer("distil", student, known, periods, settings, teacher)
+    return (_Lossless if codes == (BY_ID,) else ClickTrainer)(
+        "distil", student, known, periods, settings, teacher
+    )
 
 
 @torch.no_grad()
 def _sample(model: ClickModel, training: Impressions, seed: int) -> list[LayerSample]:
     """For each layer, from events of the training histories."""
     rng, kept, events = np.random.default_rng(seed), [], 0
-    for batch in Pieces(training, model.config, 1024, model.device, rng):
+    for batch in Pieces(training, model, 1024, rng):
         layers = model.prefill(batch.history, batch.known)
         held = torch.arange(batch.history.shape[1], device=batch.known.device) < batch.known[:, -1:]
         kept.append([vectors[held].cpu() for kv in layers for vectors in (kv.key, kv.value)])

@@ -16,13 +16,15 @@ from ckv_models.sequence import KVTransform
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.periods import Periods
-from ckv_offline.metrics.clicks import auc, auc_interval, metrics
+from ckv_offline.metrics.clicks import auc, auc_interval, gauc, metrics
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, comparison
 from ckv_offline.tasks.click.pieces import Pieces
+from ckv_offline.tasks.click.regression import Regression
 
 log = logging.getLogger(__name__)
 
 _BATCH = 2048
+_LIST = 20
 
 
 def click_model(bundle: Bundle) -> ClickModel:
@@ -44,10 +46,32 @@ def model_logits(
     """What a server would answer. `known` is in the model's numbering."""
     logits, scorable = popularity_logits(model, known), known.items >= 0
     places = np.flatnonzero(scorable)
-    for batch in Pieces(known.take(scorable), model.config, _BATCH, model.device):
-        found = model.logits(batch.candidates, model.prefill(batch.history, batch.known, cache))
+    for batch in Pieces(known.take(scorable), model, _BATCH):
+        found = model.logits(
+            batch.candidates, model.prefill(batch.history, batch.known, cache), batch.context
+        )
         logits[places[batch.places[batch.real].cpu().numpy()]] = found[batch.real].cpu().numpy()
     return logits
+
+
+def regression_logits(impressions: Impressions, periods: Periods) -> NDArray[np.float64] | None:
+    """For the test period, from all before it, with the log's context. None if that lacks a label."""
+    past, test = impressions.take(impressions.times <= periods.test_after), periods.test(impressions)
+    if not 0 < past.clicked.sum() < len(past):
+        return None
+    context = ([column.numbers for column in part.context.values()] for part in (past, test))
+    return Regression.tuned(past, next(context)).logits(test, next(context))
+
+
+def figures(logits: NDArray, known: Impressions, model: ClickModel | None = None) -> dict[str, float]:
+    """Give the `model` that made `logits`, if they depend on the history.
+
+    GAUC compares predictions made at different times, the later of which has seen the earlier one's label. So
+    it marks a model down for learning from it. List AUC compares only those that one `Rank` could have made.
+    """
+    listed, lists = known.in_lists(_LIST)
+    at_once = model_logits(model, listed) if model else logits
+    return metrics(logits, known) | {"list_auc": gauc(at_once, known.clicked, lists)}
 
 
 def evaluate(
@@ -77,17 +101,19 @@ def evaluate(
         "cases": len(test),
         "click_rate": float(test.clicked.mean()),
         **_facts("the bundle", bundle, known, periods),
-        "model": metrics(logits, test),
-        "no_history": metrics(model_logits(model, known.without_history()), test),
-        "popularity": metrics(popularity_logits(model, known), test),
+        "model": figures(logits, known, model),
+        "no_history": figures(model_logits(model, known.without_history()), test),
+        "popularity": figures(popularity_logits(model, known), test),
     }
+    if (rival := regression_logits(impressions, periods)) is not None:
+        result["regression"] = figures(rival, test)
     if incumbent:
         old_model, known = click_model(incumbent).to(device), test.known_to(incumbent.item_index)
         if replace(incumbent.rules, include_seen=False) != replace(bundle.rules, include_seen=False):
             log.warning("warning: the bundles' rules differ; both are given the new one's labels")
         old = model_logits(old_model, known)
         facts = _facts("the incumbent", incumbent, known, periods)
-        result["incumbent"] = metrics(old, test)
+        result["incumbent"] = figures(old, known, old_model)
         result["comparison"] = compare(logits, old, test, max_drop) | {
             f"incumbent_{name}": fact for name, fact in facts.items()
         }

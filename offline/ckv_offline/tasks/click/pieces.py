@@ -1,18 +1,20 @@
 """Batches in which all the impressions of a stretch of time are queries on one copy of its history."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckv_models.config import ModelConfig
+from ckv_models.click_model import ClickModel
+from ckv_models.click_outcomes import Outcome
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.lengths import group_by_length
+from ckv_offline.tasks.click.context import context_rows
 
-_PIECE_EVENTS = 128  # Impressions and clicks together, for each layer: a deeper history costs more to repeat.
+_PIECE_EVENTS = 128  # Impressions and events together, for each layer: a deeper history costs more to repeat.
 _MOST_PIECE_EVENTS = 1024
 _EVENTS_PER_IMPRESSION = 4  # Of history, for about the same work.
 
@@ -27,12 +29,11 @@ class ClickBatch:
     clicked: Tensor  # [batch, m]
     real: Tensor  # [batch, m]: not padding.
     places: Tensor  # [batch, m]: in the impressions.
+    context: Tensor  # [batch, m, columns]
     weight: float  # Its impressions over the mean batch's, so that every impression counts the same.
 
     def rows(self, part: slice) -> "ClickBatch":
-        tensors = self.history, self.candidates, self.known, self.clicked, self.real, self.places
-        history, candidates, known, clicked, real, places = (tensor[part] for tensor in tensors)
-        return ClickBatch(history, candidates, known, clicked, real, places, self.weight)
+        return replace(self, **{name: x[part] for name, x in vars(self).items() if name != "weight"})
 
 
 class Pieces:
@@ -45,13 +46,16 @@ class Pieces:
     def __init__(
         self,
         log: Impressions,
-        config: ModelConfig,
+        model: ClickModel,
         size: int,
-        device: torch.device,
         rng: np.random.Generator | None = None,
         most: int | None = None,
     ) -> None:
-        self._log, self._device = log, device
+        log, config = as_read_by(model, log), model.config
+        self._log, self._device, self._context = log, model.device, context_rows(model, log)
+        self._numbers = log.events.items.astype(np.int64)
+        if config.non_clicks:
+            self._numbers += config.items * log.outcomes.astype(np.int64)
         firsts = _piece_starts(
             log, config.layers * min(max(_PIECE_EVENTS, config.window // 2), _MOST_PIECE_EVENTS), rng
         )
@@ -81,24 +85,33 @@ class Pieces:
 
     def __iter__(self) -> Iterator[ClickBatch]:
         log, mean = self._log, self._counts.sum() / max(1, len(self))
-        items = log.clicks.items if len(log.clicks.items) else np.zeros(1, np.int32)
+        numbers = self._numbers if len(self._numbers) else np.zeros(1, np.int64)
         for group in self._groups:
             counts, starts, lengths = (x[group, None] for x in (self._counts, self._starts, self._lengths))
             columns = np.arange(counts.max())
             places = self._firsts[group, None] + np.minimum(columns, counts - 1)
             positions = starts + np.minimum(np.arange(max(1, lengths.max())), lengths - 1)
             arrays = (
-                items[positions].astype(np.int64),
+                numbers[positions],
                 log.items[places].astype(np.int64),
                 log.ends[places] - starts,
                 log.clicked[places],
                 columns < counts,
                 places,
+                self._context[places],
             )
-            history, candidates, known, clicked, real, at = (
+            history, candidates, known, clicked, real, at, context = (
                 torch.from_numpy(x).to(self._device) for x in arrays
             )
-            yield ClickBatch(history, candidates, known, clicked, real, at, float(counts.sum() / mean))
+            yield ClickBatch(
+                history, candidates, known, clicked, real, at, context, float(counts.sum() / mean)
+            )
+
+
+def as_read_by(model: ClickModel, log: Impressions) -> Impressions:
+    """With the histories that a server would keep."""
+    tracked = model.tracked.cpu().numpy()[log.events.items] if model.config.non_clicks else False
+    return log.seeing((log.outcomes != Outcome.PASSED_OVER) | tracked)
 
 
 def _piece_starts(log: Impressions, size: int, rng: np.random.Generator | None) -> NDArray[np.intp]:

@@ -22,6 +22,7 @@ class ClickSettings(Settings):
     model: str = "twin"
     search: str = "soft"
     search_k: int = 32
+    non_clicks: bool | None = None
 
     split: str = "time"
     epochs: int = 10
@@ -54,7 +55,8 @@ class ClickSettings(Settings):
     def shape_of(cls, config: ModelConfig) -> dict[str, Any]:
         assert config.click
         search = "hard" if config.click.hard_search else "soft"
-        return super().shape_of(config) | {"search": search, "search_k": config.click.search_k}
+        own = {"search": search, "search_k": config.click.search_k, "non_clicks": bool(config.non_clicks)}
+        return super().shape_of(config) | own
 
     def record(self) -> dict[str, Any]:
         chosen = {name: value for name, value in asdict(self).items() if name in _APPLYING}
@@ -66,14 +68,21 @@ class ClickSettings(Settings):
     def click_config(self, items: int, categories: int) -> ModelConfig:
         click = ClickConfig(categories, self.search == "hard", self.search_k)
         layers = self.layers if self.model == "hstu" else 1
-        return ModelConfig(items, self.model, self.width, layers, self.heads, self.window, click=click)
+        shape = items, self.model, self.width, layers, self.heads, self.window
+        config = ModelConfig(*shape, click=click, non_clicks=self.non_clicks is not False or None)
+        if self.non_clicks is None and self.budget is not None:
+            try:
+                self.layer_codes(config)
+            except InputError:  # The budget may still hold a code without the events' numbers.
+                return replace(config, non_clicks=None)
+        return config
 
     def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
         codes = super().layer_codes(config)
         share = replace(config, codes=codes).kv_bytes_per_event / config.full_kv_bytes_per_event
         if self.budget is not None and share > self.budget:
             raise InputError(
-                f"these codes and the categories take {share:.5g} of the full cache, "
+                f"these codes and what is kept beside them take {share:.5g} of the full cache, "
                 f"over the budget of {self.budget:g}"
             )
         return codes

@@ -62,8 +62,8 @@ class ClickTask(Task[Impressions, ClickSettings]):
         cases = f"{result['cases']:,} impressions of {result['users']:,} users after {result['after']}"
         return Summary(
             f"{cases}, {result['click_rate']:.1%} of them clicks",
-            ["AUC", "GAUC", "Log loss"],
-            ["model", "incumbent", "no_history", "popularity"],
+            ["AUC", "GAUC", "Log loss", "List AUC"],
+            ["model", "incumbent", "regression", "no_history", "popularity"],
             "they get the mean click rate",
         )
 

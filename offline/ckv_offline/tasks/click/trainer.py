@@ -1,5 +1,8 @@
 """The click losses, and the training loop's share of the click task."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -20,6 +23,7 @@ from ckv_offline.training.trainer import Trainer
 
 _MIN_STEPS_PER_EPOCH = 50
 _MIN_BATCH = 64
+_CONTEXT_DROPOUT = 0.02  # So that a request may leave out its context.
 
 
 class ClickLoss:
@@ -31,6 +35,9 @@ class ClickLoss:
     def __call__(self, model: ClickModel, batch: ClickBatch) -> Tensor:
         categories = model.categories
         model.categories = withheld(categories, self._settings.methods.category_dropout)
+        if model.config.context:
+            lost = torch.rand(batch.context.shape, device=model.device) < _CONTEXT_DROPOUT
+            batch = replace(batch, context=batch.context.masked_fill(lost, 0))
         try:
             return batch.weight * self._loss(model, batch)
         finally:
@@ -45,19 +52,19 @@ class ClickLoss:
         def attend(layer: int, query: CandidateQuery) -> Tensor:
             block = model.readers[layer]
             if isinstance(block, SoftSIMBlock) and not self._teacher:
-                terms.append(log_loss(model.prior[batch.candidates] + block.mean_merit(query, layers[0])))
+                terms.append(log_loss(model.base[batch.candidates] + block.mean_merit(query, layers[0])))
             return block.attend(query, layers[layer])
 
         cache = self._straight_through(model, terms) if model.config.codes else None
         layers = model.prefill(batch.history, batch.known, cache)
-        return sum(terms, log_loss(model.predict(batch.candidates, attend)))
+        return sum(terms, log_loss(model.predict(batch.candidates, attend, layers[0], batch.context)))
 
     @torch.no_grad()
     def _wanted(self, batch: ClickBatch) -> Tensor:
         labels, teacher = batch.clicked[batch.real].float(), self._teacher
         if not teacher:
             return labels
-        taught = teacher.logits(batch.candidates, teacher.prefill(batch.history, batch.known))
+        taught = teacher.logits(batch.candidates, teacher.prefill(batch.history, batch.known), batch.context)
         return labels.lerp(taught[batch.real].sigmoid(), self._settings.teacher_weight)
 
     def _straight_through(self, model: ClickModel, terms: list[Tensor]) -> KVTransform:
@@ -98,11 +105,12 @@ class ClickTrainer(Trainer[ClickModel, ClickBatch]):
 
     def _batches(self, rng: np.random.Generator) -> Pieces:
         size = min(self._settings.batch_events, max(self._most // _MIN_STEPS_PER_EPOCH, _MIN_BATCH))
-        return Pieces(self.training, self.best.config, size, self.best.device, rng, self._most)
+        return Pieces(self.training, self.best, size, rng, self._most)
 
     def judge(self, candidate: ClickModel) -> tuple[float, dict[str, float]]:
+        """By log loss: with few clicks AUC is noisy, and it cannot see a model grow overconfident."""
         figures = metrics(model_logits(candidate, self.validation), self.validation)
-        return figures["auc"], figures
+        return math.exp(-figures["log_loss"]), figures
 
     def _own_share(self, batch: ClickBatch) -> tuple[ClickBatch, float]:
         part = batch.rows(processes.own_part(len(batch.real)))

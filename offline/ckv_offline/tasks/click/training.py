@@ -14,9 +14,10 @@ from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
+from ckv_offline.tasks.click.context import vocabulary
 from ckv_offline.tasks.click.evaluation import click_model
 from ckv_offline.tasks.click.settings import ClickSettings
-from ckv_offline.tasks.click.start import start, update_prior
+from ckv_offline.tasks.click.start import measure_rates, start
 from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.task import job_identity
@@ -42,17 +43,22 @@ def train(
         raise InputError("a hard search needs the items' categories; give --category-col or --items")
     inherited = parent.config.click.categories if parent and parent.config.click else 0
     config = settings.click_config(len(item_index), max(int(categories.max()), inherited))
+    config = replace(
+        config, context=vocabulary(periods.training(known), parent.config.context if parent else None)
+    )
     if settings.kv == "collective":
         settings.layer_codes(config)  # Fails now, not after training.
+    if settings.non_clicks is None and not config.non_clicks:
+        log.warning("warning: the budget has no room for the events' outcomes, so only clicks will count")
 
     torch.manual_seed(settings.seed)
     model = grown_model(parent, config, settings.dropout) if parent else ClickModel(config, settings.dropout)
     assert isinstance(model, ClickModel)
-    model.categories, clicks = categories, periods.training_clicks(known)
+    model.categories, clicks = categories, periods.training_part(known.clicks, known)
     if parent:
-        update_prior(model, periods.training(known), parent.config.items)
+        measure_rates(model, periods.training(known), parent.config.items)
     else:
-        start(model, periods.training(known), clicks)
+        start(model, periods.training(known), periods.training_part(known.events, known))
     trainer = ClickTrainer("train", model.to(device), known, periods, settings)
     log.info(
         f"train: on {len(trainer.training):,} impressions, {trainer.training.clicked.mean():.1%} of them "

@@ -1,5 +1,7 @@
 """Click models from the command line to a real server."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -11,6 +13,7 @@ from ckv_offline.data.periods import Periods
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.tasks.click.evaluation import model_logits
+from ckv_offline.tasks.click.settings import ClickSettings
 from click_harness import chances, click_bundle, synthetic_rows, write_rows
 from collectivekv import Event
 from service_harness import ADMIN, Server, ckv, events_of, refused, scored, small_bundle
@@ -37,18 +40,27 @@ def test_a_trained_model_learns_from_the_history_and_survives_compression(folder
     assert max(ours["no_history"]["auc"], ours["popularity"]["auc"]) < 0.62
     assert ours["model"]["log_loss"] < ours["popularity"]["log_loss"]
     sizes = ckv("inspect", folder / "sim")
-    assert (sizes["task"], sizes["kv_bytes_per_event"], sizes["full_kv_bytes_per_event"]) == ("click", 4, 64)
+    assert (sizes["task"], sizes["kv_bytes_per_event"], sizes["full_kv_bytes_per_event"]) == ("click", 2, 64)
 
 
 def test_compress_and_the_comparison_with_an_incumbent(folder):
     log, out = folder / "log.csv", folder / "paper"
     made = ckv("compress", folder / "full", log, "--code", "paper", "--epochs", 0, "--out", out)
-    assert made["kv_bytes_per_event"] == 5  # The paper's four, and the category.
+    assert made["kv_bytes_per_event"] == 6  # The paper's four, and the event's number.
     result = ckv("evaluate", out, log, "--incumbent", folder / "full", "--after", 1_700_030_000)
     assert result["comparison"]["difference"] == pytest.approx(
         result["model"]["auc"] - result["incumbent"]["auc"]
     )
     assert result["trained_on_test"] and not result["passed"]
+
+
+def test_non_clicks_give_way_to_a_budget_that_only_the_code_fits_unless_they_are_asked_for():
+    tight = ClickSettings(code="paper", budget=0.008)
+    assert ClickSettings(budget=0.004).model_config(21_845).non_clicks
+    assert not ClickSettings(budget=0.004).model_config(21_846).non_clicks
+    assert not tight.model_config(100).non_clicks
+    with pytest.raises(InputError, match="too small"):
+        tight.layer_codes(replace(tight, non_clicks=True).model_config(100))
 
 
 def test_a_model_learns_from_the_newest_events_and_knows_their_items(tmp_path):
@@ -91,8 +103,9 @@ def test_every_model_trains_and_distils_with_categories_from_a_file(model, tmp_p
         *("train", log, "--task", "click", "--model", model, *SMALL, "--out", tmp_path / "model"),
         *("--items", items, "--category-col", "shelf"),
     )
-    assert made["model"]["click"]["categories"] == 3 and made["kv_ratio"] == 1 / 16
-    assert made["training"]["full"]["steps"] and made["training"]["collective"]["steps"]
+    assert made["model"]["click"]["categories"] == 3 and made["kv_ratio"] <= 1 / 16
+    steps = [bool(made["training"][phase]["steps"]) for phase in ("full", "collective")]
+    assert steps == [True, model == "hstu"]  # The others' caches lose nothing.
 
 
 @pytest.mark.parametrize(
@@ -111,6 +124,10 @@ def test_every_model_trains_and_distils_with_categories_from_a_file(model, tmp_p
         ("train log.csv --out x --warm-start sim --search soft", "search is hard in the bundle"),
         ("train log.csv --out x --search hard", "--search does not apply to the task next-item"),
         ("train log.csv --out x --items log.csv", "--items and --category-col need --task click"),
+        ("train log.csv --out x --context-cols category", "--context-cols needs --task click"),
+        ("train log.csv --out x --model twin --context-cols page", "there is no column 'page'"),
+        ("train log.csv --out x --model twin --context-cols is_click", "holds the label"),
+        ("train log.csv --out x --model twin --context-cols timestamp", "put numbers and times into bands"),
         ("compress sim log.csv --out x", "already compressed"),
         ("top-k sim log.csv --out x", "ckv top-k needs a next-item model"),
         ("study full log.csv --out x", "needs a next-item model"),
@@ -142,7 +159,6 @@ def test_a_server_answers_as_evaluation_does(folder):
         store,
         "--bundle",
         folder / "sim",
-        "--keep-all",
     )
     small_bundle().save(folder / "next-item")
     (hstu := click_bundle("hstu")).save(folder / "hstu")
