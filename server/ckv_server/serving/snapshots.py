@@ -8,6 +8,7 @@ import numpy as np
 
 from ckv_kernels.layout import CodeSpec
 from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheRows
+from ckv_models.click_outcomes import Outcome
 from ckv_models.config import ModelConfig
 from ckv_server.engine.core import Engine
 from ckv_server.engine.state import Snapshot
@@ -59,13 +60,12 @@ def unpack(data: bytes, engine: Engine) -> Snapshot | None:
 
 def _events_fit(engine: Engine, rows: int, recent: np.ndarray, seen: np.ndarray) -> bool:
     most = SPARE_EVENTS + 1
-    items = np.concatenate((recent[:, 1], seen))
     return bool(
         min(rows, most) <= len(recent) <= (most if rows >= engine.layout.kept_events else min(rows, most))
         and _is_sorted(recent[:, 0])
         and _is_sorted(seen)
-        and items.min(initial=0) >= 0
-        and items.max(initial=0) < engine.config.items
+        and _is_below(recent[:, 1], _event_numbers(engine.config))
+        and _is_below(seen, engine.config.items)
     )
 
 
@@ -73,9 +73,13 @@ def _rows_fit(config: ModelConfig, records: CacheRows) -> bool:
     columns = {name: column.numpy() for name, column in records.columns.items()}
     if TIME in columns and not _is_sorted(columns[TIME]):
         return False
-    categories = columns.get("category", np.empty(0))
-    if config.click and ((categories < 0) | (categories > config.click.categories)).any():
-        return False
+    limits = {
+        "category": config.click.categories + 1 if config.click else 0,
+        "number": _event_numbers(config),
+    }
+    for name in limits.keys() & columns.keys():
+        if not _is_below(columns[name].view(f"u{columns[name].itemsize}"), limits[name]):
+            return False
     if not config.codes:  # Comparing bits is many times faster than `isfinite` is on fp16.
         vectors = (rows.numpy().view(np.uint16) for rows in (*records.keys, *records.values))
         return all((bits & _FP16_EXPONENT).max(initial=0) < _FP16_EXPONENT for bits in vectors)
@@ -90,7 +94,16 @@ def _indices_fit(spec: CodeSpec, codes: np.ndarray) -> bool:
     if spec.pool_size == 256 or not spec.stages:
         return True
     indices = codes[:, : spec.stages * spec.index_bytes].copy().view(f"<u{spec.index_bytes}")
-    return int(indices.max(initial=0)) < spec.pool_size
+    return _is_below(indices, spec.pool_size)
+
+
+def _event_numbers(config: ModelConfig) -> int:
+    """A model that reads non-clicks has a number for each item and outcome."""
+    return config.items * (len(Outcome) if config.non_clicks else 1)
+
+
+def _is_below(values: np.ndarray, limit: int) -> bool:
+    return int(values.min(initial=0)) >= 0 and int(values.max(initial=0)) < limit
 
 
 def _is_sorted(values: np.ndarray) -> bool:

@@ -24,6 +24,7 @@ MODELS = {
     "wide": lambda: bundle_of("sasrec", "wide", window=1),
     "full": lambda: bundle_of("sasrec", "full"),
     "click": lambda: click_bundle("sim-hard"),
+    "outcomes": lambda: click_bundle("hstu", non_clicks=True),
 }
 
 
@@ -34,7 +35,8 @@ def engine_of(name):
 
 @cache
 def snapshot_of(name, length=40):
-    return engine_of(name).encoder(VERSION, [(n * 10**8, n) for n in range(length)], range(length))
+    step = 4 if name == "outcomes" else 1  # So that its events have all three outcomes.
+    return engine_of(name).encoder(VERSION, [(n * 10**8, step * n) for n in range(length)], range(length))
 
 
 def sealed(body):
@@ -54,7 +56,9 @@ def check_safe(engine, snapshot):
     for layer, code in enumerate(engine.config.codes or ()):
         for spec, rows in zip((code.keys, code.values), records.layer(layer), strict=True):
             assert (spec.unpack(rows)[0] < spec.pool_size).all()
-    assert all(item in items for item in [*snapshot.seen, *(item for _, item in snapshot.recent)])
+    numbers = [*(number for _, number in snapshot.recent), *map(int, records.columns.get("number", ()))]
+    assert all(0 <= number < len(items) * (3 if engine.config.non_clicks else 1) for number in numbers)
+    assert all(item in items for item in snapshot.seen)
     for tokens in ((), [(10**15, 1)], [(30 * 10**8, 2)] * 32):
         assert np.isfinite(answer(engine, snapshot, tokens) or 0).all()
 
@@ -91,6 +95,10 @@ UNSAFE = {
     "a vector that is not finite": ("full", lambda s: with_rows(s, lambda rows: rows.keys[1].fill_(np.inf))),
     "times out of order": ("mixed", lambda s: with_rows(s, lambda rows: rows.columns["time"][0].fill_(9))),
     "an unknown category": ("click", lambda s: with_rows(s, lambda rows: rows.columns["category"].fill_(5))),
+    "an unknown outcome": (
+        "outcomes",
+        lambda s: with_rows(s, lambda rows: rows.columns["number"].fill_(180)),
+    ),
     "an unknown recent item": ("mixed", lambda s: replace(s, recent=[*s.recent[:-1], (10**15, 60)])),
     "recent events out of order": ("full", lambda s: replace(s, recent=s.recent[::-1])),
     "no recent events": ("mixed", lambda s: replace(s, recent=[])),
