@@ -23,7 +23,7 @@ _CLOCK = r"\d\d?:\d\d(:[\d.,]+)? ?([AaPp][Mm]|Z|[-+][\d:]+)?"
 _AMAZON_ITEM, _AMAZON_USER = r"B[0-9A-Z]{9}|\d{9}[\dX]", r"A[0-9A-Z]{8,}"
 _VERB = r"(page_?)?(view|click|buy|purchase|like|star|read|play|watch|order|(add_?to_?)?cart)(s|e?d)?|pv|fav"
 _NO_ID = rf"(?i:{_VERB})|-?\d+\.\d*[1-9]\d*"
-_LESSER = ("sessionid", "session", "userpseudoid", "customer", "aid", "movie", "product")
+_LESSER = ("sessionid", "session", "userpseudoid", "customer", "aid", "nextitem", "movie", "product")
 _LABEL = r"-?(\d|10)([.,]\d+)?|(?i:true|false)"
 
 
@@ -51,7 +51,8 @@ def choose_columns(connection: Connection, table: Table, options: ReadOptions) -
     roles = chosen.roles
     for role in ("user", "item"):
         if role not in roles:
-            raise InputError(f"no {role} column among {_listed(names)}; name it with --{role}-col")
+            keyed = ", or if those are ids, write one record for each event" * (table.format == "json")
+            raise InputError(f"no {role} column among {_listed(names)}; name it with --{role}-col{keyed}")
     if roles["user"] == roles["item"]:
         raise InputError(f"--user-col and --item-col both name {roles['user']}")
     table.require(roles["user"], roles["item"])
@@ -66,9 +67,7 @@ def choose_columns(connection: Connection, table: Table, options: ReadOptions) -
         chosen.notes.append(f"{found[0]} is not used; if it holds your app's event ids, pass --event-id-col")
     if "time" in roles and _mostly(_CLOCK, sample[roles["time"]]):
         if not (dates := usual(free, ("eventdate", "date", "day"))):
-            raise InputError(
-                f"{roles['time']} holds only times of day; name a column of dates with --time-col"
-            )
+            raise InputError(f"{roles['time']} holds only times of day; name the dates with --time-col")
         roles["date"] = dates[0]
     _choose_label(chosen, table, options)
     table.require(roles["user"], roles.get("time", roles["user"]))
@@ -94,9 +93,10 @@ def _ids_by_name(chosen: Columns, free: list[str], options: ReadOptions, sample:
         if role in named or not found:
             continue
         roles[role] = best = found[0]
+        found += holding(nested, USUAL_NAMES[role]) if {"", "[]"} & set(sample[best]) else []
         for name in (name for name in found if sample[name] != sample[best] and plain(name) not in _LESSER):
             pairs = {pair for pair in zip(sample[best], sample[name], strict=True) if pair[1]}
-            paired = len(pairs) == len(dict(pairs)) == len({other for _, other in pairs})
+            paired = len(pairs) == len(dict(pairs)) == len({other for own, other in pairs if own})
             if plain(name) == plain(best) or not (paired or plain(best) in (role, f"{role}id")):
                 raise InputError(f"{best} and {name} could each be the {role}; pass {flag(role, best, name)}")
             chosen.notes += [] if paired else [f"{name} is not used; if it is the {role}, pass --{role}-col"]
@@ -198,9 +198,8 @@ def _refuse_rivals(first: list[str], others: list[str], wanted: list[str], sampl
     ids = [name for name in others if not _mostly(f"{_NO_ID}|{_LABEL}", sample[name])]
     items = sample[first[-1]]
     rivals = [name for name in ids if len(set(zip(items, sample[name], strict=True))) > 1.1 * len(set(items))]
-    counted = len(items) > 2 and sample[first[0]] in ([str(i + n) for i in range(len(items))] for n in (0, 1))
     odd = any(_mostly(_NO_ID, sample[name]) for name in first) or (ids and _mostly(_LABEL, items))
-    if rivals or odd or (ids and counted):
+    if rivals or odd or (ids and len(set(items)) == len(items)):
         shown = ", ".join(f"{name} ({''.join(sample[name][:1])[:30]})" for name in (*first, *others)[:10])
         flags = " and ".join(f"--{role}-col" for role in wanted)
         raise InputError(f"there is no header, and ids could be in {shown}; give positions with {flags}")
@@ -227,10 +226,8 @@ def _choose_label(chosen: Columns, table: Table, options: ReadOptions) -> None:
 
 
 def _mostly(pattern: str, values: list[str]) -> bool:
-    present = [value for value in values if value.lower() not in MISSING]
-    return sum(bool(re.fullmatch(pattern, value)) for value in present if len(value) < 64) > 0.6 * len(
-        present
-    )
+    cells = [value for value in values if value.lower() not in MISSING]
+    return sum(bool(re.fullmatch(pattern, cell)) for cell in cells if len(cell) < 64) > 0.6 * len(cells)
 
 
 def find_column(columns: list[str], given: str, role: str) -> str:

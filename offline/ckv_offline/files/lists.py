@@ -12,9 +12,9 @@ from ckv_offline.files.tables import Sample, Table, make_source
 SURE_LIST = r"""(?s)\[\s*(["'].*["']|\d+(,\s*\d+)+)?\s*\]"""
 """Text that is a list even among cells that are not. `[deleted]` and `(not set)` are ids."""
 _BRACKETED = r"(?s)\[.*\]|\(.*\)|\{.*\}"
-_RECORDS = r"""^(\[\s*)?\{\s*["'][^"']*["']\s*:|\s\.\.\.,?\s|datetime\.date"""
-_PLURAL = re.compile(r"(?i)(item|product|id)s$|(_seq|list|basket|history)(:|$)")
-_TARGETS = (*USUAL_NAMES["item"], "nextitem", "targetitem", "targetitemid", "target")
+_RECORDS = r"""^(\[\s*)?\{\s*["'][^"']*["']\s*:|^\[\s*\(|\s\.\.\.,?\s|datetime\.date"""
+_PLURAL = re.compile(r"(?i)(item|product|id)s$|(seq|sequence|list|basket|history)(:|$)")
+_TARGETS = (*USUAL_NAMES["item"], "targetitem", "targetitemid", "target")
 OWN_ROWS = "write one row for each event"
 
 
@@ -26,18 +26,18 @@ def is_written(cells: list[str]) -> bool:
 
 
 def separator_in(name: str, cells: list[str], likely: bool = False) -> str | None:
-    """What parts cells such as `N1 N2 N3`. Titles have spaces and commas too, so there ids need digits."""
-    filled = [cell for cell in cells if cell]
-    grouped = all(re.fullmatch(r"\d{1,3}([, ]\d{3})*|\d+,\d\d?", cell) for cell in filled)
-    if grouped and any(re.match(r"\d\d?[, ]\d{3}|\d+,0$", cell) for cell in filled):
+    """What parts cells such as `N1 N2 N3`. Unlike titles, lists of ids vary in length or order."""
+    filled, likely = [cell for cell in cells if cell], likely or bool(_PLURAL.search(name))
+    if not likely and all(re.fullmatch(r"\d\d?(,\d{3})+|\d{1,3}(,\d{3})?|\d+,0", cell) for cell in filled):
         return None  # A spreadsheet's numbers.
     for mark in "|;, ":
-        lists = [cell for cell in filled if mark in cell and not re.search(r"^[^|;,]* \d\d?:[^|;,]*$", cell)]
-        ids = mark in "|;" or all(
-            re.search(r"\d", part) for cell in lists for part in cell.split(mark) if part
-        )
-        varied = len({cell.count(mark) for cell in filled}) > 1 and 4 * len(lists) >= len(filled)
-        if lists and (likely or _PLURAL.search(name) or (ids and varied)):
+        split = [cell.split(mark) for cell in filled if mark != " " or not re.search(r" \d\d?:\d", cell)]
+        lists = [parts for parts in split if len(parts) > 1]
+        places = {(part.strip(), i) for parts in split for i, part in enumerate(parts[:50])}
+        moved = len(places) > 1.2 * len(dict(places))
+        ids = mark in "|;" or all(re.search(r"\d|^$", part) for parts in lists for part in parts)
+        telling = (moved and (ids or mark != " ")) or (ids and len(set(map(len, split))) > 1)
+        if lists and (likely or (telling and 4 * len(lists) >= len(filled))):
             return mark
     return None
 
@@ -75,7 +75,7 @@ def open_lists(
         scan = _continued(scan, user, item, targets[0], list(lists), singles)
     elif user not in lists:
         _refuse_overlaps(connection, scan, user, item, list(lists))
-    numbered = _PLURAL.search(item) and mark == separator_in("", [*sample[item], "1"])  # However long.
+    numbered = _PLURAL.search(item) and mark == separator_in("", [*sample[item], "n1"])  # However long.
     if mark and not (given or numbered or item.endswith(":token_seq") or lists.keys() & times):
         example, shown = next(c for c in sample[item] if mark in c)[:60], repr(mark).replace("' '", "space")
         raise InputError(

@@ -9,7 +9,8 @@ USUAL_NAMES = {
     ),
     "item": (
         *("itemid", "item", "movieid", "productid", "videoid", "articleid", "trackid", "songid", "bookid"),
-        *("contentid", "businessid", "asin", "sku", "isbn", "iid", "movie", "product", "aid"),
+        *("contentid", "businessid", "asin", "sku", "isbn", "iid", "movie", "product"),
+        *("aid", "nextitem"),
     ),
     "time": (
         *("timestamp", "timestampms", "eventtimestamp", "eventtime", "timems", "unixtime", "unixreviewtime"),

@@ -12,15 +12,8 @@ from ckv_offline.files.times import coarse_times, read_times
 from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
 
 REASONS = (
-    *(
-        "empty",
-        "a repeated header",
-        "no user",
-        "no item",
-        "a load test's user",
-        "no time",
-        "an unreadable time",
-    ),
+    *("empty", "a repeated header", "no user", "no item", "a load test's user"),
+    *("no time", "an unreadable time"),
     *("a type that does not count", "a label that does not count"),
 )
 """`rows.skip` is a position in this, from 1, or 0 for a row that counts."""
@@ -52,13 +45,12 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Sta
     if times and (name := columns.roles["time"]):
         notes += coarse_times(connection, name, columns.table.types[name].id)
     types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
-    counted = (
-        ", ".join(literal(kind) for kind in ("", *types) if rules.counts_type(kind))
-        if rules.event_types
-        else ""
-    )
+    counted = ", ".join(literal(t) for t in ("", *types) if rules.event_types and rules.counts_type(t))
     least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
     header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
+    header += (
+        " OR (regexp_full_match(user_id, ':?---+:?') AND contains(item_id, '---'))"  # Or the rule beneath it.
+    )
     conditions = (
         "user_id = '' AND item_id = ''",
         header if columns.table.format == "delimited" else "false",
@@ -120,9 +112,7 @@ def _copy_cells(connection: Connection, columns: Columns) -> None:
             AS given (row, user_id, item_id, kind, event_id, time, label, tie, steps))"""
     )
     if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
-        raise InputError(
-            f"{roles['order']} holds no numbers to order events by; pass another --order-col, or none"
-        )
+        raise InputError(f"{roles['order']} holds no numbers to order by; pass another --order-col, or none")
 
 
 def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes: list[str]) -> Rules:

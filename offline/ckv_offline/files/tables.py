@@ -36,9 +36,10 @@ _UNREAD = {
         "[print(json.dumps(ast.literal_eval(line))) for line in sys.stdin]' < FILE > FILE.jsonl"
     ),
     rb'(?!(?s:.*)\n\{)\{\s*(("[^"]*":\s*\{\s*)?"\d+":|"columns":)': f"JSON by column or key; {_RECORDS}",
+    rb'(?!(?s:.*)\n\{)\{(\s*"[^"]*":\s*\[[^]{]*\],){12}': f"JSON by key; {_RECORDS}",
     rb'\[\s*\[|\[\s*["\d][^\n]*,[^\n]*\]\r?\n\[': f"JSON arrays without names; {_RECORDS}",
 }
-_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS, _IDS = 2000, (*USUAL_NAMES["user"], *USUAL_NAMES["item"])
 
 Sample = dict[str, list[str]]
 
@@ -123,7 +124,8 @@ def _folder(connection: Connection, folder: Path, options: ReadOptions) -> Table
         for name, kind in table.types.items():
             mixed = len(kinds[plain(name)]) > 1 and not table.is_list(name)
             shared = name if spelled[plain(name)] in table.types else spelled[plain(name)]
-            cells[shared] = number_as_text(name, kind.id, mixed) if mixed else identifier(name)
+            exact = bool(usual([name], (*_IDS, *USUAL_NAMES["time"] * (kind.id == "float"))))
+            cells[shared] = number_as_text(name, kind.id, exact) if mixed else identifier(name)
         cells |= {key: "NULL::VARCHAR" if value is None else literal(value) for key, value in keys.items()}
         selected = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in cells.items())
         queries.append(f"SELECT {selected} FROM ({table.query})")

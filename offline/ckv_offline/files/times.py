@@ -10,15 +10,7 @@ from ckv_offline.files.sql import Connection, literal
 
 _SHORT_UNITS = dict(zip(("s", "ms", "us", "ns"), UNITS, strict=True))
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_CLOCKS = (
-    "",
-    " %H:%M",
-    " %H:%M:%S",
-    " %H:%M:%S.%f",
-    " %I:%M %p",
-    " %I:%M:%S %p",
-    " %I:%M%p",
-)
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %I:%M%p")
 _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
@@ -62,12 +54,12 @@ def read_times(connection: Connection, column: str, time_format: str | None) -> 
 
 def coarse_times(connection: Connection, column: str, kind: str) -> list[str]:
     """A 32-bit float has 7 digits, and its times may since have been saved as anything."""
-    [(present, distinct, narrow, dated)] = connection.sql(
-        rf"""SELECT count(*), count(DISTINCT n), count(*) FILTER (abs(n) > 1e8
-            AND (TRY_CAST(n AS FLOAT) = n OR regexp_full_match(time, '\d\.\d{{1,7}}[eE]\+?\d+'))),
-            count(*) FILTER (n % 3600 = 0) FROM (SELECT time, TRY_CAST(time AS DOUBLE) AS n FROM {_SAMPLE})"""
+    [(present, distinct, narrow, rounded, dated)] = connection.sql(
+        rf"""SELECT count(*), count(DISTINCT n), count(*) FILTER (TRY_CAST(n AS FLOAT) = n AND n > 1e8),
+            count(*) FILTER (regexp_full_match(time, '\d\.\d{{5,7}}[eE]\+?\d+')), sum(n % 3600 = 0)
+        FROM (SELECT time, TRY_CAST(time AS DOUBLE) AS n FROM {_SAMPLE})"""
     ).fetchall()
-    coarse = 2 * narrow > present and (kind == "float" or (distinct > 2 and dated < present))
+    coarse = 2 * max(rounded, narrow * (kind == "float" or (distinct > 2 and dated < present))) > present
     return [f"{column} has been a 32-bit float, exact only to 128 s; ties keep the rows' order"] * coarse
 
 

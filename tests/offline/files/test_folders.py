@@ -59,6 +59,7 @@ def test_other_files_beside_parquet_parts_are_passed_over(log):
         ("b.parquet", b"PAR1 cut short", "b.parquet"),
         ("b.parquet", b"", "b.parquet is empty"),
         ("b.parquet", parquet("3e7::FLOAT"), "too large to be exact"),
+        ("b.parquet", parquet(2, f"{T}::FLOAT"), "ts holds floating-point numbers too large"),
         ("_delta_log/0.json", "{}", "a Delta table, whose log (_delta_log)"),
         ("inner/_delta_log/0.json", "{}", "a Delta table"),
         ("metadata/v1.metadata.json", "{}", "an Iceberg table"),

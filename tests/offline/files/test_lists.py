@@ -90,6 +90,15 @@ def test_text_that_may_be_a_list_is_asked_about(log, mark):
 
 
 @pytest.mark.parametrize(
+    "cells", [("51 52 53", "52 53 54"), ("milk,tea", "tea,eggs"), ("1 502 503", "12 503")]
+)
+def test_lists_of_one_length_or_of_words_are_asked_about_too(log, cells):
+    log.write("user\titem\nann\t{}\nbo\t{}\n".format(*cells))
+    opened, whole = log.follow()
+    assert (opened["ann"], whole["ann"]) == (cells[0].replace(",", " "), cells[0])
+
+
+@pytest.mark.parametrize(
     "items",
     [
         ("Toy Story 2", "Up", "Matrix, The"),
@@ -124,6 +133,7 @@ def test_a_history_beside_its_next_item_counts_each_event_once(log, rows):
         (table("[71, 72]", TIMES, pair="[{}]"), {}, "lists in item_id and timestamp differ in length"),
         (table("[1 2 3 ... 8 9]", T, pair="[{}]"), {}, "a list cut short"),
         (table("[{'id': 1}, {'id': 2}]", T, pair="[{}]"), {}, "holds records"),
+        ("user\titem\nann\t[(1, 5), (2, 6)]\n", {}, "holds records"),
         ("user\titem\nann\t[[1, 2], [3]]\n", {}, "has the list"),
         ("user\titem\n" + "ann\t1\n" * 2500 + "bo\t[1, 2]\n", {}, "has the list '[1, 2]'"),
         ("user\titem\nann\t[1, 2]\nann\t[1, 2, 3]\n", {}, "repeat the same history"),

@@ -27,6 +27,10 @@ CHOICES = {
         [{"shop": "a b"}, {"1": "a", "2": "b"}],
     ),
     "two items": ("user,product_id,sku\nann,p,p-s\nann,p,p-m\n", [{"ann": "p p"}, {"ann": "p-s p-m"}]),
+    "items now in a list and now not": (
+        '{"user": "ann", "e": {"sku": "a"}}\n{"user": "ann", "e": {"cart": [{"sku": "b"}]}}\n',
+        [{"ann": "a"}, {"ann": "b"}],
+    ),
     "mostly no item": ("user,item\nann,\nann,\nann,a\n", [{"ann": "a"}]),
     "mostly no time": (f"user,item,ts\nann,a,\nann,b,\nann,c,{T}\n", [{"ann": "a b c"}, {"ann": "c"}]),
     "numbered orders": (
@@ -62,7 +66,8 @@ def test_each_flag_that_a_refusal_names_works(log, doubt):
         "user,item,step\nann,a,1\nann,b,2\n",
         f"user,item,ts,position\nann,a,{T},2\nann,b,{T},1\n",
         "user,item,date,released\nann,a,2024-05-01,2020-01-01 10:00\nann,b,2024-05-01,2019-01-01 10:00\n",
-        f"ann,a,cat-1,pv,{T}\nann,b,cat-2,buy,{T}\n",
+        f"ann,a,cat-1,pv,{T}\nann,b,cat-2,buy,{T}\n,a,cat-1,pv,{T}\n",
+        "| user | item |\n|---|---|\n| ann | a |\n| ann | b |\n",
         f"ann,a,4.5,{T}\nann,b,10,{T}\n",
     ],
 )
@@ -108,6 +113,7 @@ RECORDS = 'orient="records"'
         (json.dumps({"user": {"5": "ann"}, "item": {"5": "a"}}), RECORDS),
         (json.dumps({"0": {"user": "ann", "item": "a"}}, indent=1), RECORDS),
         (json.dumps({"columns": ["user", "item"], "data": [["ann", "a"]]}), RECORDS),
+        (json.dumps({f"user-{i}": ["a", "b"] for i in range(20)}), RECORDS),
         ('[["ann", "a"], ["bo", "b"]]', RECORDS),
         ('["ann", "a"]\n["bo", "b"]\n', RECORDS),
         ("-- dump\nINSERT INTO events VALUES (1, 2);\n", "SQL; export the table as CSV"),
