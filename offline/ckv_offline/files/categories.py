@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ckv_models.errors import InputError
 from ckv_offline.files.columns import MISSING, as_text, find_column
+from ckv_offline.files.lists import as_list
 from ckv_offline.files.names import USUAL_NAMES, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal, scratch_database, trimmed
@@ -19,12 +20,9 @@ def categories_in(connection: Connection, table: Table, item: str, named: str | 
     found = [find_column(table.columns, named, "category")] if named else usual(table.columns, _NAMES)
     if not found:
         return {}
-    listed = table.types[found[0]].id == "list"
-    first = (
-        f"{identifier(found[0])}[1]::VARCHAR"
-        if listed
-        else f"regexp_extract({as_text(table, found[0])}, '^[^|,]*')"
-    )
+    text = as_list(as_text(table, found[0]), found[0], False, None)
+    first = f"{identifier(found[0])}[1]::VARCHAR"
+    first = first if table.is_list(found[0]) else f"regexp_extract(({text})[1], '^[^|,]*')"
     rows = connection.sql(
         f"""SELECT item, first(category ORDER BY n DESC, category) FROM (
             SELECT {as_text(table, item)} AS item, {trimmed(first)} AS category, count(*) AS n

@@ -49,10 +49,11 @@ def as_list(column: str, name: str, bracketed: bool, mark: str | None) -> str:
     commas = rf"""if(regexp_full_match({inner}, '[-+\d\s.e]*'),
         regexp_replace({inner}, '(\S)\s+', '\1,', 'g'), regexp_replace({inner}, '''\s+''', ''',''', 'g'))"""
     message = literal(f"{name} holds records, or a list cut short, as text; save it as JSON or Parquet: ")
+    whole = f"regexp_full_match({text}, {literal(_BRACKETED if bracketed else SURE_LIST)})"
     return f"""CASE WHEN nullif({text}, 'set()') IS NULL THEN []
-        WHEN NOT regexp_full_match({text}, {literal(_BRACKETED if bracketed else SURE_LIST)})
+        WHEN NOT {whole} AND NOT regexp_matches({text}, '^[[] *(["''{{]|[0-9]+,)')
             THEN {f"string_split({text}, {literal(mark)})" if mark else f"[{text}]"}
-        WHEN regexp_matches({text}, {literal(_RECORDS)}) THEN error({message} || left({text}, 60))
+        WHEN NOT {whole} OR regexp_matches({text}, {literal(_RECORDS)}) THEN error({message} || {text}[:60])
         WHEN json_valid({text}) AND {text} <> '{{}}' THEN from_json({text}, '["VARCHAR"]')
         ELSE ('[' || rtrim({commas}, ', ') || ']')::VARCHAR[] END"""
 

@@ -145,6 +145,7 @@ def explained(path: Path) -> Iterator[None]:
         raise InputError(f"{path} has a row of more than 2 MiB, or a quote that does not close") from error
     except duckdb.Error as error:
         reason = str(error).splitlines()[0].partition("Error: ")[2] or str(error).splitlines()[0]
+        reason = f"it is damaged ({reason})" if type(error) is duckdb.Error else reason  # Parquet's decoder.
         if "not utf-8 encoded" in str(error):
             reason = f"line {reason.rpartition(' ')[2]} is not UTF-8 text; save the file as UTF-8"
         raise InputError(f"cannot read {path}: {reason}") from error

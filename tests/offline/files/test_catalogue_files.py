@@ -4,6 +4,7 @@ import pytest
 
 from ckv.catalogue_file import read_catalogue
 from ckv_models.errors import InputError
+from ckv_offline.files.categories import read_categories
 from ckv_store.base import open_store
 from ckv_store.events import Listing
 
@@ -37,6 +38,11 @@ def test_one_list_among_plain_cells_is_read_and_other_brackets_are_text(log):
     assert list(tags(log).values())[:3] == [("a", "b"), ("[18+]",), ("c", "d")]
 
 
+def test_an_items_category_is_the_first_of_a_printed_list(log):
+    log.write("id\ttags\n1\t['a', 'b']\n2\tc|d\n3\t[]\n")
+    assert read_categories(log.path, None) == {"1": "a", "2": "c"}
+
+
 def test_tags_parted_by_commas_are_asked_about(log):
     log.write("id\ttags\n1\tadult, drama\n2\tdrama\n3\tkids\n")
     with pytest.raises(InputError, match=r"--tag-separator ',' if .* or --tag-separator '\|'"):
@@ -50,6 +56,8 @@ def test_tags_parted_by_commas_are_asked_about(log):
     "content, message",
     [
         ("id\ttags\n1\t[{'id': 5, 'name': 'adult'}]\n", "holds records"),
+        ("id\ttags\n1\t['adult', 'dra\n2\tkids\n", "a list cut short"),
+        ("id\ttags\n1\t[x('{adult', 'b']\n", "can't be cast"),
         ("SELECT 1 AS id, MAP {'adult': 1} AS tags", "holds maps"),
         ('{"id": [1, 2], "tags": ["a", "b"]}\n', "holds lists"),
         ("SELECT 3e7::FLOAT AS id, 'a' AS tags", "too large to be exact"),

@@ -134,6 +134,8 @@ def test_a_history_beside_its_next_item_counts_each_event_once(log, rows):
         (table("[1 2 3 ... 8 9]", T, pair="[{}]"), {}, "a list cut short"),
         (table("[{'id': 1}, {'id': 2}]", T, pair="[{}]"), {}, "holds records"),
         ("user\titem\nann\t[(1, 5), (2, 6)]\n", {}, "holds records"),
+        ("user\titem\nann\t{3,1,{2}\n", {}, "'[3,1,{2]' can't be cast"),
+        ("user\titem\nann\t[1, 2]\nbo\t[3, 4\n", {}, "a list cut short"),
         ("user\titem\nann\t[[1, 2], [3]]\n", {}, "has the list"),
         ("user\titem\n" + "ann\t1\n" * 2500 + "bo\t[1, 2]\n", {}, "has the list '[1, 2]'"),
         ("user\titem\nann\t[1, 2]\nann\t[1, 2, 3]\n", {}, "repeat the same history"),

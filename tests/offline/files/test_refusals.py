@@ -129,6 +129,11 @@ def test_a_shape_that_is_not_read_is_named_whatever_the_flags(log, content, mess
     assert message in log.refusal(user_col="1", item_col="2")
 
 
+def test_a_parquet_file_with_a_broken_footer_is_called_damaged(log):
+    whole = log.write("SELECT 1 AS user, 2 AS item").path.read_bytes()
+    assert "it is damaged" in log.write(whole[:-8] + b"\xff\xff\0\0PAR1").refusal()
+
+
 def test_the_command_for_converting_python_dicts_works(log):
     log.write("".join(repr({"user": "ann", "item": item, "seen": True}) + "\n" for item in ("it's", "b")))
     command = log.refusal().partition("convert it with: ")[2].replace("FILE", "log")
