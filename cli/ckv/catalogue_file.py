@@ -1,12 +1,11 @@
 """Reads a file of items into catalogue updates. All of it is checked before any is applied."""
 
-import re
 from collections import Counter
 from pathlib import Path
 
 from ckv_models.errors import InputError
 from ckv_offline.files.columns import as_text
-from ckv_offline.files.lists import SURE_LIST, as_list, is_written
+from ckv_offline.files.lists import as_list, is_written
 from ckv_offline.files.names import USUAL_NAMES, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import identifier, scratch_database
@@ -80,7 +79,7 @@ def _tags(table: Table, name: str, cells: list[str], separator: str | None) -> s
 
 def _separator(name: str, cells: list[str]) -> str:
     """`|`, unless the cells seem to be parted by something else, which would make one tag of several."""
-    plain = {cell for cell in cells if cell and not re.fullmatch(SURE_LIST, cell)}
+    plain = {cell for cell in cells if cell and cell[0] != "["}
     for mark in "" if any("|" in cell for cell in plain) else ",;":
         parted = sorted(cell for cell in plain if mark in cell)
         pieces = Counter(piece.strip() for cell in plain for piece in cell.split(mark))

@@ -14,6 +14,7 @@ from ckv_store.events import Event
 log = logging.getLogger(__name__)
 
 _NOTE = "untimed-files"  # Digests of the files ingested. One that ends in `+` was given ids of its own.
+_COMPLETE = "all"  # Heads the note if it goes back to when the store was empty.
 _REMEMBERED = 1000
 _BATCH = 5000
 _DERIVED = re.compile("[0-9a-f]{24}")
@@ -28,20 +29,19 @@ def untimed_events(
         hashed.update("".join(event.event_id for event in batch).encode())
     digest = hashed.hexdigest()[:16]
     while not {digest, f"{digest}+"} & set(known := (note := store.note(_NOTE)).split()):
-        if not repeats and not _adds_events(file, store, keep_all, remembers=bool(known)):
-            break
+        empty = next(store.user_ids(), None) is None
+        if not repeats and not empty:
+            _refuse_overlap(file, store, keep_all, remembers=_COMPLETE in known)
         entry = f"{digest}+" if repeats == "keep" else digest
-        store.replace_note(_NOTE, note, " ".join([*known, entry][-_REMEMBERED:]))
+        store.replace_note(_NOTE, note, " ".join([*([_COMPLETE] if empty else known), entry][-_REMEMBERED:]))
     for batch in file.events(_BATCH, keep_all):
         if f"{digest}+" in known:
             batch = [event._replace(event_id=f"{event.event_id[:16]}{digest[:8]}") for event in batch]
         yield batch
 
 
-def _adds_events(file: EventFile, store: Store, keep_all: bool, remembers: bool) -> bool:
-    """Refuses an overlap, except with a longer export, in which each user's stored events come first."""
-    if next(store.user_ids(), None) is None:
-        return True
+def _refuse_overlap(file: EventFile, store: Store, keep_all: bool, remembers: bool) -> None:
+    """A longer export passes. So does a file that adds nothing, if the store may have forgotten it."""
     example, extends, adds = None, True, False
     for user_id, group in groupby(chain.from_iterable(file.events(_BATCH, keep_all)), lambda e: e.user_id):
         events, stored = list(group), _derived_ids(store, user_id)
@@ -57,7 +57,6 @@ def _adds_events(file: EventFile, store: Store, keep_all: bool, remembers: bool)
         )
     if example:
         log.warning("Events that the store has count as re-imported, since the file has no times")
-    return adds
 
 
 def _derived_ids(store: Store, user_id: str) -> list[str]:

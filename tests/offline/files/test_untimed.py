@@ -49,4 +49,4 @@ def test_files_that_a_store_does_not_remember_can_be_loaded_again(load, log, tmp
         for item in "abc":
             with read_events(log.write(f"user,item\nann,{item}\n").path) as file:
                 store.append(next(file.events(9)))
-    assert load("b") == load("c") == "abc"
+    assert load("d") == load("b") == load("c") == "abcd"
