@@ -62,3 +62,14 @@ def as_lists(histories):
 def same_weights(first, second):
     a, b = first.model.state_dict(), second.model.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def shoppers(users, items=150, seed=0):
+    """Baskets of five at one time, mostly drawn from each user's six staples."""
+    rng = np.random.default_rng(seed)
+    baskets = {}
+    for user in range(users):
+        staples = rng.choice(items, 6, replace=False)
+        drawn = np.where(rng.random(30) < 0.75, rng.choice(staples, 30), rng.integers(items, size=30))
+        baskets[f"u{user}"] = [(f"i{item}", 86_400 * (n // 5)) for n, item in enumerate(drawn)]
+    return baskets

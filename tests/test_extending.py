@@ -33,7 +33,7 @@ class BiasedHead(DotProductHead):
         super().__init__(config, embedding)
         self.bias = torch.nn.Parameter(torch.randn(config.items))
 
-    def scores(self, users):
+    def scores(self, users, trails=()):
         return super().scores(users) + self.bias
 
 

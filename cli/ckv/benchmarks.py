@@ -8,7 +8,9 @@ from typing import Any
 import click
 
 from ckv import options
+from ckv.bundles import read_log
 from ckv.options import PATH, report, table
+from ckv_offline.files.options import ReadOptions
 
 _NAMES = (
     "attention",
@@ -22,6 +24,7 @@ _NAMES = (
     "workers",
     "resume",
 )
+_TRAINED = ("step", "serve", "capacity")
 _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0}
 
 
@@ -38,8 +41,13 @@ _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0}
 @click.option("--seconds", type=options.Positive(600), help="How long to time each contender.")
 @click.option("--rectools-python", type=PATH, help="For step: a Python with rectools[torch], as a baseline.")
 @click.option("--vllm-python", type=PATH, help="For step: a Python with collectivekv[vllm], as a baseline.")
+@click.option(
+    "--bundle", type=PATH, help=f"For {', '.join(_TRAINED)}: a trained model, with a collective cache."
+)
+@click.option("--events", type=PATH, help="The log whose histories its users have.")
 @click.option("--threads", type=click.IntRange(1), default=1, show_default=True)
 @options.device
+@options.reading
 @options.as_json
 def bench(
     name: str,
@@ -52,12 +60,24 @@ def bench(
     seconds: float | None,
     rectools_python: Path | None,
     vllm_python: Path | None,
+    bundle: Path | None,
+    events: Path | None,
+    reading: ReadOptions,
     threads: int,
     device: str,
     as_json: bool,
 ) -> None:
-    """Time ours beside the baselines, in one run, on synthetic weights and codes."""
+    """Time ours beside the baselines, in one run, on synthetic weights and codes or on a trained model."""
+    if bundle or events:
+        if not (bundle and events and name in _TRAINED):
+            raise click.UsageError(f"--bundle and --events go together, and with {', '.join(_TRAINED)}")
+        if shape or window or items or model != "sasrec" or rectools_python or vllm_python:
+            raise click.UsageError(
+                "a --bundle has its own shape, and is timed beside its full-cache twin alone"
+            )
+
     from ckv_loadtest.bench.harness import SHAPES, Options, machine
+    from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
 
     chosen, config = (
@@ -73,8 +93,17 @@ def bench(
     )
     seconds = seconds or _SECONDS.get(name, 3.0)
     settings = Options(config, chosen, batch, users, seconds, rectools_python, vllm_python)
+    data = {"data": "synthetic"}
+    if bundle and events:
+        trained = Bundle.load(bundle).for_next_item("ckv bench")
+        if not (config := trained.config).codes:
+            raise click.UsageError(f"{bundle} has a full cache; give one that ckv compress has made of it")
+        settings = replace(
+            settings, config=replace(config, codes=None), trained=(trained, read_log(events, reading))
+        )
+        data = {"data": events.name, "model_version": trained.version}
     result = import_module(f"ckv_loadtest.bench.{name}").run(settings)
-    context = {"benchmark": name, "data": "synthetic", "shape": config.to_dict(), "machine": machine(chosen)}
+    context = {"benchmark": name, **data, "shape": config.to_dict(), "machine": machine(chosen)}
     report(context | result, _describe(result), as_json)
 
 

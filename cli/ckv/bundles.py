@@ -45,6 +45,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         "kv_bytes_per_event": config.kv_bytes_per_event,
         "full_kv_bytes_per_event": config.full_kv_bytes_per_event,
         "kv_ratio": ratio,
+        "history_bytes_per_event": 4 * bool(config.history),
         **asdict(sizes),
         "model": config.to_dict(),
         "rules": asdict(bundle.rules),
@@ -54,14 +55,18 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     kind = config.kind + " with a hard search" * hard + " for clicks" * bool(config.click)
     context = f"; the context is {', '.join(config.context_columns)}" * bool(config.context)
     layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
+    extras = "\n  predicts the next visit, as a set" * bool(config.visits)
+    if config.history:
+        extras += f"\n  scores a user's own items over their last {config.history:,} events, at 4 bytes each"
+    held = "a full window" + " and history" * bool(config.history)
     text = f"""\
 {path}: model {bundle.version}
   {kind}, width {config.width}, {layers}, {config.heads} heads, window {config.window}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
-  counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}
+  counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}{extras}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \
 that fp16 K and V take
-  all in: {sizes.resident_bytes_per_user:,} bytes for a user with a full window, \
+  all in: {sizes.resident_bytes_per_user:,} bytes for a user with {held}, \
 {sizes.resident_bytes_per_user / sizes.full_kv_bytes_per_user:.2%} of their fp16 K and V, \
 and {sizes.pool_bytes:,} bytes of pools that all users share"""
     report(result, text, as_json)

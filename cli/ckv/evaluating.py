@@ -1,9 +1,8 @@
 """Commands that run a bundle over an event log."""
 
 import time
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +12,9 @@ from ckv.options import PATH, report, table
 from ckv_models.errors import InputError
 from ckv_offline.data.moments import parse_moment
 from ckv_offline.files.options import ReadOptions
+
+if TYPE_CHECKING:
+    from ckv_offline.training.task import Summary
 
 _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
 
@@ -33,6 +35,9 @@ _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
     help="The share of the incumbent's NDCG, or AUC above chance, that the bundle may lose and pass.",
 )
 @click.option("--gate", is_flag=True, help=f"Exit with status {_GATE_FAILED} unless the bundle passes.")
+@click.option(
+    "--visits", is_flag=True, help="Test on whole baskets, even a bundle that predicts single rows."
+)
 @options.device
 @options.threads
 @options.reading
@@ -45,6 +50,7 @@ def evaluate(
     incumbent: Path | None,
     max_drop: float,
     gate: bool,
+    visits: bool,
     device: str,
     threads: int | None,
     reading: ReadOptions,
@@ -64,13 +70,24 @@ def evaluate(
     task, old = task_of(new), Bundle.load(incumbent) if incumbent else None
     if old and task_of(old) is not task:
         raise InputError(f"a {task.name} model cannot be compared with a {task_of(old).name} model")
-    how = Evaluation(k, cut, old, max_drop)
+    how = Evaluation(k, cut, old, max_drop, visits)
     result = task.evaluate(new, task.read(events, reading), chosen, how)
-    heading, columns, names, unknown = astuple(task.summary(result, how))
-    rows = [[n.replace("_", " "), *(f"{x:.4f}" for x in result[n].values())] for n in names if n in result]
-    report(result, "\n".join([heading, table([["", *columns], *rows]), *_remarks(result, unknown)]), as_json)
+    report(result, _describe(result, task.summary(result, how)), as_json)
     if gate and not result["passed"]:
         raise SystemExit(_GATE_FAILED)
+
+
+def _describe(result: dict[str, Any], summary: "Summary") -> str:
+    names = {name: name.replace("_", " ") for name in summary.rows if name in result}
+    rows = [[shown, *(f"{x:.4f}" for x in result[name].values())] for name, shown in names.items()]
+    lines = [summary.heading, table([["", *summary.columns], *rows])]
+    if slices := {title: found for title, found in summary.slices.items() if found["cases"]}:
+        rows = [
+            [title, f"{found['cases']:,}", *(f"{[*found[name].values()][-1]:.4f}" for name in names)]
+            for title, found in slices.items()
+        ]
+        lines += ["", table([[summary.columns[-1], "cases", *names.values()], *rows]), ""]
+    return "\n".join([*lines, *summary.remarks, *_remarks(result, summary.unknown_targets)])
 
 
 def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:

@@ -37,6 +37,16 @@ log = logging.getLogger(__name__)
 @click.option("--heads", type=int, help="[default: 2]")
 @click.option("--window", type=int, help="Events that each layer attends to.  [default: 200]")
 @click.option(
+    "--history",
+    type=int,
+    help="Events over which the user's own items are scored, or 0 for none.  [default: from the log]",
+)
+@click.option(
+    "--visits/--no-visits",
+    default=None,
+    help="Whether events at one time are a basket, to predict as a set.  [default: from the log]",
+)
+@click.option(
     "--epochs",
     type=int,
     help="The most epochs; it stops early on validation.  [default: 40, or 10 for clicks]",

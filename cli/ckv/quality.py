@@ -34,7 +34,7 @@ def quality(
 ) -> None:
     """Compare collective and full caches on public data sets. Run it again to resume.
 
-    DATA has a folder for each set: ml-100k, ml-1m, amazon-beauty, kuairand-pure-2w.
+    DATA has a folder for each set. --list names them.
     """
     from ckv_models.devices import keep_freed_memory, prepare
     from ckv_offline.research.artifacts import ArtifactCache

@@ -109,12 +109,12 @@ def replay(
     cases = held_out_cases(loaded, read_histories(events, reading))
     found = {
         "served": replay.replay(endpoint, cases, loaded.version, k),
-        "offline": metrics(model_ranks(loaded.model, cases, loaded.rules.include_seen), k),
+        "offline": metrics(model_ranks(loaded.model, cases, loaded.rules.include_seen), k, cases.groups),
     }
     rows = [[name, *(f"{value:.4f}" for value in figures.values())] for name, figures in found.items()]
     report(
-        {"cases": len(cases), **found},
-        table([[f"{len(cases):,} cases", f"HR@{k}", f"NDCG@{k}"], *rows]),
+        {"cases": len(cases.firsts), **found},
+        table([[f"{len(cases.firsts):,} cases", f"HR@{k}", f"NDCG@{k}"], *rows]),
         as_json,
     )
 

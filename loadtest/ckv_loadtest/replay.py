@@ -26,18 +26,19 @@ def replay(endpoint: Endpoint, cases: Cases, model_version: str, k: int) -> dict
 
     That event then comes with the request, so both the encoder and the one-token step are used.
     """
-    source = cases.histories
+    source, firsts = cases.histories, cases.firsts
     earlier = replace(
         source,
-        user_ids=[source.user_ids[user] for user in cases.users],
-        starts=cases.starts,
-        ends=cases.targets - 1,
+        user_ids=[source.user_ids[user] for user in cases.users[firsts]],
+        starts=cases.starts[firsts],
+        ends=cases.ends[firsts] - 1,
     )
     traffic, ranks = Traffic.copying(earlier), np.full(len(cases), np.inf)
-    remaining = enumerate(zip(traffic.user_ids, cases.targets.tolist(), strict=True))
+    remaining = zip(traffic.user_ids, np.split(np.arange(len(cases)), firsts[1:]), strict=True)
 
     async def ask(transport: Any) -> None:
-        for case, (user_id, target) in remaining:
+        for user_id, case in remaining:
+            target = cases.ends[case[0]]
             request = pb.RecommendRequest(user_id=user_id, k=k)
             event = request.events.add(item_id=source.item_ids[source.items[target - 1]])
             if source.times[target]:
@@ -45,9 +46,10 @@ def replay(endpoint: Endpoint, cases: Cases, model_version: str, k: int) -> dict
                 request.time.FromMicroseconds(int(source.times[target]))
             if isinstance(answer := await transport.ask(request), str):
                 raise InputError(f"the server at {endpoint.target} failed a request: {answer}")
-            found, wanted = [item.item_id for item in answer.items], source.item_ids[source.items[target]]
-            if wanted in found:
-                ranks[case] = found.index(wanted)
+            found = {item.item_id: rank for rank, item in enumerate(answer.items)}
+            ranks[case] = [
+                found.get(source.item_ids[item], np.inf) for item in source.items[cases.targets[case]]
+            ]
 
     async def run() -> None:
         async with session.connected(endpoint) as server:
@@ -57,8 +59,8 @@ def replay(endpoint: Endpoint, cases: Cases, model_version: str, k: int) -> dict
                 f"the server has model {answer.model_version}, and the bundle is {model_version}"
             )
         async with session.prepared(endpoint, traffic) as server:
-            log.info("asking for %d users' next items", len(cases))
+            log.info("asking for %d users' next items", len(firsts))
             await asyncio.gather(*(ask(server.transport(False, 60)) for _ in range(_CALLERS)))
 
     session.run(run())
-    return metrics(torch.from_numpy(ranks), k)
+    return metrics(torch.from_numpy(ranks), k, cases.groups)

@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.click_model import new_model
@@ -55,6 +57,11 @@ class Bundle:
     def version(self) -> str:
         """A hash of all the bundle's content."""
         return str(json.loads(self._files()[MANIFEST])["model_version"])
+
+    @property
+    def fallback(self) -> Tensor:
+        """[items]: the popularity by which a user with no history is served."""
+        return self.model.output_head.fallback(self.popularity)
 
     def for_next_item(self, job: str) -> "Bundle":
         """Itself, for a `job` that has no meaning for a click model."""
@@ -126,6 +133,11 @@ class Bundle:
             raise InputError(f"cannot read {error.filename} of the bundle: {error.strerror}") from error
         except (ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             raise InputError(f"the bundle {path} is damaged: {error}") from error
+
+
+def id_order(item_ids: list[str]) -> NDArray[np.int32]:
+    """Each item's place by its id, which is the order of a visit's events."""
+    return np.argsort(sorted(range(len(item_ids)), key=item_ids.__getitem__)).astype(np.int32)
 
 
 class _NewerFormat(InputError):

@@ -64,6 +64,7 @@ class CacheLayout:
         self.window = config.window
         self.kept_events = config.window - 1 + SPARE_EVENTS
         self.needed_events = config.receptive_field - 1 + SPARE_EVENTS  # To encode those afresh.
+        self.history = config.history or 0  # The events of a user's trail, which is kept on the host.
         self.columns = {name: dtype for name, column in COLUMNS.items() if (dtype := column.dtype(config))}
         self._dtype = torch.uint8 if config.codes else torch.float16
         full = [(config.kv_width, config.kv_width)] * config.layers

@@ -9,7 +9,8 @@ from ckv_models.errors import InputError
 KINDS = ("sasrec", "hstu")
 CLICK_KINDS = ("sim", "eta", "sdim", "twin", "hstu")
 MAX_CATEGORIES = 2**15 - 1
-NEWER = ("head", "non_clicks", "context")
+MAX_HISTORY = 65_536
+NEWER = ("head", "non_clicks", "context", "history", "visits")
 """Fields that a bundle of format version 1 cannot have."""
 _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window": 65536, "time_buckets": 74}
 
@@ -102,6 +103,8 @@ class ModelConfig:
     head: str | None = None  # A name in `HEADS`. None is the task's usual one.
     non_clicks: bool | None = None  # Whether a click model's history holds impressions that were passed over.
     context: tuple[tuple[str, str], ...] | None = None  # Each (column, value) that a click model knows.
+    history: int | None = None  # The newest events that the head reads. They may reach far past the window.
+    visits: bool | None = None  # Whether events at one time are a set, encoded in the order of their ids.
 
     def __post_init__(self) -> None:
         if self.kind not in (kinds := CLICK_KINDS if self.click else KINDS):
@@ -110,6 +113,10 @@ class ModelConfig:
             value = getattr(self, name)
             if type(value) is not int or not 1 <= value <= limit:
                 raise InputError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+        if self.history is not None and (
+            type(self.history) is not int or not 1 <= self.history <= MAX_HISTORY
+        ):
+            raise InputError(f"history must be a whole number up to {MAX_HISTORY}, not {self.history!r}")
         if self.width % self.heads:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         if self.codes is not None and len(self.codes) != self.layers:
@@ -139,7 +146,7 @@ class ModelConfig:
         return cls(**{**fields, "codes": codes, "click": click, "context": context})
 
     def to_dict(self) -> dict[str, Any]:
-        """Leaves out an unset field that the first release lacks, so that it can read the rest."""
+        """Leaves out the unset fields that the first release lacks, so that it can read the rest."""
         return {name: value for name, value in asdict(self).items() if value is not None or name not in NEWER}
 
     @property

@@ -5,6 +5,7 @@ import torch
 from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel, new_model
 from ckv_models.config import ModelConfig
+from ckv_models.heads import HistoryHead
 
 
 @torch.no_grad()
@@ -17,6 +18,11 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
         for name, parameter in model.named_parameters():
             if name.endswith(("norm.weight", "norm.bias", "time_bias", "position_bias")):
                 parameter.add_(0.3 * torch.randn_like(parameter))
+        if isinstance(head := model.output_head, HistoryHead):
+            head.trends.exponential_()
+            head.trend_weights.normal_(std=0.1)
+            head.temperature.fill_(0.8)
+            head.blend.copy_(torch.tensor([2.0, 0.3, -0.5, -1.0]))
         if isinstance(model, ClickModel):
             model.categories.random_(model.category_embedding.num_embeddings)
             model.prior.normal_(std=0.3)

@@ -68,7 +68,9 @@ def export(bundle: Bundle, path: Path) -> None:
             "for which vLLM has no attention; serve it with `ckv serve`"
         )
     if (head := bundle.config.head_name) != "dot":
-        raise InputError(f"vLLM can run only the dot-product head, and this bundle has the {head} head")
+        raise InputError(
+            f"vLLM can run only the dot-product head, not the {head} head; train with --history 0"
+        )
     weights = {name: tensor.float().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}
     files = {
         _WEIGHTS: safetensors.torch.save(weights),

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ckv_loadtest import session
-from ckv_loadtest.bench.harness import K, Options, collective
-from ckv_loadtest.bench.servers import full_window_histories, on_core, saturate, start_server
+from ckv_loadtest.bench.harness import K, Options
+from ckv_loadtest.bench.servers import histories_for, on_core, saturate, start_server
 from ckv_loadtest.local_server import ServerProcess
 from ckv_loadtest.traffic import Traffic
-from ckv_models.synthetic import random_bundle
 from ckv_server.engine.footprint import footprint
 from collectivekv._channel import Endpoint
 
@@ -20,16 +19,17 @@ def run(options: Options) -> dict[str, Any]:
     """Users follow Zipf's law, and the full cache holds a twentieth of them. Both servers may save what
     they evict in the store, so a miss costs the full cache a read where it can, and not a rebuild."""
     callers, users = options.batch or 32, max(options.users or 100, 2 * _HELD_SHARE)
-    cache_bytes = (
-        users // _HELD_SHARE * footprint(random_bundle(options.config).model).resident_bytes_per_user
-    )
+    twins = options.twins()
+    cache_bytes = users // _HELD_SHARE * footprint(twins["full"].model).resident_bytes_per_user
+    if options.trained:  # A small model's pools alone may be larger than that.
+        cache_bytes += footprint(twins["collective"].model).pool_bytes
     result: dict[str, Any] = {"callers": callers, "users": users, "cache_bytes": cache_bytes}
-    histories = full_window_histories(options.config, users)
+    histories = histories_for(options, users)
     flags = "--cache-bytes", str(cache_bytes), "--device", str(options.device)
-    for name, config in (("collective", collective(options.config)), ("full", options.config)):
+    for name, bundle in twins.items():
         with (
             tempfile.TemporaryDirectory() as directory,
-            start_server(config, Path(directory), *flags) as server,
+            start_server(bundle, Path(directory), *flags) as server,
             on_core(-1),
         ):
             traffic = Traffic(histories, users, K, seed=0, skew=1.0)

@@ -93,7 +93,7 @@ def calibrate(bundle_path: Path, events: Path, live_events: Path | None = None) 
     live = read_histories(live_events, ReadOptions(rules=bundle.rules)) if live_events else histories
     bundle = bundle if bundle.drift else with_drift_reference(bundle, histories)
     print(f"{'traffic':40}distance  share of {_DRAWS} samples that alert, with 30, 100 and 200 users")
-    for name, vectors in traffic(bundle, live.known_to(bundle.item_index), rng):
+    for name, vectors in traffic(bundle, live.read_by(bundle), rng):
         ids, shares = [str(row) for row in range(len(vectors))], []
         for size in (30, 100, 200):
             draws = (vectors[rng.permutation(len(vectors))[:size]] for _ in range(_DRAWS))

@@ -8,12 +8,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
+from ckv_models.sequence import SequenceModel
+from ckv_models.synthetic import random_bundle
+
+if TYPE_CHECKING:
+    from ckv_offline.data.histories import Histories
 
 SHAPES = {
     "reference": ModelConfig(items=10_000, width=256, layers=4, heads=4, window=2048),
@@ -33,6 +39,16 @@ class Options:
     seconds: float = 3.0
     rectools_python: Path | None = None
     vllm_python: Path | None = None
+    trained: tuple[Bundle, "Histories"] | None = None  # In place of synthetic weights and histories.
+
+    def twins(self) -> dict[str, Bundle]:
+        """The same weights, with each kind of cache."""
+        if not self.trained:
+            return {"collective": random_bundle(collective(self.config)), "full": random_bundle(self.config)}
+        bundle = self.trained[0]
+        full = SequenceModel(self.config).eval().requires_grad_(False)
+        full.load_state_dict(bundle.model.state_dict(), strict=False)
+        return {"collective": bundle, "full": replace(bundle, model=full)}
 
 
 def collective(config: ModelConfig) -> ModelConfig:

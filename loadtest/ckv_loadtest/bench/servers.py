@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ckv_loadtest.bench.harness import Options
 from ckv_loadtest.local_server import LocalServer
 from ckv_loadtest.tally import Tally
 from ckv_loadtest.traffic import Traffic
 from ckv_loadtest.transports import Transport
+from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
-from ckv_models.synthetic import random_bundle
 from ckv_offline.data.histories import Histories
 
 
@@ -24,6 +25,10 @@ def full_window_histories(config: ModelConfig, users: int) -> Histories:
     starts = np.arange(users) * config.window
     names = [f"user-{user}" for user in range(users)], [f"item-{item}" for item in range(config.items)]
     return Histories(*names, items, np.zeros(len(items), np.int64), starts, starts + config.window)
+
+
+def histories_for(options: Options, users: int) -> Histories:
+    return options.trained[1] if options.trained else full_window_histories(options.config, users)
 
 
 @contextmanager
@@ -39,9 +44,9 @@ def on_core(position: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def start_server(config: ModelConfig, directory: Path, *flags: str) -> LocalServer:
+def start_server(bundle: Bundle, directory: Path, *flags: str) -> LocalServer:
     """On the first core."""
-    random_bundle(config).save(directory / "model")
+    bundle.save(directory / "model")
     with on_core(0):
         return LocalServer(directory / "model", directory / "store", "--log-level", "warning", *flags)
 

@@ -1,10 +1,16 @@
 """What turns a user into scores. Evaluation, `ckv top-k`, explanations and the server all ask it."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ckv_models.config import ModelConfig
+
+Trails = Sequence[NDArray[np.uint32]]
+"""Each user's last `config.history` events, or nothing for a head that reads none."""
 
 
 class OutputHead(nn.Module):
@@ -21,6 +27,17 @@ class OutputHead(nn.Module):
         """[items, width]: the output weights."""
         return self._tied[0].weight
 
-    def scores(self, users: Tensor) -> Tensor:
+    def search_vectors(self) -> Tensor:
+        """With `search_queries`, the inner products among which an index looks for the best items."""
+        return self.item_vectors
+
+    def search_queries(self, users: Tensor) -> Tensor:
+        return users
+
+    def fallback(self, popularity: Tensor) -> Tensor:
+        """What ranks the items for a user with no history, given each one's training events."""
+        return popularity
+
+    def scores(self, users: Tensor, trails: Trails = ()) -> Tensor:
         """[users, items], from the [users, width] outputs of the model."""
         raise NotImplementedError

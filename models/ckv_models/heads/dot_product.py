@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ckv_models.heads.base import OutputHead
+from ckv_models.heads.base import OutputHead, Trails
 
 
 class DotProductHead(OutputHead):
-    def scores(self, users: Tensor) -> Tensor:
+    def scores(self, users: Tensor, trails: Trails = ()) -> Tensor:
         return users @ self.item_vectors.T

@@ -13,3 +13,8 @@ def group_by_length(lengths: NDArray[np.int64], tokens: int) -> list[NDArray[np.
         groups.append(order[first : first + size])
         first += size
     return groups
+
+
+def counting_up(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each length's `arange`, joined."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

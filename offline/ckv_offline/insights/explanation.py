@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
-from ckv_offline.tasks.next_item.ranking import user_vectors
+from ckv_offline.tasks.next_item.ranking import item_scores
+
+_AT_ONCE = 32
 
 
 def explain(
@@ -23,12 +25,14 @@ def explain(
         raise InputError(f"the model does not know the item {item_id!r}")
     if user_id not in histories.user_ids:
         raise InputError(f"the log has no event that counts for the user {user_id!r}")
-    known, user = histories.known_to(bundle.item_index), histories.user_ids.index(user_id)
+    known, user = histories.read_by(bundle), histories.user_ids.index(user_id)
     start, end = int(known.starts[user]), int(known.ends[user])
     if start == end:
         raise InputError(f"the user {user_id!r} has no event that the model knows, and so gets popular items")
 
-    positions = np.arange(max(start, end - bundle.config.receptive_field), end)
+    positions = np.arange(
+        max(start, end - max(bundle.config.receptive_field, bundle.config.history or 0)), end
+    )
     edges = part_edges(len(positions) - 1, parts)
     scores = _coalition_scores(bundle, known, positions, edges, item, time)
     newest_first = [bundle.item_ids[number] for number in known.items[positions[-2::-1]]]
@@ -71,7 +75,6 @@ def shapley_values(payoffs: NDArray[np.float64]) -> list[float]:
     return values
 
 
-@torch.no_grad()
 def _coalition_scores(
     bundle: Bundle, known: Histories, positions: NDArray[np.int64], edges: list[int], item: int, time: int
 ) -> NDArray[np.float64]:
@@ -81,6 +84,9 @@ def _coalition_scores(
     kept = np.column_stack((coalitions >> part_of & 1 == 1, np.ones(len(coalitions), bool)))
     chosen, ends = positions[kept.nonzero()[1]], np.cumsum(kept.sum(1))
     variants = replace(known, items=known.items[chosen], times=np.minimum(known.times[chosen], time))
-    vectors = user_vectors(bundle.model, variants, ends - kept.sum(1), ends, np.full(len(ends), time))
-    scores = [bundle.model.output_head.scores(part)[:, item].clone() for part in vectors.split(16)]
+    starts, asked = ends - kept.sum(1), np.full(len(ends), time)
+    groups = [slice(first, first + _AT_ONCE) for first in range(0, len(ends), _AT_ONCE)]
+    scores = [
+        item_scores(bundle.model, variants, starts[g], ends[g], asked[g])[:, item].clone() for g in groups
+    ]
     return torch.cat(scores).double().cpu().numpy()

@@ -16,7 +16,7 @@ from ckv_offline.data.histories import Histories, sample_users
 from ckv_offline.insights.onboarding import choose_questions
 from ckv_offline.insights.tastes import Tastes, learn_tastes
 from ckv_offline.metrics import ranks
-from ckv_offline.tasks.next_item.ranking import user_vectors
+from ckv_offline.tasks.next_item.ranking import item_scores
 
 _MOST_QUESTIONS = 10
 _WAYS = ("request", "shortlist_order", "events_only")
@@ -62,11 +62,13 @@ def simulate(bundle: Bundle, histories: Histories, count: int, new: Histories | 
 
 def serve(bundle: Bundle, tastes: Tastes, given: _Given, spare: int) -> Served:
     """The yes answers are an anonymous session, all at one time. With none, popularity ranks the items."""
-    scores = bundle.popularity
+    scores = bundle.fallback
     if session := [item for item, yes in given if yes]:
         times, start, end = np.zeros(len(session), np.int64), np.array([0]), np.array([len(session)])
         alone = Histories([""], bundle.item_ids, np.array(session, np.int32), times, start, end)
-        scores = bundle.model.output_head.scores(user_vectors(bundle.model, alone, start, end, start))[0]
+        scores = item_scores(
+            bundle.model, alone.in_visits() if bundle.config.visits else alone, start, end, start
+        )[0]
     likeliest = tastes.items[tastes.likeliest(dict(given), _K + spare)].tolist()
     best = scores.topk(min(_K + spare, len(scores))).indices.tolist()
     return Served(likeliest, dict(zip(likeliest, scores[likeliest].tolist(), strict=True)), best)

@@ -16,7 +16,7 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.files.sql import Connection, literal, scratch_database
-from ckv_offline.tasks.next_item.ranking import user_vectors
+from ckv_offline.tasks.next_item.ranking import item_scores
 
 _BATCH_USERS = 4096
 _BATCH_SCORES = 1 << 24
@@ -40,8 +40,7 @@ def write_top_k(
     include_seen: bool | None = None,
 ) -> dict[str, int]:
     """Answers at `time`, which a later event counts as. `out` is replaced only by a whole file."""
-    known = histories.known_to(bundle.item_index)
-    np.minimum(known.times, time, out=known.times)
+    known = replace(histories, times=np.minimum(histories.times, time)).read_by(bundle)
     include_seen = bundle.rules.include_seen if include_seen is None else include_seen
     rows = 0
     try:
@@ -83,7 +82,7 @@ def _lists(
     bundle: Bundle, histories: Histories, device: torch.device, k: int, time: int, include_seen: bool
 ) -> Iterator[dict[str, NDArray]]:
     model, items = bundle.model.to(device).eval(), len(bundle.item_ids)
-    shares = (bundle.popularity / bundle.popularity.sum().clamp(min=1)).to(device)
+    shares = (bundle.fallback / bundle.fallback.sum().clamp(min=1)).to(device)
     # Many items are equally popular, so those lists are picked by place, with ties to the lower number.
     places = -(-shares).argsort(stable=True).argsort().float()
     size = max(1, min(_BATCH_USERS, _BATCH_SCORES // items))
@@ -94,13 +93,11 @@ def _lists(
             ends=histories.ends[first : first + size],
         )
         warm = part.lengths > 0
-        vectors = model.item_vectors.new_zeros(len(warm), model.config.width)
-        cold = torch.from_numpy(~warm).to(device)
-        vectors[~cold] = user_vectors(
-            model, part, part.starts[warm], part.ends[warm], np.full(warm.sum(), time)
-        )
-        scores = model.output_head.scores(vectors)
-        scores[cold] = places
+        cold, scores = torch.from_numpy(~warm).to(device), places.repeat(len(warm), 1)
+        if warm.any():
+            scores[~cold] = item_scores(
+                model, part, part.starts[warm], part.ends[warm], np.full(warm.sum(), time)
+            )
         if not include_seen:
             users = np.repeat(np.arange(len(warm)), part.lengths)
             scores[torch.from_numpy(users), torch.from_numpy(part.items[part.positions()])] = -torch.inf

@@ -37,9 +37,16 @@ def comparison(
     }
 
 
-def compare(new: Tensor, old: Tensor, users: NDArray[np.int64], k: int, max_drop: float) -> dict[str, Any]:
+def compare(
+    new: Tensor,
+    old: Tensor,
+    users: NDArray[np.int64],
+    k: int,
+    max_drop: float,
+    groups: NDArray[np.int64] | None = None,
+) -> dict[str, Any]:
     """The paired difference in NDCG@k. A user's cases are alike, so the interval counts users."""
-    ours, theirs = gains(new, k).numpy(), gains(old, k).numpy()
+    ours, theirs = gains(new, k, groups).numpy(), gains(old, k, groups).numpy()
     difference = float((ours - theirs).mean())
 
     def interval() -> list[float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self, get_args, get_type_hints
 
 from ckv_models.bundle import Bundle
-from ckv_models.config import LayerCode, ModelConfig, choose_codes
+from ckv_models.config import MAX_HISTORY, LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.moments import parse_moment
@@ -17,6 +17,7 @@ from ckv_offline.training.warm_start import inherited_settings
 
 _MAY_BE_ZERO = {
     "seed",
+    "history",
     "dropout",
     "distill_dropout",
     "weight_decay",
@@ -44,6 +45,8 @@ class Settings:
     layers: int = 2
     heads: int = 2
     window: int = 200
+    history: int | None = None
+    visits: bool | None = None
 
     seed: int = 0
     epochs: int = 40
@@ -89,6 +92,8 @@ class Settings:
             raise InputError("methods.category_dropout applies only to a click model")
         if self.until is not None:
             parse_moment(self.until, "until")
+        if (self.history or 0) > MAX_HISTORY:
+            raise InputError(f"history must be at most {MAX_HISTORY}, not {self.history}")
         if self.seed >= 2**63:
             raise InputError("seed must be below 2^63")
 

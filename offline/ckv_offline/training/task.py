@@ -1,7 +1,8 @@
 """What the pipeline needs in order to train, compress and evaluate one kind of prediction."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -40,6 +41,7 @@ class Evaluation:
     after: int | None = None
     incumbent: Bundle | None = None
     max_drop: float = DEFAULT_MAX_DROP
+    visits: bool = False  # Tests on whole visits, whatever the bundle predicts.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Summary:
     columns: list[str]
     rows: list[str]  # Keys of the result. Those that it lacks are left out.
     unknown_targets: str  # What becomes of the items to predict that the model does not know.
+    slices: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By title, each like the result.
+    remarks: Sequence[str] = ()
 
 
 class Task(ABC, Generic[Data, Chosen]):

@@ -55,11 +55,8 @@ class ClickSearch(ItemSearch):
     def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
         check.verify_clicks(records, self.probabilities(open_window(query, self._layout), check.candidates))
 
-    def scores(self, queries: Tensor) -> Tensor:
-        """Of the shortlist alone."""
-        return torch.stack(
-            [torch.from_numpy(self.search(row[None], [Filter(1)])[0].scores) for row in queries]
-        )
+    def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
+        return bool(np.isfinite(self.search(queries, [wanted])[0].scores).all())
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         return [

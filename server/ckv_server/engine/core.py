@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_kernels.ops import fastest_backend
-from ckv_models.bundle import Bundle
+from ckv_models.bundle import Bundle, id_order
 from ckv_models.cache_layout import TIME, CacheLayout
 from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
@@ -21,7 +22,7 @@ from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.forward import choose_forward
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
-from ckv_server.engine.retrieval import Filter, Items
+from ckv_server.engine.retrieval import NO_TRAIL, Filter, Items
 from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, Token, UserState
@@ -48,6 +49,7 @@ class Update:
 class Encoded(NamedTuple):
     row: int | None  # In the batch's vectors. None if the user has no event that the model knows.
     seen: Items
+    trail: NDArray[np.uint32] = NO_TRAIL
 
 
 class Engine:
@@ -63,13 +65,15 @@ class Engine:
             model = copy.deepcopy(model).to(options.device, options.dtype)
         self.model = model.eval().requires_grad_(False)
         backend = options.backend or fastest_backend(options.device, options.dtype)
-        self.encoder = HistoryEncoder(model, backend)
+        self._order = id_order(bundle.item_ids).tolist() if self.config.visits else None
+        self.encoder = HistoryEncoder(model, backend, self._order)
 
         page_size = options.page_size or default_page_size(self.config)
         page_bytes = page_size * self.layout.event_bytes
         pools = pool_bytes(model)
         most_pages = (self.layout.kept_events + MAX_STEP_EVENTS) // page_size + 2
-        if options.cache_bytes < (least := pools + most_pages * page_bytes + _ONE_USERS_BOOKKEEPING):
+        host = _ONE_USERS_BOOKKEEPING + 4 * self.layout.history
+        if options.cache_bytes < (least := pools + most_pages * page_bytes + host):
             raise InputError(
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
             )
@@ -87,18 +91,19 @@ class Engine:
         # An empty id is no user's. The three steps run the encoder, a step of two events, and a step of one.
         self.install("", self.encoder(0, earlier[:-1], ()))
         self.advance([Update("", 0, [earlier[-1], second_last], 0, check.now)])
-        vectors, _ = self.advance([Update("", 0, [last], 0, check.now)])
+        vectors, [user] = self.advance([Update("", 0, [last], 0, check.now)])
         state = self.cache.check_out("")
-        assert state is not None
+        assert state is not None and user
         records = self.snapshot(state).records
         self.cache.release(state)
         self.search.verify(check, records, vectors[0])
-        self.search.search(vectors, [Filter(1)])
+        self.search.search(vectors, [Filter(1, trail=user.trail)])
 
     def scores_are_finite(self) -> bool:
         """Tries a history of one event."""
-        vectors, _ = self.advance([Update(None, None, [(0, 0)], None, 0)])
-        return bool(self.search.scores(vectors).isfinite().all())
+        vectors, [user] = self.advance([Update(None, None, [(0, 0)], None, 0)])
+        assert user
+        return self.search.is_finite(vectors, Filter(1, trail=user.trail))
 
     def install(self, user_id: str, snapshot: Snapshot) -> None:
         """Makes a user resident without running the model."""
@@ -113,7 +118,7 @@ class Engine:
         results: list[Encoded | None] = []
         vectors: list[Tensor] = []
         group: list[tuple[Update, UserState]] = []
-        rows = 0
+        rows, with_trails = 0, []
         try:
             for update in updates:
                 if (state := self._starting_state(update)) is None:
@@ -128,8 +133,11 @@ class Engine:
                 if isinstance(update.start, Snapshot):
                     self.kv_cache.write(state.pages, update.start.records)
                 state.add_seen(self.seen(update.tokens))
-                results.append(Encoded(rows if events else None, np.frombuffer(state.seen, np.int32)))
+                found = Encoded(rows if events else None, np.frombuffer(state.seen, np.int32))
+                results.append(found)
                 rows += bool(events)
+                if self.layout.history:
+                    with_trails.append((len(results) - 1, found, state))
             vectors += self._run(group)
         except BaseException:
             for update, state in group:
@@ -137,6 +145,8 @@ class Engine:
                     self.cache.drop(update.user_id)
                 self.cache.release(state)
             raise
+        for place, found, state in with_trails:
+            results[place] = Encoded(found.row, found.seen, np.frombuffer(state.trail, np.uint32))
         if not vectors:
             return self.model.item_vectors[:0], results
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
@@ -152,7 +162,11 @@ class Engine:
         """A copy of a resident state."""
         recent = list(zip(state.recent_times, state.recent_items, strict=True))
         return Snapshot(
-            state.history_version, self.kv_cache.read(state.pages, state.held), recent, state.seen
+            state.history_version,
+            self.kv_cache.read(state.pages, state.held),
+            recent,
+            state.seen,
+            state.trail,
         )
 
     def _starting_state(self, update: Update) -> UserState | None:
@@ -166,7 +180,7 @@ class Engine:
                 state = UserState()
             else:
                 return None
-        if len(update.tokens) <= MAX_STEP_EVENTS and state.can_place(update.tokens):
+        if len(update.tokens) <= MAX_STEP_EVENTS and state.can_place(update.tokens, self._order):
             return state
         self.cache.release(state)
         return None
@@ -174,7 +188,7 @@ class Engine:
     def _run(self, group: list[tuple[Update, UserState]]) -> list[Tensor]:
         """Runs one step, then hands the group's states back to the cache."""
         users = [
-            (state, state.place(update.tokens), update.request_time)
+            (state, state.place(update.tokens, self._order, self.layout.history), update.request_time)
             for update, state in group
             if state.held or update.tokens
         ]

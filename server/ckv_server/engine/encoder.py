@@ -12,23 +12,32 @@ from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout, CacheRows
 from ckv_models.clock import ticks
 from ckv_models.kv_formats import Pair, format_of
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.state import Snapshot, Token
+from ckv_models.trail import trail
+from ckv_server.engine.state import Order, Snapshot, Token
 
 
 class HistoryEncoder:
     """Touches neither the arena nor the cache, so it may run on a thread of its own."""
 
-    def __init__(self, model: SequenceModel, backend: Backend) -> None:
+    def __init__(self, model: SequenceModel, backend: Backend, order: Order = None) -> None:
+        self._order = order
         self._model, self._layout = model, CacheLayout(model.config)
         self._formats = [format_of(block, backend, faiss=True) for block in model.blocks]
+        self.reach = max(self._layout.needed_events, self._layout.history)
 
     @torch.inference_mode()
     def __call__(self, history_version: Hashable, tokens: Sequence[Token], seen: Iterable[int]) -> Snapshot:
-        """`tokens` are in time order, and include the last `needed_events` if there are that many."""
+        """`tokens` are in time order. They include the last `reach`, in whole visits, or else all."""
+        if order := self._order:
+            tokens = sorted(tokens, key=lambda token: (token[0], order[token[1]]))
+        past = array("I")
+        if self._layout.history and tokens:
+            times, items = np.array(tokens[-self._layout.history :], np.int64).T
+            past.frombytes(trail(items, times).tobytes())
         tokens = tokens[-self._layout.needed_events :]
         records = self._records(tokens) if tokens else self._layout.empty(0)
         return Snapshot(
-            history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen)))
+            history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))), past
         )
 
     def _records(self, tokens: Sequence[Token]) -> CacheRows:

@@ -13,7 +13,7 @@ from ckv_server.engine.state import UserState
 @dataclass(frozen=True)
 class Footprint:
     pool_bytes: int
-    resident_bytes_per_user: int  # Codes, times, page slack, seen items and bookkeeping.
+    resident_bytes_per_user: int  # Codes, times, page slack, seen items, the trail and bookkeeping.
     full_kv_bytes_per_user: int  # fp16 K and V alone.
 
 
@@ -28,13 +28,15 @@ def pool_bytes(model: SequenceModel) -> int:
 
 
 def footprint(model: SequenceModel) -> Footprint:
-    """For a user with a full window of distinct items, at the point in a page that wastes the most."""
+    """For a full window and trail of distinct items, at the point in a page that wastes the most."""
     config, page_size = model.config, default_page_size(model.config)
     pages = -(-(config.window + SPARE_EVENTS + page_size - 2) // page_size)
+    history = config.history or 0
     state = UserState(
         pages=array("i", range(pages)),
         recent_items=array("i", range(SPARE_EVENTS + 1)),
-        seen=array("i", range(min(config.window, config.items))),
+        seen=array("i", range(min(max(config.window, history), config.items))),
+        trail=array("I", range(history)),
     )
     resident = pages * page_size * CacheLayout(config).event_bytes + state.host_bytes
     return Footprint(pool_bytes(model), resident, config.window * config.full_kv_bytes_per_event)

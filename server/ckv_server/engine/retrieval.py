@@ -18,6 +18,7 @@ from ckv_server.engine.self_check import SelfCheck
 
 Items = NDArray[np.int32]
 NO_ITEMS: Items = np.empty(0, np.int32)
+NO_TRAIL: NDArray[np.uint32] = np.empty(0, np.uint32)
 
 _SHORT_LIST = 2048  # An allow list up to this long is scored item by item.
 _MARGIN = 32  # A user's best-scoring items are more often seen ones than chance would have it.
@@ -31,6 +32,7 @@ class Filter(NamedTuple):
     excluded: Items = NO_ITEMS
     allowed: Items | None = None
     context: Mapping[str, str] | None = None  # The request's, for a click model.
+    trail: NDArray[np.uint32] = NO_TRAIL  # No filter, but the user's too: what a history head reads.
 
 
 class Ranking(NamedTuple):
@@ -63,8 +65,8 @@ class ItemSearch:
     def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
         check.verify(records, query)
 
-    def scores(self, queries: Tensor) -> Tensor:
-        return queries @ self._vectors.T
+    def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
+        return bool((queries @ self._vectors.T).isfinite().all())
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         found: dict[int, Ranking] = {}
@@ -76,7 +78,7 @@ class ItemSearch:
             scores, items = self._top(queries if len(rows) == len(filters) else queries[rows], fetched)
             depths = {}
             for position, row in enumerate(rows):
-                ranking = _keep(items[position], scores[position], filters[row])
+                ranking = keep(items[position], scores[position], filters[row])
                 if len(ranking.items) == filters[row].k or (self._exact and fetched == self._items):
                     found[row] = ranking
                 elif filters[row].allowed is None:
@@ -86,8 +88,8 @@ class ItemSearch:
     def popular(self, wanted: Filter) -> Ranking:
         """Scores are each item's share of the training events."""
         if (allowed := wanted.allowed) is not None and len(allowed) <= _SHORT_LIST:
-            return _keep(*_rank(allowed, self._shares[allowed]), wanted)
-        return _keep(*self._by_popularity, wanted)
+            return keep(*_rank(allowed, self._shares[allowed]), wanted)
+        return keep(*self._by_popularity, wanted)
 
     def _likely_depth(self, wanted: Filter) -> int:
         banned = len(wanted.seen) + len(wanted.excluded)
@@ -98,7 +100,7 @@ class ItemSearch:
         return (2 * wanted.k + _MARGIN) * self._items // max(1, len(wanted.allowed) - banned)
 
     def _product_top(self, queries: Tensor, depth: int) -> Found:
-        scores, items = self.scores(queries).topk(depth)
+        scores, items = (queries @ self._vectors.T).topk(depth)
         return scores.float().cpu().numpy(), items.cpu().numpy()
 
     def _scan(self, query: Tensor, wanted: Filter) -> Ranking:
@@ -115,7 +117,7 @@ def best_of(scores: Tensor, items: Tensor | None, wanted: Filter) -> Ranking:
     """`scores` are those of `items`, or else of every item."""
     narrows = items is None and wanted.allowed is not None
     scores, best = scores.topk(len(scores) if narrows else min(_certain_depth(wanted), len(scores)))
-    return _keep((best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted)
+    return keep((best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted)
 
 
 def _certain_depth(wanted: Filter) -> int:
@@ -127,8 +129,8 @@ def _rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
     return Ranking(items[order].astype(np.int64), scores[order])
 
 
-def _keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
-    k, seen, excluded, allowed, _ = wanted
+def keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
+    k, seen, excluded, allowed = wanted[:4]
     restricted = allowed is not None
     return Ranking(
         *first_eligible(items, scores, k, seen, excluded, restricted, allowed if restricted else NO_ITEMS)

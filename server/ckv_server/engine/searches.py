@@ -9,6 +9,7 @@ from ckv_kernels.ops import Backend
 from ckv_models.bundle import Bundle
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.click_search import ClickSearch
+from ckv_server.engine.history_search import HistorySearch
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking, best_of
 
@@ -17,15 +18,16 @@ class _ScanSearch(ItemSearch):
     """Has the head score every item. It serves any head that has nothing faster."""
 
     def __init__(self, bundle: Bundle, model: SequenceModel, backend: Backend, _: EngineOptions) -> None:
-        super().__init__(bundle.popularity[:, None], bundle.popularity)
+        super().__init__(bundle.popularity[:, None], bundle.fallback)
         self._head = model.output_head
 
-    def scores(self, queries: Tensor) -> Tensor:
-        return self._head.scores(queries)
+    def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
+        return bool(self._head.scores(queries, [wanted.trail]).isfinite().all())
 
     @torch.inference_mode()
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
-        return [best_of(row, None, wanted) for row, wanted in zip(self.scores(queries), filters, strict=True)]
+        scores = self._head.scores(queries, [wanted.trail for wanted in filters])
+        return [best_of(row, None, wanted) for row, wanted in zip(scores, filters, strict=True)]
 
 
 def _by_product(bundle: Bundle, model: SequenceModel, _: Backend, options: EngineOptions) -> ItemSearch:
@@ -35,6 +37,7 @@ def _by_product(bundle: Bundle, model: SequenceModel, _: Backend, options: Engin
 
 SEARCHES: dict[str, Callable[[Bundle, SequenceModel, Backend, EngineOptions], ItemSearch]] = {
     "dot": _by_product,
+    "history": HistorySearch,
     "click": ClickSearch,
 }
 

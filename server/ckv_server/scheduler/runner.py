@@ -216,7 +216,8 @@ class ModelRunner:
 
     def _filter(self, job: RecommendJob, user: Encoded) -> Filter:
         include_seen = self.model.bundle.rules.include_seen if job.include_seen is None else job.include_seen
-        return self.model.filter(job.wanted, NO_ITEMS if include_seen else user.seen)
+        wanted = self.model.filter(job.wanted, NO_ITEMS if include_seen else user.seen)
+        return wanted._replace(trail=user.trail) if len(user.trail) else wanted
 
     def _fill(self, job: RecommendJob, ranking: Ranking) -> None:
         job.item_ids, job.scores = self.model.named(ranking)

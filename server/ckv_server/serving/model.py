@@ -16,6 +16,8 @@ from ckv_server.serving.params import RecommendParams
 from ckv_store.base import Store
 from ckv_store.events import Action, Event
 
+_VISIT_MARGIN = 256
+
 
 class ServedModel:
     """Its own methods never touch the cache, so any thread may call them."""
@@ -41,11 +43,18 @@ class ServedModel:
         return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
 
     def encode_user(self, user_id: str) -> Snapshot:
-        encoder, needed = self.engine.encoder, self.engine.layout.needed_events
-        if self._outcomes:
-            tail = self._outcomes.tail(self._store, user_id, needed)
-        else:
-            tail = self._store.tail(user_id, needed, self.counts)
+        encoder, visits = self.engine.encoder, bool(self.bundle.config.visits)
+        count = reach = encoder.reach
+        while True:
+            count += _VISIT_MARGIN * visits
+            if self._outcomes:
+                tail = self._outcomes.tail(self._store, user_id, count)
+            else:
+                tail = self._store.tail(user_id, count, self.counts)
+            # Which events of a visit come last depends on all of them, so the oldest must be whole.
+            if not visits or len(tail.actions) < count or tail.actions[0].time < tail.actions[-reach].time:
+                break
+            count *= 2
         return encoder(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
 
     def encode_session(self, session: Iterable[Event]) -> Snapshot:

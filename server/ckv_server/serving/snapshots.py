@@ -10,15 +10,15 @@ from ckv_kernels.layout import CodeSpec
 from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheRows
 from ckv_models.click_outcomes import Outcome
 from ckv_models.config import ModelConfig
+from ckv_models.trail import GAP_BITS
 from ckv_server.engine.core import Engine
 from ckv_server.engine.state import Snapshot
 from ckv_store.events import HistoryVersion
 
 _FORMAT_VERSION = 1
 _FP16_EXPONENT = 0x7C00
-_HEADER = struct.Struct(
-    "<q16sIII"
-)  # The history version, and the numbers of records, recent events and seen items.
+# The history version, and the numbers of records, recent events and seen items. A trail is what is left.
+_HEADER = struct.Struct("<q16sIII")
 
 
 def layout_name(engine: Engine) -> str:
@@ -33,6 +33,7 @@ def pack(snapshot: Snapshot) -> bytes:
     )
     arrays: list[np.ndarray] = [np.array(snapshot.recent, np.int64), np.array(snapshot.seen, np.int32)]
     arrays += [tensor.numpy() for tensor in snapshot.records.tensors]
+    arrays.append(np.frombuffer(snapshot.trail, np.uint32))
     body = b"".join([header, *(values.tobytes() for values in arrays)])
     return body + zlib.crc32(body).to_bytes(4)
 
@@ -43,19 +44,23 @@ def unpack(data: bytes, engine: Engine) -> Snapshot | None:
         return None
     seq, digest, rows, recent_count, seen_count = _HEADER.unpack_from(data)
     layout, offset = engine.layout, _HEADER.size
-    if offset + 16 * recent_count + 4 * seen_count + rows * layout.event_bytes != len(data) - 4:
+    trail_bytes = len(data) - 4 - (offset + 16 * recent_count + 4 * seen_count + rows * layout.event_bytes)
+    if trail_bytes not in range(4 * min(rows, layout.history), 4 * layout.history + 1, 4):
         return None
     records = layout.empty(rows)
     recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
     for values in (recent, seen, *(tensor.numpy() for tensor in records.tensors)):
         values[...] = np.frombuffer(data, values.dtype, values.size, offset).reshape(values.shape)
         offset += values.nbytes
+    trail = array("I", data[offset:-4])
+    if np.frombuffer(trail, np.uint32).max(initial=0) >> GAP_BITS >= engine.config.items:
+        return None
     if not (_events_fit(engine, rows, recent, seen) and _rows_fit(engine.config, records)):
         return None
     if rows > layout.kept_events:  # Its pages may have been larger than this engine's.
         records = records.map(lambda tensor: tensor[-layout.kept_events :])
     tokens = [(time, item) for time, item in recent.tolist()]
-    return Snapshot(HistoryVersion(seq, digest), records, tokens, array("i", seen.tobytes()))
+    return Snapshot(HistoryVersion(seq, digest), records, tokens, array("i", seen.tobytes()), trail)
 
 
 def _events_fit(engine: Engine, rows: int, recent: np.ndarray, seen: np.ndarray) -> bool:

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckv_models.bundle import Bundle
-from ckv_offline.data.histories import leave_one_out
-from ckv_offline.data.splits import Holdout, cases_after, split_of
+from ckv_offline.data.splits import Holdout, cases_after, leave_one_out, split_of
 from ckv_offline.pipeline import compress
 from ckv_offline.tasks.next_item.batches import Epoch
 from ckv_offline.tasks.next_item.training import train as train_full

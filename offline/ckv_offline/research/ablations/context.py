@@ -127,7 +127,7 @@ class AblationContext:
         vectors = {"items": model.item_vectors.detach().clone()}
         for part, cases in self.cases.items():
             asked = cases.histories.times[cases.targets]
-            vectors[part] = user_vectors(model, cases.histories, cases.starts, cases.targets, asked)
+            vectors[part] = user_vectors(model, cases.histories, cases.starts, cases.ends, asked)
         return vectors
 
     def _with(self, methods: dict[str, Any]) -> Settings:
@@ -144,7 +144,7 @@ class AblationContext:
 
 def _thinned(cases: Cases, users: int) -> Cases:
     kept = np.isin(cases.users, sample_users(cases.histories, np.unique(cases.users), users))
-    return Cases(cases.histories, cases.users[kept], cases.targets[kept])
+    return cases.take(kept)
 
 
 def _name(kind: str, code: str, methods: dict[str, Any]) -> str:

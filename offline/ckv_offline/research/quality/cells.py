@@ -29,7 +29,7 @@ class Suite:
     task: str  # The first part of its cells' names.
     cells: Sequence[Cell]
     tables: Mapping[str, Callable[[Results], str]]  # Markdown, by the name of its marker on the page.
-    plot: Callable[[Axes, Results], None]  # Quality against code bytes, in percent of fp16 K and V.
+    plot: Callable[[Axes, Results], None] | None  # Quality against code bytes, in percent of fp16 K and V.
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -24,13 +24,15 @@ from ckv_offline.training.warm_start import grown_model
 _FILES = {
     "ml-100k": ("u.data", ReadOptions()),
     "ml-1m": ("ratings.dat", ReadOptions()),
+    "lastfm-100": ("events.parquet", ReadOptions()),
+    "online-retail": ("events.parquet", ReadOptions(event_types=("buy",))),
     "amazon-beauty": ("Beauty.txt", ReadOptions(user_per_line=True)),
 }
 _CODE = ("kv", "code", "budget", "codes")  # A bundle's own codes are compared instead.
 _DISTILLING = ("distill_epochs", "distill_learning_rate", "distill_dropout", "teacher_weight", "commitment")
 _PAPER = ("peak_weight", "balance_weight")
 _TRAINING = (
-    *("model", "width", "layers", "heads", "window"),
+    *("model", "width", "layers", "heads", "window", "history", "visits"),
     *("epochs", "learning_rate", "dropout", "weight_decay", "split", "until"),
 )
 
@@ -60,7 +62,8 @@ class Subject:
             record = bundle.training.get("collective" if paper else "full")
             ignored = (*_CODE, *_DISTILLING, *(() if paper else (*_PAPER, "methods")))
             return (
-                bundle.training.get("events") == log.fingerprint()
+                bundle.training.get("events")
+                == (log.in_visits() if bundle.config.visits else log).fingerprint()
                 and "warm_start" not in bundle.training
                 and bundle.config.codes == (settings.layer_codes(bundle.config) if paper else None)
                 and record is not None

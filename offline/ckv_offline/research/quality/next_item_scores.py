@@ -13,7 +13,9 @@ from ckv_offline.metrics.intervals import interval
 from ckv_offline.metrics.ranks import gains, metrics
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
-from ckv_offline.tasks.next_item.evaluation import Served, own_cases
+from ckv_offline.tasks.next_item import ranking
+from ckv_offline.tasks.next_item.evaluation import band, own_cases
+from ckv_offline.tasks.next_item.served import Served
 
 Ranks = NDArray[np.float64]
 
@@ -27,15 +29,15 @@ class Trial:
     def __init__(self, artifacts: ArtifactCache, full: Bundle, log: Histories) -> None:
         self._workshop, self._cases = artifacts, own_cases(full, log)
         self.full = self.ranks(full)
-        self.last_item = self._kept(full, "last item", lambda served: served.model_ranks(context=1))
-        self.popularity = self._kept(full, "popularity", Served.popularity_ranks)
+        self.last_item = self._kept(full, "last item", lambda served: served.ranks(context=1))
+        self.popularity = self._kept(full, "popularity", Served.popular)
 
     def ranks(self, bundle: Bundle) -> Ranks:
-        return self._kept(bundle, "model", Served.model_ranks)
+        return self._kept(bundle, "model", Served.ranks)
 
     def figures(self, ranks: Ranks) -> Result:
         lengths = self._cases.targets - self._cases.starts
-        bands = {_band(low, high): (low <= lengths) & (lengths < high) for low, high in pairwise(_LENGTHS)}
+        bands = {band(low, high): (low <= lengths) & (lengths < high) for low, high in pairwise(_LENGTHS)}
         return {
             **self._paired(ranks, np.full(len(ranks), True)),
             "hard": self._paired(ranks, (self.last_item >= _K) & (self.popularity >= _K)),
@@ -61,12 +63,8 @@ class Trial:
             ),
         }
 
-    def _kept(self, bundle: Bundle, name: str, ranks: Callable[[Served], torch.Tensor]) -> Ranks:
+    def _kept(self, bundle: Bundle, name: str, ranks: Callable[[Served], ranking.Ranks]) -> Ranks:
         return self._workshop.array(
             f"next-item/{bundle.version}/{name}",
-            lambda: ranks(Served(bundle, self._cases, self._workshop.device)).numpy(),
+            lambda: ranks(Served(bundle, self._cases, self._workshop.device)).served.numpy(),
         )
-
-
-def _band(low: float, high: float) -> str:
-    return f"{low} or more" if np.isinf(high) else f"{low} to {high - 1}"

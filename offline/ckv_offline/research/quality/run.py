@@ -59,17 +59,17 @@ class QualityBenchmark(Experiment):
             name: draw(_own(suite, results)) for suite in self._suites for name, draw in suite.tables.items()
         }
 
-    def plot(self, results: Results) -> bytes:
-        figure = Figure(figsize=(9, 4.5 * len(self._suites)), layout="constrained")
-        for suite, axes in zip(
-            self._suites, figure.subplots(len(self._suites), squeeze=False)[:, 0], strict=True
-        ):
+    def plot(self, results: Results) -> bytes | None:
+        if not (suites := [suite for suite in self._suites if suite.plot]):
+            return None
+        figure = Figure(figsize=(9, 4.5 * len(suites)), layout="constrained")
+        for suite, axes in zip(suites, figure.subplots(len(suites), squeeze=False)[:, 0], strict=True):
             axes.set(xscale="log", xlim=(0.25, 150), xlabel="code bytes, in percent of fp16 K and V")
             axes.set_xticks([0.4, 0.8, 2, 5, 10, 25, 50, 100])
             axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
             axes.set_title(suite.task.replace("-", " ").capitalize())
             axes.grid(color="#e4e4e4")
-            if own := _own(suite, results):
+            if suite.plot and (own := _own(suite, results)):
                 suite.plot(axes, own)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=110)

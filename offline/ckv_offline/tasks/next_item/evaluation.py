@@ -2,34 +2,41 @@
 
 import logging
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_offline.data.histories import Cases, Histories, leave_one_out
+from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.moments import show_moment
-from ckv_offline.data.splits import Holdout, cases_after
+from ckv_offline.data.splits import VALIDATION_CASES, Holdout, cases_after, leave_one_out
+from ckv_offline.data.visits import Ties
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, compare
 from ckv_offline.metrics.ranks import metrics
-from ckv_offline.tasks.next_item.ranking import model_ranks, popularity_ranks
+from ckv_offline.tasks.next_item import counting
+from ckv_offline.tasks.next_item.ranking import Ranks
+from ckv_offline.tasks.next_item.served import Served
 
 log = logging.getLogger(__name__)
+
+_LENGTHS = (0, 1, 10, 50, 200, 1000, np.inf)
 
 
 def held_out_cases(bundle: Bundle, histories: Histories) -> Cases:
     """The test cases of the bundle's own split that it can score, in its item numbering."""
     holdout = Holdout.of(bundle)
-    return _cases(histories.known_to(bundle.item_index), holdout, _own_cut(holdout), first_events=False)
+    return _cases(histories.read_by(bundle), holdout, _own_cut(holdout), first_events=False)
 
 
 def own_cases(bundle: Bundle, histories: Histories) -> Cases:
     """Every test case of the bundle's own split, in the log's item numbering, for `Served` to answer."""
     holdout = Holdout.of(bundle)
-    return _cases(histories, holdout, _own_cut(holdout), first_events=True)
+    return _cases(_ordered(histories, bundle, False), holdout, _own_cut(holdout), first_events=True)
 
 
 def evaluate(
@@ -41,41 +48,111 @@ def evaluate(
     after: int | None = None,
     incumbent: Bundle | None = None,
     max_drop: float = DEFAULT_MAX_DROP,
+    visits: bool = False,
 ) -> dict[str, Any]:
     """Tests on the events later than `after`, or else on those that the bundle's training left out.
 
-    The cases depend on the log and not on what a bundle knows, so a bundle pays for each item it lacks.
+    The cases depend on the log and not on what a bundle knows, so a bundle pays for each item it lacks. They
+    are visits if either bundle predicts visits, or if `visits` asks for it.
     """
-    holdout = Holdout.of(bundle)
+    holdout, include_seen = Holdout.of(bundle), bundle.rules.include_seen
     after = _own_cut(holdout) if after is None else after
-    cases = _cases(histories, holdout, after, first_events=True)
-    served = Served(bundle, cases, device)
-    ranks = served.model_ranks()
+    visits = _tests_visits(histories, visits, bundle, incumbent)
+    cases = _cases(histories.in_visits() if visits else histories, holdout, after, first_events=True)
+
+    def serve(model: Bundle) -> Served:
+        return Served(model, cases, device, _ordered(histories, model, visits))
+
+    served, rivals = serve(bundle), _counting(cases, holdout, after, include_seen, k)
+    ranks = {
+        "model": served.ranks(),
+        "last_item_only": served.ranks(context=1),
+        "popularity": served.popular(),
+    }
+    ranks |= {name: rivals.ranks(name, cases) for name in counting.NAMES}
     result: dict[str, Any] = {
         "split": "leave-one-out" if after is None else "time",
         "after": None if after is None else show_moment(after),
         "users": len(np.unique(cases.users)),
-        "cases": len(cases),
-        "include_seen": bundle.rules.include_seen,
+        "cases": len(cases.firsts),
+        "visits": visits,
+        "include_seen": include_seen,
         **served.facts("the bundle", after),
-        "model": metrics(ranks, k),
-        "last_item_only": metrics(served.model_ranks(context=1), k),
-        "popularity": metrics(served.popularity_ranks(), k),
     }
     if incumbent:
         if replace(incumbent.rules, include_seen=False) != replace(bundle.rules, include_seen=False):
             log.warning(
                 "warning: the bundles' rules differ; both are given the events that the new one counts"
             )
-        served = Served(incumbent, cases, device)
-        old_ranks = served.model_ranks()
-        result["incumbent"] = metrics(old_ranks, k)
+        old = serve(incumbent)
+        ranks["incumbent"] = old.ranks()
         result["comparison"] = {
-            **compare(ranks, old_ranks, cases.users, k, max_drop),
-            **{f"incumbent_{name}": fact for name, fact in served.facts("the incumbent", after).items()},
+            **_compare(ranks["model"].served, ranks["incumbent"].served, cases, k, max_drop),
+            **{f"incumbent_{name}": fact for name, fact in old.facts("the incumbent", after).items()},
         }
         result["passed"] = result["comparison"]["holds"] and not result["trained_on_test"]
-    return result
+    result |= {name: metrics(each.served, k, cases.groups) for name, each in ranks.items()}
+    best = max(counting.NAMES, key=lambda name: result[name][f"ndcg@{k}"])
+    against = _compare(ranks["model"].served, ranks[best].served, cases, k, max_drop)
+    judged = {key: against[key] for key in ("difference", "interval_95", "verdict")}
+    result["counting"] = {"best": best, **judged, "tuned": rivals.tuned()}
+    return result | _slices(ranks, cases, k)
+
+
+def _compare(new: Tensor, old: Tensor, cases: Cases, k: int, max_drop: float) -> dict[str, Any]:
+    return compare(new, old, cases.users[cases.firsts], k, max_drop, cases.groups)
+
+
+def _slices(ranks: dict[str, Ranks], cases: Cases, k: int) -> dict[str, Any]:
+    """Items new to the user are ranked among new items, as for a request that leaves out seen ones."""
+
+    def figures(chosen: NDArray[np.bool_], unseen: bool = False) -> dict[str, Any]:
+        groups, some = cases.groups[chosen], torch.from_numpy(chosen)
+        found = {name: metrics(each[unseen][some], k, groups) for name, each in ranks.items() if chosen.any()}
+        return {"cases": len(np.unique(groups)), **found}
+
+    repeats, lengths = ranks["own_counts"].unseen.isinf().numpy(), cases.ends - cases.starts
+    bands = {band(low, high): (low <= lengths) & (lengths < high) for low, high in pairwise(_LENGTHS)}
+    return {
+        "repeats": figures(repeats),
+        "new_to_user": figures(~repeats, unseen=True),
+        "by_history_length": {name: figures(chosen) for name, chosen in bands.items() if chosen.any()},
+    }
+
+
+def band(low: float, high: float) -> str:
+    return f"{low} or more" if np.isinf(high) else str(low) if high == low + 1 else f"{low} to {high - 1}"
+
+
+def _tests_visits(histories: Histories, asked: bool, *bundles: Bundle | None) -> bool:
+    if asked or any(bundle and bundle.config.visits for bundle in bundles):
+        if not histories.times.any():
+            raise InputError("testing on visits needs a log with times, and this one has none")
+        return True
+    if (ties := Ties.of(histories)).are_baskets:
+        log.warning(
+            f"warning: {ties.describe()}, so this looks like a log of baskets. The bundle predicts "
+            "single rows, and these figures reward their order; --visits tests on whole baskets"
+        )
+    return False
+
+
+def _ordered(histories: Histories, bundle: Bundle, visits: bool) -> Histories:
+    """In the order in which a server of `bundle` would encode the events."""
+    return histories.in_visits() if bundle.config.visits else replace(histories, visits=visits)
+
+
+def _counting(
+    cases: Cases, holdout: Holdout, after: int | None, include_seen: bool, k: int
+) -> counting.Counting:
+    log = cases.histories
+    if after is None:
+        split = replace(holdout, kind="leave-one-out", cases=VALIDATION_CASES).cut(log)
+        ends = log.until(holdout.until).ends.copy()
+        ends[cases.users] = cases.ends
+        return counting.Counting(replace(log, ends=ends), split.train, split.validation, include_seen, k)
+    split = Holdout("time", holdout.users, after, cases=VALIDATION_CASES).cut(log)
+    return counting.Counting(log.until(after), split.train, split.validation, include_seen, k)
 
 
 def _own_cut(holdout: Holdout) -> int | None:
@@ -94,62 +171,3 @@ def _cases(histories: Histories, holdout: Holdout, after: int | None, first_even
         why = f"its last event is at {show_moment(int(last))}" if last else "it has no times"
         raise InputError(f"nothing to evaluate: the log has no event after {show_moment(after)}; {why}")
     return cases
-
-
-class Served:
-    """Answers cases as a server would: unknown items are skipped, and no history means popular items."""
-
-    def __init__(self, bundle: Bundle, cases: Cases, device: torch.device) -> None:
-        self._bundle, self._model, self._log = bundle, bundle.model.to(device), cases.histories
-        known = np.array([item in bundle.item_index for item in self._log.item_ids])[self._log.items]
-        self._scorable = known[cases.targets]
-        self._unknown_events = int((~known).sum())
-        if not known.any():
-            raise InputError(f"nothing to evaluate: model {bundle.version} knows none of the log's items")
-        self._cases = Cases(
-            self._log.known_to(bundle.item_index),
-            cases.users[self._scorable],
-            np.cumsum(known)[cases.targets[self._scorable]] - 1,
-        )
-        self._popular = torch.empty(0, dtype=torch.float64)
-        if len(self._cases):
-            self._popular = popularity_ranks(bundle.popularity, self._cases, bundle.rules.include_seen)
-
-    def popularity_ranks(self) -> Tensor:
-        return self._with_misses(self._popular)
-
-    def model_ranks(self, context: int | None = None) -> Tensor:
-        cases, ranks = self._cases, self._popular.clone()
-        if (warm := cases.targets > cases.starts).any():
-            chosen = Cases(cases.histories, cases.users[warm], cases.targets[warm])
-            ranks[torch.from_numpy(warm)] = model_ranks(
-                self._model, chosen, self._bundle.rules.include_seen, context
-            )
-        return self._with_misses(ranks)
-
-    def facts(self, name: str, after: int | None) -> dict[str, Any]:
-        if seen := self._may_have_seen(after):
-            log.warning(f"warning: {name} {seen}, so its figures may be too high")
-        return {
-            "model_version": self._bundle.version,
-            "unknown_item_events": self._unknown_events,
-            "unknown_targets": int((~self._scorable).sum()),
-            "trained_on_test": bool(seen),
-        }
-
-    def _may_have_seen(self, after: int | None) -> str | None:
-        record = self._bundle.training
-        if after is not None:
-            last = record.get("last_time")
-            if last is None:
-                return "does not say when its training events end"
-            return f"was trained on the test period, up to {show_moment(last)}" if last > after else None
-        if record.get("events") != self._log.fingerprint():
-            return "was trained on another log, which may have held these last events"
-        if Holdout.of(self._bundle).kind == "time" or "warm_start" in record:
-            return "was trained on users' last events"
-        return None
-
-    def _with_misses(self, ranks: Tensor) -> Tensor:
-        whole = torch.full((len(self._scorable),), torch.inf, dtype=torch.float64)
-        return whole.masked_scatter(torch.from_numpy(self._scorable), ranks)

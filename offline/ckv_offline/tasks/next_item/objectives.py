@@ -66,7 +66,7 @@ class SoftmaxLoss:
         carrier = torch.stack(
             [x.flatten() @ g.flatten() for x, g in zip(vectors, gradients, strict=True)]
         ).sum()
-        return (value + (carrier - carrier.detach())) / events
+        return (value + (carrier - carrier.detach())) / max(events, 1)
 
     def _draw(self) -> tuple[Tensor, Tensor]:
         """The candidates and their corrections, after a first column that is kept for the target."""
@@ -83,8 +83,7 @@ def _vectors(
 ) -> _Vectors:
     hidden = model(batch.items, batch.times, batch.target_times, cache=cache).flatten(0, 1)
     items = model.embedding(torch.cat((batch.targets, columns)))
-    real = batch.real.flatten().nonzero()[:, 0]
-    return _Vectors(hidden.index_select(0, real), *items.split([len(real), len(columns)]))
+    return _Vectors(hidden.index_select(0, batch.sources), *items.split([len(batch.targets), len(columns)]))
 
 
 def _probabilities(vectors: _Vectors, rows: slice, correction: Tensor, hits: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Where the true next item ranks among all items, under the filters that the server applies."""
+"""Where the true next items rank among all items, under the filters that the server applies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,61 +9,107 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.clock import ticks
+from ckv_models.heads.base import Trails
 from ckv_models.sequence import SequenceModel
+from ckv_models.trail import trail
 from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.lengths import group_by_length
 
 _BATCH_TOKENS = 8192
 _BATCH_CASES = 256
 _BATCH_SCORES = 1 << 24
+_MOST_OUTPUTS = 4096  # Of one pass over a history.
+
+Positions = NDArray[np.int64]
+
+
+class Ranks(NamedTuple):
+    served: Tensor  # Under the rule on seen items.
+    unseen: Tensor  # Among the items that are new to the user.
 
 
 @torch.no_grad()
 def user_vectors(
-    model: SequenceModel,
-    histories: Histories,
-    starts: NDArray[np.int64],
-    ends: NDArray[np.int64],
-    request_times: NDArray[np.int64],
+    model: SequenceModel, histories: Histories, starts: Positions, ends: Positions, request_times: Positions
 ) -> Tensor:
-    """The model's output after each non-empty span of events, over its whole receptive field."""
-    device = model.device
-    lengths = np.minimum(ends - starts, model.config.receptive_field)
+    """The model's output after each non-empty span of events, over its whole receptive field.
+
+    Spans that follow one another in a history share a pass over it.
+    """
+    device, field = model.device, model.config.receptive_field
     vectors = model.item_vectors.new_zeros(len(ends), model.config.width)
+    steps = np.diff(ends, prepend=0)
+    joins = (np.diff(starts, prepend=-1) == 0) & (steps > 0) & (steps < field)
+    begins = ~joins | (np.diff(ends // _MOST_OUTPUTS, prepend=-1) != 0)
+    run, firsts = np.cumsum(begins) - 1, np.flatnonzero(begins)
+    run_starts, run_ends = starts[firsts], ends[np.append(firsts, len(ends))[1:] - 1]
+    lengths, back = run_ends - np.maximum(run_starts, ends[firsts] - field), run_ends[run] - ends
     for group in group_by_length(lengths, _BATCH_TOKENS):
-        positions = ends[group, None] + np.arange(-lengths[group].max(), 0)
-        valid = positions >= starts[group, None]
-        positions = np.maximum(positions, starts[group, None])
-        arrays = (
-            histories.items[positions],
-            ticks(histories.times[positions]),
-            ticks(request_times[group, None]),
-        )
-        items, times, asked = (torch.from_numpy(array).to(device) for array in arrays)
-        output = model(items, times, asked, valid=torch.from_numpy(valid).to(device), outputs=1)
-        vectors[torch.from_numpy(group)] = output[:, 0]
+        positions = run_ends[group, None] + np.arange(-lengths[group].max(), 0)
+        valid = positions >= run_starts[group, None]
+        positions = np.maximum(positions, run_starts[group, None])
+        members = np.flatnonzero(np.isin(run, group))
+        order = np.argsort(group)
+        places = order[np.searchsorted(group, run[members], sorter=order)], -1 - back[members]
+        asked = np.zeros((len(group), back[members].max() + 1), np.int64)
+        asked[places] = request_times[members]
+        arrays = histories.items[positions], ticks(histories.times[positions]), ticks(asked), valid
+        items, times, when, real = (torch.from_numpy(array).to(device) for array in arrays)
+        vectors[torch.from_numpy(members)] = model(items, times, when, valid=real, outputs=asked.shape[1])[
+            places
+        ]
     return vectors
 
 
+def trails_of(model: SequenceModel, histories: Histories, starts: Positions, ends: Positions) -> Trails:
+    """What the model's head reads of each span, if anything."""
+    if not (length := model.config.history):
+        return ()
+    spans = map(slice, np.maximum(starts, ends - length), ends)
+    return [trail(histories.items[span], histories.times[span]) for span in spans]
+
+
 @torch.no_grad()
-def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool, context: int | None = None) -> Tensor:
-    """Ranks from 0. `context` hides all but that many of the newest events from the model."""
-    histories = cases.histories
-    starts = cases.starts if context is None else np.maximum(cases.starts, cases.targets - context)
-    vectors = user_vectors(model, histories, starts, cases.targets, histories.times[cases.targets])
-    scores = model.output_head.scores
-    return torch.cat(
-        [target_ranks(scores(vectors[part]), cases, part, include_seen) for part in case_parts(cases)]
-    )
+def item_scores(
+    model: SequenceModel, histories: Histories, starts: Positions, ends: Positions, request_times: Positions
+) -> Tensor:
+    """[spans, items]"""
+    vectors = user_vectors(model, histories, starts, ends, request_times)
+    return model.output_head.scores(vectors, trails_of(model, histories, starts, ends))
 
 
-def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Tensor:
-    return torch.cat(
-        [
-            target_ranks(popularity.repeat(part.stop - part.start, 1), cases, part, include_seen)
-            for part in case_parts(cases)
-        ]
-    )
+@torch.no_grad()
+def ranks_by(model: SequenceModel, cases: Cases, include_seen: bool, context: int | None = None) -> Ranks:
+    """`context` hides all but that many of the newest events from the model."""
+    histories, asked = cases.histories, cases.firsts
+    ends = cases.ends[asked]
+    starts = cases.starts[asked] if context is None else np.maximum(cases.starts[asked], ends - context)
+    vectors = user_vectors(model, histories, starts, ends, histories.times[cases.targets[asked]])
+
+    def scores(some: slice) -> Tensor:
+        return model.output_head.scores(vectors[some], trails_of(model, histories, starts[some], ends[some]))
+
+    return _ranks(scores, cases, include_seen)
+
+
+def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool) -> Tensor:
+    return ranks_by(model, cases, include_seen).served
+
+
+def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Ranks:
+    return _ranks(lambda some: popularity.repeat(some.stop - some.start, 1), cases, include_seen)
+
+
+def _ranks(scores_of: Callable[[slice], Tensor], cases: Cases, include_seen: bool) -> Ranks:
+    """`scores_of` is given some of the cases, and the ranks are of each case's targets."""
+    served, unseen = [], []
+    for part in case_parts(cases):
+        groups = cases.groups[part]
+        scores = scores_of(slice(int(groups[0]), int(groups[-1]) + 1))
+        scores = scores if len(scores) == len(groups) else scores[torch.from_numpy(groups - groups[0])]
+        served += [target_ranks(scores, cases, part, True)] if include_seen else []
+        unseen.append(target_ranks(scores, cases, part, False))
+    return Ranks(torch.cat(served or unseen), torch.cat(unseen))
 
 
 def case_parts(cases: Cases) -> Iterator[slice]:
@@ -74,7 +121,7 @@ def target_ranks(scores: Tensor, cases: Cases, part: slice, include_seen: bool) 
     """Ties go to the lower item number. The filter sets `scores` to −inf in place, and those ranks to inf."""
     items = cases.histories.items
     if not include_seen:
-        seen = [items[start:end] for start, end in zip(cases.starts[part], cases.targets[part], strict=True)]
+        seen = [items[start:end] for start, end in zip(cases.starts[part], cases.ends[part], strict=True)]
         rows = np.repeat(np.arange(len(seen)), [len(row) for row in seen])
         scores[torch.from_numpy(rows), torch.from_numpy(np.concatenate(seen))] = -torch.inf
     targets = torch.from_numpy(items[cases.targets[part], None]).long().to(scores.device)

@@ -26,12 +26,12 @@ def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
     if bundle.config.items < MIN_ITEMS:
         return bundle
     log.info("search: calibrating an approximate index of %d items", bundle.config.items)
-    known, model = histories.known_to(bundle.item_index), bundle.model.cpu()
+    known, model = histories.read_by(bundle), bundle.model.cpu()
     users = np.random.default_rng(0).permutation(np.flatnonzero(known.lengths))[:_USERS]
     queries = user_vectors(
         model, known, known.starts[users], known.ends[users], known.times[known.ends[users] - 1]
     )
-    plan = calibrate(model.output_head.item_vectors.detach(), queries)
+    plan = calibrate(model.output_head.search_vectors().detach(), model.output_head.search_queries(queries))
     log.info("search: %s", plan or "no approximate index is both accurate and fast, so search stays exact")
     return replace(bundle, search=plan)
 

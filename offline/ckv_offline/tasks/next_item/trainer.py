@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
-from ckv_offline.data.histories import Cases, Split
+from ckv_offline.data.histories import Split
 from ckv_offline.metrics.ranks import gains, metrics
 from ckv_offline.tasks.next_item.batches import Epoch, TrainingBatch
-from ckv_offline.tasks.next_item.ranking import model_ranks
+from ckv_offline.tasks.next_item.ranking import ranks_by
 from ckv_offline.training import processes
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.trainer import Trainer
@@ -47,13 +47,17 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
 
     def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:
         share = batch.rows(processes.own_part(len(batch.items)))
-        return share, len(share.targets) / len(batch.targets)
+        return share, len(share.targets) / max(len(batch.targets), 1)
 
     def judge(self, candidate: SequenceModel) -> tuple[float, dict[str, float]]:
         cases = self._split.validation
-        part = processes.own_part(len(cases))
-        cases = Cases(cases.histories, cases.users[part], cases.targets[part])
-        own = [model_ranks(candidate, cases, self._include_seen)] if len(cases) else []
-        ranks = torch.cat([found for each in processes.from_all(own) for found in each])
+        mine = cases.take(processes.own_part(len(cases)))
+        own = [ranks_by(candidate, mine, self._include_seen)] if len(mine) else []
+        ranks, unseen = map(
+            torch.cat, zip(*(found for each in processes.from_all(own) for found in each), strict=True)
+        )
         # NDCG over the whole list picks the best epoch: it moves with NDCG@10, with less noise.
-        return gains(ranks).mean().item(), metrics(ranks)
+        score = gains(ranks, groups=cases.groups).mean().item()
+        if candidate.config.history:  # Its repeats hardly depend on the cache, and would drown out the rest.
+            score += gains(unseen, groups=cases.groups).mean().item()
+        return score, metrics(ranks, groups=cases.groups)

@@ -15,7 +15,9 @@ from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.moments import parse_moment, show_moment
-from ckv_offline.data.splits import Holdout
+from ckv_offline.data.splits import VALIDATION_CASES, Holdout
+from ckv_offline.data.visits import Ties
+from ckv_offline.tasks.next_item.history_head import history_for, with_history_head
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss
 from ckv_offline.tasks.next_item.trainer import NextItemTrainer
@@ -34,6 +36,7 @@ def train(
     checkpoints: Checkpoints | None = None,
     parent: Bundle | None = None,
 ) -> Bundle:
+    histories = _as_visits(histories, settings, parent)
     holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
     assert settings.dropout is not None
     item_index = histories.until(holdout.until).items_in_use(parent.item_ids if parent else ())
@@ -43,12 +46,12 @@ def train(
     include_seen = repeats > REPEAT_THRESHOLD if settings.include_seen is None else settings.include_seen
     popularity = torch.from_numpy(split.train.item_counts()).float()
     log.info(
-        f"train: on {split.train.lengths.sum():,} events, validating on {len(split.validation):,}; "
+        f"train: on {split.train.lengths.sum():,} events, validating on {len(split.validation.firsts):,}; "
         f"{repeats:.1%} repeat an item, and seen items are {'kept' if include_seen else 'filtered'}; "
         f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
     )
     lineage = warm_start_record(parent, len(item_index))
-    job = job_identity(histories, settings) | lineage
+    job = job_identity(histories, replace(settings, history=None)) | lineage  # The head comes afterwards.
     record: dict[str, Any] = {
         "events": job["events"],
         **holdout.record(),
@@ -59,13 +62,16 @@ def train(
 
     torch.manual_seed(settings.seed)
     pooled = settings.recipe == "paper"
+    backbone: dict[str, Any] = {"visits": histories.visits or None, "head": None, "history": None}
     if parent:
-        model = grown_model(parent, replace(parent.config, items=len(item_index)), settings.dropout)
+        model = grown_model(
+            parent, replace(parent.config, items=len(item_index), **backbone), settings.dropout
+        )
     else:
         buckets = _time_buckets(split.train) if settings.model == "hstu" else 1
         config = settings.model_config(len(item_index), buckets)
         codes = settings.layer_codes(config) if pooled else None
-        model = SequenceModel(replace(config, codes=codes), settings.dropout)
+        model = SequenceModel(replace(config, codes=codes, **backbone), settings.dropout)
     loss = SoftmaxLoss(popularity.to(device), settings.negatives)
     trainer = NextItemTrainer(
         "train",
@@ -79,7 +85,39 @@ def train(
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
     record["collective" if pooled else "full"] = {"settings": settings.record(), **asdict(trainer.progress)}
     rules = replace(histories.rules, include_seen=include_seen)
-    return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
+    model = trainer.best
+    if history := _history(settings, parent, split.train, include_seen and repeats > REPEAT_THRESHOLD):
+        log.info(f"train: fitting a head to each user's last {history:,} events; --history changes that")
+        model = with_history_head(model, history, split, settings.seed).to(device)
+        _, figures = trainer.judge(model)
+        log.info(f"train: validation NDCG@10 is {figures['ndcg@10']:.4f} with it")
+        record["collective" if pooled else "full"] |= {
+            "validation": figures,
+            "without_head": trainer.progress.validation,
+        }
+    return Bundle(model.cpu(), list(item_index), popularity, rules, record)
+
+
+def _as_visits(histories: Histories, settings: Settings, parent: Bundle | None) -> Histories:
+    ties, visits, why = Ties.of(histories), settings.visits, "as asked"
+    if visits is None:
+        visits, why = (bool(parent.config.visits), "as in the bundle") if parent else (ties.are_baskets, "")
+    if visits and not histories.times.any():
+        raise InputError("--visits needs a log with times, and this one has none")
+    if visits or ties.share:
+        decision = "are one visit, predicted as a set" if visits else "stay in the order of their rows"
+        other = "--no-visits" if visits else "--visits"
+        log.info(f"train: events at one time {decision}: {why or ties.describe()}; {other} changes that")
+    return histories.in_visits() if visits else histories
+
+
+def _history(settings: Settings, parent: Bundle | None, train: Histories, repeats: bool) -> int:
+    """The events that the history head reads, or 0 for a plain dot product."""
+    if settings.history is not None:
+        return settings.history
+    if parent and not parent.config.history:
+        return 0
+    return max(history_for(train), settings.window) if repeats or parent else 0
 
 
 def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) -> Holdout:
@@ -89,7 +127,7 @@ def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) ->
     if until is not None and until < (first := int(histories.times.min())):
         raise InputError(f"--until {settings.until} is before the log's first event, at {show_moment(first)}")
     seen_until = parent.training.get("last_time") if parent else None
-    return Holdout(settings.split, settings.holdout_users, until, seen_until)
+    return Holdout(settings.split, settings.holdout_users, until, seen_until, VALIDATION_CASES)
 
 
 def _last_time(validation: Cases, inherited: int | None) -> int:

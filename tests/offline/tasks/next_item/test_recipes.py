@@ -23,7 +23,7 @@ from ckv_offline.tasks.next_item.paper_loss import PaperLoss, balance_loss, peak
 from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_offline.training.settings import Settings
 from engine_harness import Harness
-from offline_logs import CPU, TINY, histories_of
+from offline_logs import CPU, TINY, histories_of, shoppers
 
 PAPER = replace(TINY, recipe="paper", epochs=6, width=16, learning_rate=0.02)
 
@@ -104,19 +104,8 @@ def test_a_sparse_log_gets_more_regularisation_unless_it_is_set(items, events, g
     assert (chosen.dropout, chosen.weight_decay) == expected
 
 
-def shoppers(users, items=150, seed=0):
-    """Baskets of five at one time, mostly drawn from each user's six staples."""
-    rng = np.random.default_rng(seed)
-    baskets = {}
-    for user in range(users):
-        staples = rng.choice(items, 6, replace=False)
-        drawn = np.where(rng.random(30) < 0.75, rng.choice(staples, 30), rng.integers(items, size=30))
-        baskets[f"u{user}"] = [(f"i{item}", 86_400 * (n // 5)) for n, item in enumerate(drawn)]
-    return histories_of(baskets)
-
-
 def test_a_log_of_repeats_in_baskets_is_learned(tmp_path):
-    log = shoppers(200)
+    log = histories_of(shoppers(200))
     result = evaluate(train_bundle(log, replace(TINY, epochs=3), CPU, tmp_path / "b"), log, CPU)
     assert result["include_seen"]
     assert result["model"]["hr@10"] > 1.5 * max(

@@ -50,4 +50,6 @@ def popularity_information(hidden: Tensor, item_vectors: Tensor, targets: Tensor
 class PopularityTerm(LossTerm):
     def forward(self, seen: Pass) -> Tensor:
         items = seen.model.output_head.item_vectors
-        return popularity_information(seen.output[seen.batch.real], items, seen.batch.targets, self.counts)
+        return popularity_information(
+            seen.output.flatten(0, 1)[seen.batch.sources], items, seen.batch.targets, self.counts
+        )

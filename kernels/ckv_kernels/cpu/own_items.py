@@ -1,0 +1,157 @@
+"""What a user's past says about each distinct item in it: counts, recency, and what the item followed."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+FEATURES = {
+    # Of the item. Each has the value below which it hardly matters, and a logarithm would be noise.
+    "count": 0.5,
+    "count, by 10 events": 0.01,  # Each "by" is a half-life.
+    "count, by 50 events": 0.01,
+    "count, by 400 events": 0.01,
+    "count, by 2 visits": 0.01,
+    "count, by 10 visits": 0.01,
+    "count, by a day": 0.01,
+    "count, by a month": 0.01,
+    "events since its last": 1.0,
+    "visits since its last": 1.0,
+    "seconds since its last": 60.0,
+    "seconds since its first": 60.0,
+    "followed the newest visit": 0.03,
+    "followed it, by 400 events": 0.01,
+    "followed the newest two": 0.03,
+    "came second after either": 0.03,
+    "preceded the newest visit": 0.03,
+    "soon after the last few": 0.03,
+    "soon before the last few": 0.03,
+    "near the last few dozen": 0.1,
+    "followed it, by one such time": 0.01,
+    "followed it, by 50 events": 0.01,
+    "matching run before it": 0.3,
+    # Of the user, and so the same in every row.
+    "events": 1.0,
+    "visits": 1.0,
+    "distinct items": 1.0,
+    "earlier visits like the newest": 0.03,
+    "earlier pairs like the newest two": 0.03,
+    "repeats of late": 0.1,
+    "seconds before the newest visit": 10.0,
+    "size of the newest visit": 1.0,
+}
+"""A bundle's weights depend on these, their order and their floors."""
+
+_COUNT, _OF_ITEM = len(FEATURES), 23
+_FEW, _DOZENS, _LONGEST_RUN = 6, 40, 12
+
+
+@numba.njit(cache=True, nogil=True)
+def _slots(items: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Numbers the distinct items in order of appearance. Returns them, and each event's number."""
+    mask = 1
+    while mask < 2 * len(items):
+        mask = 2 * mask + 1
+    table, distinct, slots, count = np.full(mask + 1, -1), np.empty_like(items), np.empty_like(items), 0
+    for event, item in enumerate(items):
+        place = (item * 0x9E3779B1 >> 15) & mask
+        while table[place] >= 0 and distinct[table[place]] != item:
+            place = (place + 1) & mask
+        if table[place] < 0:
+            table[place], distinct[count] = count, item
+            count += 1
+        slots[event] = table[place]
+    return distinct[:count], slots
+
+
+@numba.njit(cache=True, nogil=True)
+def _likeness(slots: NDArray[np.int64], visit: NDArray[np.int64], distinct: int) -> NDArray[np.float64]:
+    """How much each visit has of: the newest, the one before it, the last few, and the last few dozen.
+
+    Visit v is row v + 2, between rows of zeros. No visit is compared with a stretch that it belongs to.
+    """
+    newest = visit[-1]
+    marks, sizes = np.zeros((distinct, 4)), np.bincount(visit)
+    for event in range(len(slots) - 1, -1, -1):
+        lag = newest - visit[event]
+        if lag >= _DOZENS:
+            break
+        mark = marks[slots[event]]
+        if lag < 2:
+            mark[lag] = sizes[visit[event]] ** -0.5
+        mark[2] = max(mark[2], 0.7**lag * (lag < _FEW))
+        mark[3] = max(mark[3], 0.95**lag)
+    like = np.zeros((newest + 4, 4))
+    for event, slot in enumerate(slots):
+        if marks[slot, 3]:
+            lag, size, row = newest - visit[event], sizes[visit[event]], like[visit[event] + 2]
+            row[0] += marks[slot, 0] * size**-0.5 * (lag > 0)
+            row[1] += marks[slot, 1] * size**-0.5 * (lag > 1)
+            row[2] += marks[slot, 2] / size * (lag >= _FEW)
+            row[3] += marks[slot, 3] / size * (lag >= _DOZENS)
+    return like
+
+
+@numba.njit(cache=True, nogil=True)
+def own_items(
+    items: NDArray[np.int64], gaps: NDArray[np.float32], in_visits: bool
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The distinct items, and their `FEATURES`. `gaps` are the seconds from each event to the next."""
+    events = len(items)
+    distinct, slots = _slots(items)
+    visit = np.zeros(events, np.int64)
+    for event in range(1, events):
+        visit[event] = visit[event - 1] + (not in_visits or gaps[event - 1] > 0)
+    visits, like = visit[-1] + 1, _likeness(slots, visit, len(distinct))
+    near = np.zeros((visits + 4, 4))  # After the last few, before them, and the same for the dozens.
+    for row in range(2, visits + 2):
+        back = visits + 3 - row
+        near[row, 0] = like[row - 1, 2] + 0.7 * near[row - 1, 0]
+        near[back, 1] = like[back + 1, 2] + 0.7 * near[back + 1, 1]
+        near[row, 2] = like[row - 1, 3] + 0.9 * near[row - 1, 2]
+        near[back, 3] = like[back + 1, 3] + 0.9 * near[back + 1, 3]
+
+    found = np.zeros((len(distinct), _COUNT), np.float32)
+    by_10 = by_50 = by_400 = by_2_visits = by_10_visits = by_day = by_month = 1.0
+    seconds = last_gap = 0.0
+    by_match = 1.0
+    for event in range(events - 1, -1, -1):
+        if event < events - 1 and visit[event] != visit[event + 1]:
+            gap = gaps[event]
+            last_gap = gap if visit[event] == visits - 2 else last_gap
+            seconds += gap
+            by_match = max(by_match * (1 - 0.5 * like[visit[event] + 2, 0]), 1e-9)
+            by_2_visits, by_10_visits = max(by_2_visits * 0.707, 1e-9), max(by_10_visits * 0.933, 1e-9)
+            by_day, by_month = 2.0 ** -min(seconds / 86_400, 30.0), 2.0 ** -min(seconds / 2_592_000, 30.0)
+        own, row = found[slots[event]], visit[event] + 2
+        if not own[0]:
+            own[8], own[9], own[10] = events - 1 - event, visits - 1 - visit[event], seconds
+        for feature, amount in enumerate(
+            (1.0, by_10, by_50, by_400, by_2_visits, by_10_visits, by_day, by_month)
+        ):
+            own[feature] += amount
+        own[11] = seconds
+        follows = like[row - 1, 0]
+        own[12] += follows
+        own[13] += follows * by_400
+        own[14] += follows * like[row - 2, 1]
+        own[15] += like[row - 2, 0] + like[row - 2, 1]
+        own[16] += like[row + 1, 0]
+        own[17] += near[row, 0]
+        own[18] += near[row, 1]
+        own[19] += near[row, 2] + near[row, 3]
+        own[20] += follows * by_match
+        own[21] += follows * by_50
+        if follows and not in_visits:
+            run = 1
+            while run < min(event, _LONGEST_RUN) and slots[event - 1 - run] == slots[events - 1 - run]:
+                run += 1
+            own[22] = max(own[22], run)
+        by_10, by_50, by_400 = max(by_10 * 0.933, 1e-9), max(by_50 * 0.986, 1e-9), max(by_400 * 0.9983, 1e-9)
+
+    repeats, known = 0.0, -1
+    for slot in slots:
+        repeats, known = 0.9 * repeats + (slot <= known), max(known, slot)
+    pairs, newest = (like[1:, 0] * like[:-1, 1]).sum(), (visit == visits - 1).sum()
+    user = np.array([events, visits, len(distinct), like[:, 0].sum(), pairs, repeats, last_gap, newest])
+    found[:, _OF_ITEM:] = user
+    return distinct, found

@@ -1,0 +1,130 @@
+"""A head for logs in which users come back to items: it scores their own past, and what is popular now."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckv_models.config import ModelConfig
+from ckv_models.errors import InputError
+from ckv_models.heads.base import OutputHead, Trails
+from ckv_models.trail import GAP_BITS, GAP_SECONDS, MAX_ITEMS
+
+TREND_DAYS = (2.0, 10.0, 45.0, np.inf)
+"""The half-lives of an item's popularity."""
+
+_FALLBACK_TREND = 1
+_TREND_FLOOR = 0.05
+_HIDDEN = 48
+
+
+class Own(NamedTuple):
+    """The distinct items of some users' trails, user by user."""
+
+    sizes: list[int]
+    items: Tensor
+    features: Tensor
+
+    @property
+    def users(self) -> Tensor:
+        return torch.repeat_interleave(torch.tensor(self.sizes)).to(self.items.device)
+
+
+class HistoryHead(OutputHead):
+    """Every item has a base score: its product with the user's vector, plus a bias for its recent popularity.
+
+    A small network gives each of the user's own items the odds that it comes next rather than a new one, and
+    those odds are added to the base score's. So no score falls below its base, and the best k items are among
+    the user's own and the best k by base score.
+    """
+
+    trends: Tensor  # [items, half-lives]: events when training ended, as multiples of the mean item's.
+    shift: Tensor  # With `scale`, it standardises the network's inputs.
+    scale: Tensor
+    floors: Tensor
+
+    def __init__(self, config: ModelConfig, embedding: nn.Embedding) -> None:
+        from ckv_kernels.cpu.own_items import FEATURES
+
+        super().__init__(config, embedding)
+        if not config.history or config.items > MAX_ITEMS:
+            raise InputError(f"the history head needs a history, and at most {MAX_ITEMS:,} items")
+        self._visits, floors = bool(config.visits), [*FEATURES.values(), *[_TREND_FLOOR] * len(TREND_DAYS)]
+        self.register_buffer("floors", torch.tensor(floors), persistent=False)
+        self.register_buffer("trends", torch.ones(config.items, len(TREND_DAYS)))
+        self.register_buffer("shift", torch.zeros(len(floors)))
+        self.register_buffer("scale", torch.full((len(floors),), 0.3))
+        self.network = nn.Sequential(nn.Linear(len(floors), _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, 1))
+        self.temperature = nn.Parameter(torch.ones(()))
+        self.trend_weights = nn.Parameter(torch.zeros(len(TREND_DAYS)))
+        # Of the network's odds, the base score's share among the own items, their log number, and 1.
+        self.blend = nn.Parameter(torch.tensor([1.0, 0.2, 0.0, 0.0]))
+
+    def search_vectors(self) -> Tensor:
+        return torch.column_stack((self.item_vectors, self._bias(self.trends)))
+
+    def search_queries(self, users: Tensor) -> Tensor:
+        return torch.column_stack((users * self.temperature, users.new_ones(len(users))))
+
+    def fallback(self, popularity: Tensor) -> Tensor:
+        return self.trends[:, _FALLBACK_TREND].float().cpu() * popularity.mean()
+
+    def scores(self, users: Tensor, trails: Trails = ()) -> Tensor:
+        scores = torch.addmm(self._bias(self.trends), users * self.temperature, self.item_vectors.T)
+        own = self.own(trails)
+        rows = own.users, own.items
+        return scores.index_put_(
+            rows, self.raised(scores[rows], self.odds(own.features, self.trends[own.items]), own.users)
+        )
+
+    def own_scores(self, users: Tensor, trails: Trails) -> tuple[Own, Tensor]:
+        """What `scores` gives the users' own items, without scoring the rest."""
+        own, vectors = self.own(trails), self.item_vectors
+        pairs = zip(own.items.split(own.sizes), users * self.temperature, strict=True)
+        trends = self.trends[own.items]
+        base = torch.cat([vectors.index_select(0, items) @ user for items, user in pairs]) + self._bias(
+            trends
+        )
+        return own, self.raised(base, self.odds(own.features, trends), own.users)
+
+    def own(self, trails: Trails) -> Own:
+        from ckv_kernels.cpu.own_items import own_items
+
+        found = [
+            own_items((trail >> GAP_BITS).astype(np.int64), GAP_SECONDS[trail % 2**GAP_BITS], self._visits)
+            for trail in trails
+        ]
+        items, features = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
+        return Own([len(each) for each, _ in found], items.to(self.trends.device), features.to(self.trends))
+
+    def inputs(self, features: Tensor, trends: Tensor) -> Tensor:
+        return torch.cat((features, trends), dim=1).add_(self.floors).log_()
+
+    def odds(self, features: Tensor, trends: Tensor) -> Tensor:
+        """Their logarithm."""
+        return self.network(self.inputs(features, trends).sub_(self.shift).mul_(self.scale))[:, 0]
+
+    def trend_bias(self, trends: Tensor) -> Tensor:
+        return (trends + _TREND_FLOOR).log() @ self.trend_weights
+
+    def raised(self, base: Tensor, odds: Tensor, users: Tensor) -> Tensor:
+        """The final scores of all the own items of users 0, 1 and so on."""
+        total = segment_logsumexp(base, users)[users]
+        count = users.bincount().to(base.dtype).log()[users]
+        blend = self.blend
+        return torch.logaddexp(
+            base, total + blend[0] * odds + blend[1] * (base - total) + blend[2] * count + blend[3]
+        )
+
+    def _bias(self, trends: Tensor) -> Tensor:
+        """Summed in float64 and rounded as the item vectors are, so that every search finds the same."""
+        exact = (trends.double() + _TREND_FLOOR).log() @ self.trend_weights.double()
+        return exact.half().to(trends.dtype)
+
+
+def segment_logsumexp(values: Tensor, segments: Tensor) -> Tensor:
+    """`segments` rise from 0 without a gap."""
+    empty = values.new_zeros(int(segments[-1]) + 1)
+    peak = empty.scatter_reduce(0, segments, values.detach(), "amax", include_self=False)
+    return empty.index_add(0, segments, (values - peak[segments]).exp()).log() + peak

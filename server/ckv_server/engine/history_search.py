@@ -1,0 +1,47 @@
+"""The best items by a history head: the user's own, merged with the best by base score."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckv_kernels.ops import Backend
+from ckv_models.bundle import Bundle
+from ckv_models.heads.history import HistoryHead
+from ckv_models.sequence import SequenceModel
+from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking, keep
+
+
+class HistorySearch(ItemSearch):
+    """It is as exact as the search by base score, since the head never lowers a score."""
+
+    def __init__(self, bundle: Bundle, model: SequenceModel, _: Backend, options: EngineOptions) -> None:
+        assert isinstance(model.output_head, HistoryHead)
+        self._head = model.output_head
+        plan = bundle.search if options.search == "auto" else None
+        super().__init__(self._head.search_vectors(), bundle.fallback, plan)
+
+    def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
+        return bool(self._head.scores(queries, [wanted.trail]).isfinite().all())
+
+    @torch.inference_mode()
+    def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
+        by_base = super().search(self._head.search_queries(queries), filters)
+        own, raised = self._head.own_scores(queries, [wanted.trail for wanted in filters])
+        items, scores, stop, found = own.items.cpu().numpy(), raised.float().cpu().numpy(), 0, []
+        for size, base, wanted in zip(own.sizes, by_base, filters, strict=True):
+            order = stop + np.argsort(-scores[stop : stop + size])
+            found.append(_merged(keep(items[order], scores[order], wanted), base, wanted.k))
+            stop += size
+        return found
+
+
+def _merged(own: Ranking, base: Ranking, k: int) -> Ranking:
+    """An own item that only `base` lists is below k others."""
+    rest = np.isin(base.items, own.items, assume_unique=True, invert=True, kind="sort")
+    items = np.concatenate((own.items, base.items[rest]))
+    scores = np.concatenate((own.scores, base.scores[rest]))
+    best = np.argsort(-scores, kind="stable")[:k]
+    return Ranking(items[best], scores[best])
