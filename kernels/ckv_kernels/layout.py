@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 MAX_STAGES = 4
-MAX_POOL_SIZE = 4096
+MAX_POOL_SIZE = 16_384
 MAX_PRIVATE = 16
 PRIVATE_LIMIT = 127
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.click_model import new_model
-from ckv_models.config import NEWER, ModelConfig
+from ckv_models.config import ModelConfig
 from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
 from ckv_models.faiss_search import SearchPlan
@@ -26,7 +26,7 @@ from ckv_models.rules import Rules
 from ckv_models.sequence import SequenceModel
 
 FORMAT = "collectivekv-bundle"
-FORMAT_VERSION = 2  # A model that needs none of the `NEWER` fields is still written as version 1.
+FORMAT_VERSION = 2  # A model that the first release can run is still written as version 1.
 MANIFEST = "bundle.json"
 _WEIGHTS = "weights.safetensors"
 _ITEMS = "items.json"
@@ -78,7 +78,7 @@ class Bundle:
         }
         manifest = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION if self.config.to_dict().keys() & NEWER else 1,
+            "format_version": 1 if self.config.suits_first_release else FORMAT_VERSION,
             "model": self.config.to_dict(),
             "rules": asdict(self.rules),
             "search": self.search and asdict(self.search),

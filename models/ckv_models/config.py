@@ -10,6 +10,7 @@ KINDS = ("sasrec", "hstu")
 CLICK_KINDS = ("sim", "eta", "sdim", "twin", "hstu")
 MAX_CATEGORIES = 2**15 - 1
 MAX_HISTORY = 65_536
+_USUAL_WIDE_POOL = 4096  # Also the most that a bundle of format version 1 can have.
 NEWER = ("head", "non_clicks", "context", "history", "visits")
 """Fields that a bundle of format version 1 cannot have."""
 _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window": 65536, "time_buckets": 74}
@@ -145,6 +146,11 @@ class ModelConfig:
         context = tuple((str(column), str(value)) for column, value in fields.get("context", ())) or None
         return cls(**{**fields, "codes": codes, "click": click, "context": context})
 
+    @property
+    def suits_first_release(self) -> bool:
+        pools = (spec.pool_size for code in self.codes or () for spec in (code.keys, code.values))
+        return not self.to_dict().keys() & NEWER and max(pools, default=0) <= _USUAL_WIDE_POOL
+
     def to_dict(self) -> dict[str, Any]:
         """Leaves out the unset fields that the first release lacks, so that it can read the rest."""
         return {name: value for name, value in asdict(self).items() if value is not None or name not in NEWER}
@@ -230,7 +236,7 @@ def _suits_wide_first_layer(config: ModelConfig) -> bool:
 def _wide_first_layer(config: ModelConfig, shared: bool) -> LayerCode:
     """Most of the loss from compression is in the first layer, whose K and V depend on the item alone.
 
-    There, the same four bytes buy most as one index each, into pools with a row for every item that fits.
+    There, the same four bytes buy most as one index each, into pools with a row for every item if all fit.
     """
-    spec = CodeSpec(stages=1, pool_size=min(config.items, MAX_POOL_SIZE))
+    spec = CodeSpec(stages=1, pool_size=config.items if config.items <= MAX_POOL_SIZE else _USUAL_WIDE_POOL)
     return LayerCode(spec, spec, shared)

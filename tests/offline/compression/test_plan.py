@@ -15,7 +15,23 @@ from fuzzing import mutated, rounds
 
 BUNDLE = bundle_of("sasrec", "full", width=8)
 PLAN = plan_document(MIXED, BUNDLE.version, "a test")
-VALUES = [None, True, 0, 1, -1, 2, 16, 4097, 1.0, float("nan"), 10**400, "", "1", "linear", "\ud800\n\x1b[2J"]
+VALUES = [
+    None,
+    True,
+    0,
+    1,
+    -1,
+    2,
+    16,
+    16385,
+    1.0,
+    float("nan"),
+    10**400,
+    "",
+    "1",
+    "linear",
+    "\ud800\n\x1b[2J",
+]
 VALUES += ["x" * 5000, [], [[]], [1, 2, 3], {}, {"keys": {}}, {"stages": 1}, asdict(SHARED[0])]
 
 

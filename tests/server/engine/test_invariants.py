@@ -173,7 +173,8 @@ def test_a_cache_too_small_for_one_user_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("items", "window", "rows"), [(256, 200, 256), (3706, 200, 3706), (10**6, 200, 4096), (3706, 2048, 256)]
+    ("items", "window", "rows"),
+    [(256, 200, 256), (3706, 200, 3706), (12101, 200, 12101), (10**6, 200, 4096), (3706, 2048, 256)],
 )
 def test_the_default_code_has_four_bytes_a_private_part_and_a_wide_first_pool_where_it_pays(
     items, window, rows
