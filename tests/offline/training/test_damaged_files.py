@@ -9,16 +9,8 @@ from ckv_offline.training.checkpoint import Checkpoint
 from damage import DAMAGES, obeying_permissions
 from engine_harness import bundle_of
 
-NO_CHECKSUM = pytest.mark.xfail(reason="a checkpoint has no checksum of its tensors")
 
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        pytest.param(d, marks=NO_CHECKSUM) if d in ("middle-page-flipped", "last-page-flipped") else d
-        for d in DAMAGES
-    ],
-)
+@pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_checkpoint_is_ignored_and_replaced(tmp_path, damage):
     checkpoint, weights = Checkpoint(path := tmp_path / "phase.safetensors", {}), torch.arange(9999.0)
     checkpoint.save({"weights": weights}, {"epoch": 1})
