@@ -169,8 +169,8 @@ def test_a_real_loss_fails_the_gate_from_five_users():
         (lambda plan: {**plan, "format": "collectivekv-study"}, "is not a plan"),
         (lambda plan: {**plan, "format_version": 2}, "upgrade collectivekv"),
         (lambda plan: {**plan, "codes": plan["codes"][:1]}, "is for 1 layers, and the model has 2"),
-        (lambda plan: {**plan, "codes": [{"keys": {"stages": 9}, "values": {}}]}, "stages must be"),
-        (lambda plan: {**plan, "codes": None}, "needs codes"),
+        (lambda plan: {**plan, "codes": [{"keys": {"stages": 9}, "values": {}}] * 2}, "stages must be"),
+        (lambda plan: {**plan, "codes": None}, "needs a list of codes"),
         (lambda plan: plan, "over the budget"),
     ],
 )
