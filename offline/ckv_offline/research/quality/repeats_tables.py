@@ -60,12 +60,28 @@ def _slices(results: Results) -> str:
             max(_ndcg(ours[key], n) for n in _COUNTING),
             _ndcg(bare[key]),
             _ndcg(ours[key]),
+            _gain(found, ours[key][found["best"]]["ndcg@10"]) if (found := ours[key].get("counting")) else "",
         ]
         for title, ours, bare in _defaults(results)
-        for key, name in (("repeats", "Repeats"), ("new_to_user", "New to the user"))
+        for key, name in (
+            ("repeats", "Repeats"),
+            ("new_to_user", "New to the user"),
+            ("known_to_model", "Known to the model"),
+        )
         if ours[key]["cases"]
     ]
-    return table(["Log", "Items", "Cases", "The best counting", "No history head", "Collective"], rows)
+    return table(
+        [
+            "Log",
+            "Items",
+            "Cases",
+            "The best counting",
+            "No history head",
+            "Collective",
+            "Over counting, 95% interval",
+        ],
+        rows,
+    )
 
 
 def _windows(results: Results) -> str:

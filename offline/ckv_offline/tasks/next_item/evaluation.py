@@ -93,17 +93,24 @@ def evaluate(
         result["passed"] = result["comparison"]["holds"] and not result["trained_on_test"]
     result |= {name: metrics(each.served, k, cases.groups) for name, each in ranks.items()}
     best = max(counting.NAMES, key=lambda name: result[name][f"ndcg@{k}"])
-    against = _compare(ranks["model"].served, ranks[best].served, cases, k, max_drop)
-    judged = {key: against[key] for key in ("difference", "interval_95", "verdict")}
-    result["counting"] = {"best": best, **judged, "tuned": rivals.tuned()}
-    return result | _slices(ranks, cases, k)
+
+    def against_best(chosen: NDArray[np.bool_]) -> dict[str, Any]:
+        ours, theirs = (ranks[name].served[torch.from_numpy(chosen)] for name in ("model", best))
+        found = _compare(ours, theirs, cases.take(chosen), k, max_drop)
+        return {"best": best, **{key: found[key] for key in ("difference", "interval_95", "verdict")}}
+
+    result["counting"] = against_best(np.ones(len(cases), bool)) | {"tuned": rivals.tuned()}
+    result |= _slices(ranks, cases, served.scorable, k)
+    if served.scorable.any():
+        result["known_to_model"]["counting"] = against_best(served.scorable)
+    return result
 
 
 def _compare(new: Tensor, old: Tensor, cases: Cases, k: int, max_drop: float) -> dict[str, Any]:
     return compare(new, old, cases.users[cases.firsts], k, max_drop, cases.groups)
 
 
-def _slices(ranks: dict[str, Ranks], cases: Cases, k: int) -> dict[str, Any]:
+def _slices(ranks: dict[str, Ranks], cases: Cases, known: NDArray[np.bool_], k: int) -> dict[str, Any]:
     """Items new to the user are ranked among new items, as for a request that leaves out seen ones."""
 
     def figures(chosen: NDArray[np.bool_], unseen: bool = False) -> dict[str, Any]:
@@ -116,6 +123,7 @@ def _slices(ranks: dict[str, Ranks], cases: Cases, k: int) -> dict[str, Any]:
     return {
         "repeats": figures(repeats),
         "new_to_user": figures(~repeats, unseen=True),
+        "known_to_model": figures(known),
         "by_history_length": {name: figures(chosen) for name, chosen in bands.items() if chosen.any()},
     }
 

@@ -27,14 +27,14 @@ class Served:
         if self._log.visits and not np.array_equal(self._log.items, cases.histories.items):
             targets = self._log.visit_order()[targets]
         known = np.array([item in bundle.item_index for item in self._log.item_ids])[self._log.items]
-        self._scorable = known[targets]
+        self.scorable = known[targets]
         self._unknown_events = int((~known).sum())
         if not known.any():
             raise InputError(f"nothing to evaluate: model {bundle.version} knows none of the log's items")
         self._cases = Cases(
             self._log.known_to(bundle.item_index),
-            cases.users[self._scorable],
-            np.cumsum(known)[targets[self._scorable]] - 1,
+            cases.users[self.scorable],
+            np.cumsum(known)[targets[self.scorable]] - 1,
         )
 
     def popular(self) -> Ranks:
@@ -45,8 +45,8 @@ class Served:
         return self._ranks(self._bundle.fallback, self._cases.ends > self._cases.starts, context)
 
     def _ranks(self, popularity: Tensor, warm: np.ndarray, context: int | None) -> Ranks:
-        include_seen, places = self._bundle.rules.include_seen, np.flatnonzero(self._scorable)
-        ranks = torch.full((2, len(self._scorable)), torch.inf, dtype=torch.float64)
+        include_seen, places = self._bundle.rules.include_seen, np.flatnonzero(self.scorable)
+        ranks = torch.full((2, len(self.scorable)), torch.inf, dtype=torch.float64)
         if warm.any():
             ranks[:, places[warm]] = torch.stack(
                 ranks_by(self._model, self._cases.take(warm), include_seen, context)
@@ -63,7 +63,7 @@ class Served:
         return {
             "model_version": self._bundle.version,
             "unknown_item_events": self._unknown_events,
-            "unknown_targets": int((~self._scorable).sum()),
+            "unknown_targets": int((~self.scorable).sum()),
             "trained_on_test": bool(seen),
         }
 

@@ -56,6 +56,8 @@ class NextItemTask(Task[Histories, Settings]):
         if result["after"]:
             cases = f"{result['cases']:,} {unit} of {result['users']:,} users after {result['after']}"
         slices = {"repeats": result["repeats"], "new items, among new ones": result["new_to_user"]}
+        if result["unknown_targets"]:
+            slices["items that the model knows"] = result["known_to_model"]
         slices |= {f"{band} earlier events": found for band, found in result["by_history_length"].items()}
         return Summary(
             f"{cases}, all items ranked, seen items {'kept' if result['include_seen'] else 'removed'}",

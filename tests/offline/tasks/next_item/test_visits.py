@@ -176,3 +176,17 @@ def test_the_default_model_beats_counting_where_both_habits_and_fashion_matter(t
     assert (bundle.config.head, bundle.config.history, bundle.config.visits) == ("history", 256, None)
     assert (result["counting"]["best"], result["counting"]["verdict"]) == ("own_successors", "better")
     assert bundle.item_ids[bundle.fallback.argmax()] == "hit-2" != bundle.item_ids[bundle.popularity.argmax()]
+
+
+def test_items_newer_than_the_model_are_left_out_of_one_slice_only(tmp_path):
+    users = {f"u{u}": [(f"i{(u + n) % 9}", 60 * n) for n in range(20)] for u in range(30)}
+    bundle = train_bundle(histories_of(users), replace(BRIEF, kv="full"), CPU, tmp_path / "b")
+    later = {
+        user: [*events, ("i0", DAY), *(("fresh", DAY + 60 * n) for n in (1, 2, 3))]
+        for user, events in users.items()
+    }
+    result = evaluate(bundle, histories_of(later), CPU, after=at(DAY - 1))
+    known = result["known_to_model"]
+    assert (result["cases"], result["unknown_targets"], known["cases"]) == (120, 90, 30)
+    assert result["model"]["ndcg@10"] == pytest.approx(known["model"]["ndcg@10"] / 4) != 0
+    assert result["own_successors"]["ndcg@10"] > known["own_successors"]["ndcg@10"] / 4
