@@ -18,8 +18,7 @@ def export(bundle: Path, format: str, out: Path, as_json: bool) -> None:
     from ckv_models.bundle import Bundle
     from ckv_vllm import exported
 
-    loaded = Bundle.load(bundle)
-    exported.export(loaded, out)
+    loaded = exported.export(Bundle.load(bundle), out)
     config, limit = loaded.config, exported.history_limit(loaded.config)
     result = {
         "model_version": loaded.version,

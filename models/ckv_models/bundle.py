@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,13 @@ class Bundle:
     def version(self) -> str:
         """A hash of all the bundle's content."""
         return str(json.loads(self._files()[MANIFEST])["model_version"])
+
+    def transformer_alone(self, window: int | None = None) -> "Bundle":
+        """Without its history head. SASRec's recency slopes suit any shorter `window`."""
+        config = replace(self.config, head=None, history=None, window=window or self.config.window)
+        model = SequenceModel(config).eval().requires_grad_(False)
+        model.load_state_dict(self.model.state_dict(), strict=False)
+        return replace(self, model=model, search=None)
 
     @property
     def fallback(self) -> Tensor:

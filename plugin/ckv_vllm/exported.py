@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_vllm import ARCHITECTURE, MODEL_TYPE
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SECTION = "collectivekv"
@@ -60,17 +63,24 @@ def history_limit(config: ModelConfig) -> int:
     return max(_LEAST_HISTORY_LIMIT, 2 * config.receptive_field)
 
 
-def export(bundle: Bundle, path: Path) -> None:
-    """Replaces an earlier export. One that is cut short leaves the old model, or fails its checksum."""
+def export(bundle: Bundle, path: Path) -> Bundle:
+    """Replaces an earlier export. One that is cut short leaves the old model, or fails its checksum.
+
+    Returns what it wrote, which lacks any history head.
+    """
     if bundle.for_next_item("exporting to vLLM").config.kind != "sasrec":
         raise InputError(
             f"only SASRec bundles can be exported, and this one is {bundle.config.kind.upper()}, "
             "for which vLLM has no attention; serve it with `ckv serve`"
         )
-    if (head := bundle.config.head_name) != "dot":
-        raise InputError(
-            f"vLLM can run only the dot-product head, not the {head} head; train with --history 0"
+    if bundle.config.history:
+        log.warning(
+            "warning: vLLM cannot run the history head, so this is the transformer alone, "
+            "which ranks repeats worse than `ckv serve` does; --history 0 trains such a model to evaluate"
         )
+        bundle = bundle.transformer_alone()
+    if (head := bundle.config.head_name) != "dot":
+        raise InputError(f"vLLM can run only the dot-product head, not the {head} head")
     weights = {name: tensor.float().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}
     files = {
         _WEIGHTS: safetensors.torch.save(weights),
@@ -88,6 +98,7 @@ def export(bundle: Bundle, path: Path) -> None:
             file.replace(path / name)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return bundle
 
 
 def _config(bundle: Bundle, weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -106,7 +117,7 @@ def _config(bundle: Bundle, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         SECTION: {
             "format_version": FORMAT_VERSION,
             "model_version": bundle.version,
-            "model": config.to_dict(),
+            "model": replace(config, visits=None).to_dict(),  # A prompt has no times to make visits of.
             "rules": asdict(bundle.rules),
             "slopes": slopes,
             "sha256": _checksum(bundle.version, slopes, weights),

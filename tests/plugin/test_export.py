@@ -74,3 +74,13 @@ def test_other_weights_a_newer_format_and_damage_are_refused(tmp_path):
     for cause, changed in causes.items():
         with pytest.raises(InputError, match=cause):
             Description.read(changed)
+
+
+def test_a_history_head_is_left_out_with_a_warning(tmp_path, caplog):
+    bundle = random_bundle(ModelConfig(30, width=16, window=4, head="history", history=8, visits=True))
+    written = export(bundle, tmp_path)
+    assert "the transformer alone" in caplog.text
+    section = json.loads((tmp_path / "config.json").read_text())[SECTION]
+    assert Description.read(section).model == ModelConfig(30, width=16, window=4)
+    assert section["model_version"] == written.version != bundle.version
+    assert written.model.item_vectors.equal(bundle.model.item_vectors)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ckv_models.bundle import Bundle
 from ckv_models.pool import HalfPrecision
-from ckv_models.sequence import SequenceModel
 from ckv_offline.data.splits import split_of
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality import repeats_tables
@@ -67,22 +66,16 @@ def _collective(subject: Subject, artifacts: ArtifactCache) -> Result:
     return _measured(subject, artifacts, subject.compressed(artifacts, "collective"), subject.full(artifacts))
 
 
-def _reshaped(full: Bundle, **shape: object) -> Bundle:
-    model = SequenceModel(replace(full.config, **shape)).eval().requires_grad_(False)  # type: ignore[arg-type]
-    model.load_state_dict(full.model.state_dict(), strict=False)
-    return replace(full, model=model)
-
-
 def _without_head(subject: Subject, artifacts: ArtifactCache) -> Result:
-    return _measured(subject, artifacts, _reshaped(subject.full(artifacts), head=None, history=None))
+    return _measured(subject, artifacts, subject.full(artifacts).transformer_alone())
 
 
 def _with_history(
     subject: Subject, artifacts: ArtifactCache, history: int, window: int | None = None
 ) -> Bundle:
-    """The subject's transformer under a head of its own. SASRec's recency slopes suit any shorter window."""
+    """The subject's transformer under a head of its own."""
     full = subject.full(artifacts)
-    backbone = _reshaped(full, head=None, history=None, window=window or full.config.window)
+    backbone = full.transformer_alone(window)
 
     def make(path: Path) -> None:
         model = with_history_head(
