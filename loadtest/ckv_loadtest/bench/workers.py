@@ -25,7 +25,6 @@ from collectivekv.v1.recommender_pb2_grpc import RecommenderServiceStub
 
 _ROUNDS = 5
 _CONNECTIONS = 4
-_OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1),)
 
 Ask = Callable[[], int]
 
@@ -46,7 +45,7 @@ def run(options: Options) -> dict[str, Any]:
             flags = "--workers", str(workers), "--device", str(options.device), "--log-level", "warning"
             server = stack.enter_context(LocalServer(directory / "model", directory / "store", *flags))
             for _ in range(_CONNECTIONS):
-                channel, _ = open_channel(Endpoint(server.target), options=_OWN_CONNECTION)
+                channel, _ = open_channel(Endpoint(server.target))
                 asks.append(partial(_ask, RecommenderServiceStub(stack.enter_context(channel)), request))
                 asks[-1]()  # Makes the users resident in that connection's worker.
         seconds = options.seconds / _ROUNDS
