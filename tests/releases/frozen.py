@@ -15,7 +15,8 @@ MOST_BYTES = 3_000_000
 
 def unpack(release, folder):
     with tarfile.open(release / "files.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none.
+        archive.extractall(folder)
     return folder
 
 

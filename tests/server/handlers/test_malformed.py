@@ -61,6 +61,10 @@ def fill(rng, message, oddness, depth=0):
                 )
                 if message.DESCRIPTOR.name.startswith("Batch") and len(held) >= 3:
                     break
+        elif field.message_type and field.message_type.GetOptions().map_entry:
+            key, text = field.message_type.fields
+            for _ in range(rng.choice([1, 2, 40])):
+                held[value(rng, key, oddness)] = value(rng, text, oddness)
         elif field.message_type:
             held.SetInParent()
             fill(rng, held, oddness, depth + 1)
