@@ -121,9 +121,9 @@ def shell(script, folder, **env):
     return subprocess.run(["sh", "-ec", script], cwd=folder, env=env, capture_output=True, text=True)
 
 
-def write_recent_log(folder):
+def write_recent_log(folder, users=400):
     """Writes events.csv: a synthetic log with each user's last three events in the last hour."""
-    write_synthetic_log(folder / "log.csv", 400)
+    write_synthetic_log(folder / "log.csv", users)
     with open(folder / "log.csv") as source, open(folder / "events.csv", "w") as target:
         header, *rows = csv.reader(source)
         csv.writer(target).writerow(header)

@@ -49,7 +49,7 @@ def test_the_python_example_runs(server, capsys):
 
 @pytest.mark.long
 def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(tmp_path):
-    write_recent_log(tmp_path)
+    write_recent_log(tmp_path, 1500)  # With fewer users neither model learns, and the gate is luck.
     monday = ckv(
         *("train", tmp_path / "events.csv", "--width", 32, "--window", 32, "--epochs", 1),
         *("--until", int(time.time()) - 2 * 86_400, "--out", tmp_path / "models/monday"),
@@ -59,6 +59,7 @@ def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(tmp_path):
     with Server(tmp_path / "models/monday", tmp_path / "store", "--admin-token", ADMIN) as server:
         done = shell(recipe, tmp_path, CKV_TARGET=server.target, CKV_ADMIN_TOKEN=ADMIN)
         assert done.returncode == 0, done.stdout + done.stderr
+        assert "better; passed" in done.stdout, done.stdout
         tuesday = ckv("inspect", tmp_path / "models/tuesday")
         assert server.client(token=ADMIN).get_model() == ModelStatus(
             tuesday["model_version"], monday["model_version"]
