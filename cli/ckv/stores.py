@@ -19,14 +19,19 @@ def store_group() -> None:
 @store_group.command()
 @options.store
 @click.option("--out", type=PATH, required=True, help="A .parquet, .csv or .csv.gz file.")
+@click.option("--items-out", type=PATH, help="Write the catalogue too, to a file of the same kinds.")
 @options.as_json
-def export(store: str, out: Path, as_json: bool) -> None:
+def export(store: str, out: Path, items_out: Path | None, as_json: bool) -> None:
     """Write the events to a file for `ckv train` or `ckv ingest`. The server may keep running."""
-    from ckv_store.export import export_events
+    from ckv_store.export import export_events, export_items
 
+    if items_out and items_out.resolve() == out.resolve():
+        raise StoreError("--out and --items-out name the same file")
     with closing(open_store(store, create=False)) as opened:
-        counts = export_events(opened, out)
-    report(counts, f"Wrote {_sizes(counts)} to {out}", as_json)
+        items = {"items": export_items(opened, items_out)} if items_out else {}
+        counts = export_events(opened, out) | items
+    also = f", and {counts['items']:,} items to {items_out}" if items else ""
+    report(counts, f"Wrote {_sizes(counts)} to {out}{also}", as_json)
 
 
 @store_group.command()

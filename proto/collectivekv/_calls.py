@@ -150,11 +150,16 @@ def delete_events(
 
 
 def update_items(items: Iterable[ItemUpdate], *, timeout: float | None = None) -> Call[None]:
-    """Tags, hides or shows items, for every later request."""
+    """Describes, tags, hides or shows items, for every later request."""
     message = catalogue_pb2.UpdateItemsRequest()
     for item in items:
         tags = None if item.tags is None else catalogue_pb2.TagList(tags=_messages.id_list(item.tags))
-        message.items.add(item_id=item.item_id, tags=tags, hidden=item.hidden)
+        update = message.items.add(item_id=item.item_id, tags=tags, hidden=item.hidden, title=item.title)
+        if isinstance(item.vector, str | bytes):
+            raise TypeError(f"the vector of item {item.item_id!r} must be a list of numbers")
+        if item.vector is not None:
+            update.vector.extend(map(float, item.vector))
+            update.clear_vector = not update.vector
     return Call("UpdateItems", message, lambda _: None, timeout)
 
 
@@ -162,7 +167,9 @@ def get_items(item_ids: Sequence[str], *, timeout: float | None = None) -> Call[
     """What the catalogue says of each item."""
 
     def convert(reply: catalogue_pb2.GetItemsResponse) -> list[Item]:
-        return [Item(item.item_id, list(item.tags), item.hidden, item.known) for item in reply.items]
+        return [
+            Item(i.item_id, list(i.tags), i.hidden, i.known, i.title, list(i.vector)) for i in reply.items
+        ]
 
     return Call(
         "GetItems", catalogue_pb2.GetItemsRequest(item_ids=_messages.id_list(item_ids)), convert, timeout

@@ -1,7 +1,7 @@
 """What the client takes and returns."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -109,12 +109,14 @@ class DeleteResult:
 
 @dataclass(frozen=True)
 class ItemUpdate:
-    """None keeps a field's value."""
+    """None keeps a field's value. An empty title or vector removes it."""
 
     item_id: str
     _: KW_ONLY
     tags: Sequence[str] | None = None
     hidden: bool | None = None
+    title: str | None = None
+    vector: Iterable[float] | None = None  # Kept as 32-bit floats.
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Item:
     tags: list[str]
     hidden: bool
     known: bool  # Whether the model being served can score it.
+    title: str = ""
+    vector: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckv_store.events import MAX_ID_BYTES
+from ckv_store.items import MAX_TAGS
 
 
 def _setting(default: Any, help: str, *, least: int = 1, most: int | None = None, size: bool = False) -> Any:
@@ -77,7 +78,7 @@ class ServerSettings:
     max_k: int = _setting(500, "The most items in one reply.")
     max_candidates: int = _setting(2048, "The most items in one Rank.")
     max_events: int = _setting(1000, "The most events, or catalogue items, in one call.")
-    max_tags: int = _setting(64, "The most tags on one item, or in one filter.")
+    max_tags: int = _setting(MAX_TAGS, "The most tags on one item, or in one filter.")
     max_filter_ids: int = _setting(10_000, "The most ids in one request's exclude and allow lists together.")
     max_batch_requests: int = _setting(256, "The most requests in one batch, or in flight on one stream.")
 

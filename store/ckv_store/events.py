@@ -135,6 +135,8 @@ class ItemUpdate(NamedTuple):
     item_id: str
     tags: tuple[str, ...] | None = None
     hidden: bool | None = None
+    title: str | None = None
+    vector: bytes | None = None  # From `pack_vector`.
 
 
 class Listing(NamedTuple):
@@ -142,6 +144,8 @@ class Listing(NamedTuple):
 
     tags: tuple[str, ...] = ()
     hidden: bool = False
+    title: str = ""
+    vector: bytes = b""  # Little-endian float32.
 
 
 class SavedCodes(NamedTuple):

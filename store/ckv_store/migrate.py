@@ -4,7 +4,6 @@ It keeps no record of its progress. A user's head is written after their events,
 whose heads agree, and copies the rest afresh. That holds even if the source was used in between.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -15,6 +14,7 @@ import apsw
 
 from ckv_store.embedded.appending import find_users
 from ckv_store.embedded.bundles import BundleFiles
+from ckv_store.embedded.catalogue import item_changes
 from ckv_store.embedded.database import Database
 from ckv_store.embedded.directory import lock_directory
 from ckv_store.embedded.erasure import Tombstones
@@ -125,11 +125,12 @@ class _Move:
 
     def shared(self, bundles: BundleFiles) -> dict[str, int]:
         target, items = SharedState(self._shards, self._layout), 0
-        for rows in _groups(self._source.execute("SELECT item_id, tags, hidden FROM items ORDER BY version")):
-            target.update_items(
-                [ItemUpdate(i, tuple(json.loads(tags)), bool(hidden)) for i, tags, hidden in rows]
-            )
-            items += len(rows)
+        after, page = item_changes(self._source, 0)
+        while page:
+            for group in _groups(page.items()):
+                target.update_items([ItemUpdate(item_id, *listing) for item_id, listing in group])
+            items += len(page)
+            after, page = item_changes(self._source, after)
         for name, value in self._source.execute(
             "SELECT substr(name, 6), value FROM settings WHERE name LIKE 'note:%'"
         ):

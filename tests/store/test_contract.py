@@ -19,6 +19,7 @@ from ckv_store.events import (
     SavedCodes,
     Status,
 )
+from ckv_store.items import pack_vector
 from valkey_harness import fresh
 
 
@@ -355,3 +356,36 @@ def test_bundles_are_shared(store, location):
         for _ in range(2):
             other.drop_bundle("aa")
     assert store.bundle_versions() == ["bb"] and store.get_bundle("aa") is None
+
+
+def test_a_title_and_a_vector_are_kept_until_they_are_named(store, location):
+    vector, other = pack_vector([0.5, -0.0, 1e-40]), b"=" * 4
+    with closing(open_store(location)) as reader:
+        store.update_items([ItemUpdate("a", ("x",), title="", vector=b"")])
+        assert reader.item_changes(0)[1] == {"a": Listing(("x",))}
+        store.update_items(
+            [ItemUpdate("a", title="é\0\n'", vector=vector), ItemUpdate("b", None, None, "=", other)]
+        )
+        store.update_items([ItemUpdate("a", hidden=True), ItemUpdate("c", ())])
+        version, changes = reader.item_changes(0)
+        assert changes == {
+            "a": Listing(("x",), True, "é\0\n'", vector),
+            "b": ((), False, "=", other),
+            "c": Listing(),
+        }
+        store.update_items([ItemUpdate("a", title=""), ItemUpdate("b", vector=b"")])
+        assert reader.item_changes(version)[1] == {
+            "a": Listing(("x",), True, "", vector),
+            "b": Listing(title="="),
+        }
+        reader.ping()
+
+
+def test_large_vectors_come_back_over_several_pages(store):
+    updates = [ItemUpdate(str(n), vector=pack_vector([n] * 4096)) for n in range(150)]
+    store.update_items(updates)
+    found, (version, page) = {}, store.item_changes(0)
+    while page:
+        found |= page
+        version, page = store.item_changes(version)
+    assert found == {update.item_id: Listing(vector=update.vector) for update in updates}

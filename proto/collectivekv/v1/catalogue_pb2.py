@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63ollectivekv/v1/catalogue.proto\x12\x0f\x63ollectivekv.v1\"\x17\n\x07TagList\x12\x0c\n\x04tags\x18\x01 \x03(\t\"e\n\nItemUpdate\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12&\n\x04tags\x18\x02 \x01(\x0b\x32\x18.collectivekv.v1.TagList\x12\x13\n\x06hidden\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\t\n\x07_hidden\"@\n\x12UpdateItemsRequest\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.collectivekv.v1.ItemUpdate\"\x15\n\x13UpdateItemsResponse\"D\n\x04Item\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x0e\n\x06hidden\x18\x03 \x01(\x08\x12\r\n\x05known\x18\x04 \x01(\x08\"#\n\x0fGetItemsRequest\x12\x10\n\x08item_ids\x18\x01 \x03(\t\"8\n\x10GetItemsResponse\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.collectivekv.v1.Item2\xbd\x01\n\x10\x43\x61talogueService\x12X\n\x0bUpdateItems\x12#.collectivekv.v1.UpdateItemsRequest\x1a$.collectivekv.v1.UpdateItemsResponse\x12O\n\x08GetItems\x12 .collectivekv.v1.GetItemsRequest\x1a!.collectivekv.v1.GetItemsResponseB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63ollectivekv/v1/catalogue.proto\x12\x0f\x63ollectivekv.v1\"\x17\n\x07TagList\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\xa9\x01\n\nItemUpdate\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12&\n\x04tags\x18\x02 \x01(\x0b\x32\x18.collectivekv.v1.TagList\x12\x13\n\x06hidden\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\x05title\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06vector\x18\x05 \x03(\x02\x12\x14\n\x0c\x63lear_vector\x18\x06 \x01(\x08\x42\t\n\x07_hiddenB\x08\n\x06_title\"@\n\x12UpdateItemsRequest\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.collectivekv.v1.ItemUpdate\"\x15\n\x13UpdateItemsResponse\"c\n\x04Item\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x0e\n\x06hidden\x18\x03 \x01(\x08\x12\r\n\x05known\x18\x04 \x01(\x08\x12\r\n\x05title\x18\x05 \x01(\t\x12\x0e\n\x06vector\x18\x06 \x03(\x02\"#\n\x0fGetItemsRequest\x12\x10\n\x08item_ids\x18\x01 \x03(\t\"8\n\x10GetItemsResponse\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.collectivekv.v1.Item2\xbd\x01\n\x10\x43\x61talogueService\x12X\n\x0bUpdateItems\x12#.collectivekv.v1.UpdateItemsRequest\x1a$.collectivekv.v1.UpdateItemsResponse\x12O\n\x08GetItems\x12 .collectivekv.v1.GetItemsRequest\x1a!.collectivekv.v1.GetItemsResponseB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,18 +34,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\017collectivekv.v1P\001Z\036collectivekv/v1;collectivekvv1'
   _globals['_TAGLIST']._serialized_start=52
   _globals['_TAGLIST']._serialized_end=75
-  _globals['_ITEMUPDATE']._serialized_start=77
-  _globals['_ITEMUPDATE']._serialized_end=178
-  _globals['_UPDATEITEMSREQUEST']._serialized_start=180
-  _globals['_UPDATEITEMSREQUEST']._serialized_end=244
-  _globals['_UPDATEITEMSRESPONSE']._serialized_start=246
-  _globals['_UPDATEITEMSRESPONSE']._serialized_end=267
-  _globals['_ITEM']._serialized_start=269
-  _globals['_ITEM']._serialized_end=337
-  _globals['_GETITEMSREQUEST']._serialized_start=339
-  _globals['_GETITEMSREQUEST']._serialized_end=374
-  _globals['_GETITEMSRESPONSE']._serialized_start=376
-  _globals['_GETITEMSRESPONSE']._serialized_end=432
-  _globals['_CATALOGUESERVICE']._serialized_start=435
-  _globals['_CATALOGUESERVICE']._serialized_end=624
+  _globals['_ITEMUPDATE']._serialized_start=78
+  _globals['_ITEMUPDATE']._serialized_end=247
+  _globals['_UPDATEITEMSREQUEST']._serialized_start=249
+  _globals['_UPDATEITEMSREQUEST']._serialized_end=313
+  _globals['_UPDATEITEMSRESPONSE']._serialized_start=315
+  _globals['_UPDATEITEMSRESPONSE']._serialized_end=336
+  _globals['_ITEM']._serialized_start=338
+  _globals['_ITEM']._serialized_end=437
+  _globals['_GETITEMSREQUEST']._serialized_start=439
+  _globals['_GETITEMSREQUEST']._serialized_end=474
+  _globals['_GETITEMSRESPONSE']._serialized_start=476
+  _globals['_GETITEMSRESPONSE']._serialized_end=532
+  _globals['_CATALOGUESERVICE']._serialized_start=535
+  _globals['_CATALOGUESERVICE']._serialized_end=724
 # @@protoc_insertion_point(module_scope)

@@ -12,14 +12,20 @@ class TagList(_message.Message):
     def __init__(self, tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ItemUpdate(_message.Message):
-    __slots__ = ("item_id", "tags", "hidden")
+    __slots__ = ("item_id", "tags", "hidden", "title", "vector", "clear_vector")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_VECTOR_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     tags: TagList
     hidden: bool
-    def __init__(self, item_id: _Optional[str] = ..., tags: _Optional[_Union[TagList, _Mapping]] = ..., hidden: bool = ...) -> None: ...
+    title: str
+    vector: _containers.RepeatedScalarFieldContainer[float]
+    clear_vector: bool
+    def __init__(self, item_id: _Optional[str] = ..., tags: _Optional[_Union[TagList, _Mapping]] = ..., hidden: bool = ..., title: _Optional[str] = ..., vector: _Optional[_Iterable[float]] = ..., clear_vector: bool = ...) -> None: ...
 
 class UpdateItemsRequest(_message.Message):
     __slots__ = ("items",)
@@ -32,16 +38,20 @@ class UpdateItemsResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("item_id", "tags", "hidden", "known")
+    __slots__ = ("item_id", "tags", "hidden", "known", "title", "vector")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     KNOWN_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     tags: _containers.RepeatedScalarFieldContainer[str]
     hidden: bool
     known: bool
-    def __init__(self, item_id: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., hidden: bool = ..., known: bool = ...) -> None: ...
+    title: str
+    vector: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, item_id: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., hidden: bool = ..., known: bool = ..., title: _Optional[str] = ..., vector: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GetItemsRequest(_message.Message):
     __slots__ = ("item_ids",)

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class CatalogueServiceStub(object):
-    """Items' tags, and which items are hidden. The catalogue lives in the store, and outlasts models.
+    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
     An item that it does not list has no tags and is not hidden.
     """
 
@@ -49,7 +49,7 @@ class CatalogueServiceStub(object):
 
 
 class CatalogueServiceServicer(object):
-    """Items' tags, and which items are hidden. The catalogue lives in the store, and outlasts models.
+    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
     An item that it does not list has no tags and is not hidden.
     """
 
@@ -88,7 +88,7 @@ def add_CatalogueServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CatalogueService(object):
-    """Items' tags, and which items are hidden. The catalogue lives in the store, and outlasts models.
+    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
     An item that it does not list has no tags and is not hidden.
     """
 

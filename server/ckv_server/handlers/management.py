@@ -13,6 +13,7 @@ from ckv_server.scheduler.dispatch import SideThread
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_store.base import Store
 from ckv_store.events import ItemUpdate
+from ckv_store.items import unpack_vector
 from collectivekv.v1 import admin_pb2, catalogue_pb2
 
 _PATH_BYTES = 4096
@@ -47,8 +48,10 @@ class CatalogueService:
     async def _get_items(self, request: catalogue_pb2.GetItemsRequest) -> catalogue_pb2.GetItemsResponse:
         model, reply = self._scheduler.model, catalogue_pb2.GetItemsResponse()
         for item_id in self._parser.item_ids(request):
-            tags, hidden = model.catalogue.listing(item_id)
-            reply.items.add(item_id=item_id, tags=tags, hidden=hidden, known=item_id in model.index)
+            tags, hidden, title, vector = model.catalogue.listing(item_id)
+            item = reply.items.add(item_id=item_id, tags=tags, hidden=hidden, title=title)
+            item.known = item_id in model.index
+            item.vector.extend(unpack_vector(vector))
         check_reply(reply.ByteSize())
         return reply
 

@@ -14,6 +14,7 @@ from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, weight
 from ckv_server.serving.params import RecommendParams, Tags
 from ckv_server.settings import ServerSettings
 from ckv_store.events import Entry, Event, ItemUpdate
+from ckv_store.items import MAX_TITLE_BYTES, pack_vector
 from ckv_store.ordering import storing_order
 from collectivekv.v1 import catalogue_pb2
 from collectivekv.v1 import recommender_pb2 as pb
@@ -102,6 +103,7 @@ class Parser:
                     self.id(f"{name}.item_id", item.item_id, required=True),
                     tags if item.HasField("tags") else None,
                     item.hidden if item.HasField("hidden") else None,
+                    *_contents(item),
                 )
             )
         return updates
@@ -223,6 +225,18 @@ def check_reply(size: int) -> None:
         raise InputError(
             f"the reply could take {size} bytes, and the limit is {MAX_REPLY_BYTES}; ask for less"
         )
+
+
+def _contents(item: catalogue_pb2.ItemUpdate) -> tuple[str | None, bytes | None]:
+    name = f"item {item.item_id!r}"
+    _check_count(f"the title of {name}", len(item.title.encode()), "bytes", MAX_TITLE_BYTES)
+    if item.vector and item.clear_vector:
+        raise InputError(f"{name} has both a vector and clear_vector")
+    try:
+        vector = pack_vector(item.vector[:]) if item.vector or item.clear_vector else None
+    except ValueError as error:
+        raise InputError(f"the vector of {name} {error}") from None
+    return item.title if item.HasField("title") else None, vector
 
 
 def _check_count(holder: str, count: int, things: str, limit: int) -> None:

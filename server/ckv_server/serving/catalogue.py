@@ -72,7 +72,7 @@ class Catalogue:
 
     def passes(self, item_id: str, tags: Tags | None) -> bool:
         """Holds for items that the model does not know, too."""
-        own, hidden = self.listing(item_id)
+        own, hidden, *_ = self.listing(item_id)
         if hidden or tags is None:
             return not hidden
         has_any = not tags.any_of or not tags.any_of.isdisjoint(own)

@@ -29,8 +29,8 @@ _ROWS_PER_STATEMENT = 64
 class Format:
     file_name: str
     application_id: bytes
-    version: int
-    schema: str
+    version: int  # The newest that can be read.
+    schema: str  # Of version 1, at which every file starts.
     durable: bool  # Whether a commit waits for the disk, and is counted in the table `settings`.
 
 
@@ -43,7 +43,7 @@ def create_database(directory: Path, format: Format) -> None:
                 connection.pragma("synchronous", "off")
                 connection.execute(format.schema)
                 connection.pragma("application_id", int.from_bytes(format.application_id))
-                connection.pragma("user_version", format.version)
+                connection.pragma("user_version", 1)
                 connection.pragma("journal_mode", "wal")
             move_durably(staged, directory / format.file_name)
     except OSError as error:

@@ -8,7 +8,7 @@ from ckv_store.embedded.database import Format
 EVENTS = Format(
     "events.sqlite",
     b"CKVS",
-    version=1,
+    version=2,
     durable=True,
     schema="""
 CREATE TABLE settings (name TEXT PRIMARY KEY, value ANY) STRICT, WITHOUT ROWID;
@@ -43,6 +43,11 @@ CREATE TABLE items (
 ) STRICT;
 """,
 )
+
+TO_VERSION_2 = """
+CREATE TABLE item_contents (item_id TEXT PRIMARY KEY, title TEXT NOT NULL, vector BLOB NOT NULL) STRICT;
+PRAGMA user_version = 2;
+"""
 
 CODES = Format(
     "codes.sqlite",

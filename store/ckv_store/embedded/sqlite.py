@@ -1,13 +1,12 @@
 """The embedded event store."""
 
-import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ckv_store.embedded import appending
+from ckv_store.embedded import appending, catalogue
 from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.codes import CodeFile
 from ckv_store.embedded.database import Database, create_database, select
@@ -244,24 +243,12 @@ class SqliteStore:
         return self._prompt_codes.load([user_id], model)[0]
 
     def update_items(self, updates: Sequence[ItemUpdate]) -> None:
-        rows = [
-            (item_id, None if tags is None else json.dumps(tags), hidden) for item_id, tags, hidden in updates
-        ]
         with self._database.writing() as connection:
-            connection.executemany(
-                "REPLACE INTO items SELECT NULL, ?1, coalesce(?2, tags, '[]'), coalesce(?3, hidden, 0)"
-                " FROM (SELECT 1) LEFT JOIN items ON item_id = ?1",
-                rows,
-            )
+            catalogue.update_items(connection, updates)
 
     def item_changes(self, after_version: int) -> tuple[int, dict[str, Listing]]:
-        source = "FROM items WHERE version > ? ORDER BY version LIMIT ?"
         with self._database.reading() as connection:
-            rows = select(connection, "version, item_id, tags, hidden", source, (after_version, _PAGE_ROWS))
-        changes = {
-            item_id: Listing(tuple(json.loads(tags)), bool(hidden)) for _, item_id, tags, hidden in rows
-        }
-        return rows[-1][0] if rows else after_version, changes
+            return catalogue.item_changes(connection, after_version)
 
     def note(self, name: str) -> str:
         with self._database.reading() as connection:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ckv_store.events import StoreError
 from ckv_store.valkey import scripts
-from ckv_store.valkey.keys import VERSION, Layout
+from ckv_store.valkey.keys import FIRST_VERSION, VERSION, Layout
 from ckv_store.valkey.shards import Command, Shards
 
 READY, MOVING = b"ready", b"moving"
@@ -26,7 +26,7 @@ def create(shards: Shards, layout: Layout, key: bytes | None = None, state: byte
     probes = [Command(p.slot, ("EXISTS", p.key("users"), p.key("tombstones"))) for p in layout.partitions]
     if any(shards.run(probes)) and not read(shards, layout):  # A new key would orphan every user.
         raise StoreError(f"Valkey holds users, but has lost {layout.shared.key('header')}; restore its shard")
-    values = VERSION, key or secrets.token_bytes(32), state
+    values = FIRST_VERSION, key or secrets.token_bytes(32), state
     return _checked(*shards.one(scripts.CLAIM.on(layout.shared, ["header"], *values, ack=shards.firm)))
 
 
@@ -40,10 +40,10 @@ def confirm(shards: Shards, layout: Layout, key: bytes) -> bool:
     """Stops all use of a Valkey that now has another header. True if it had none, and has been given ours."""
     [reply] = shards.route([_reading(layout)])
     if lost := reply == [None] * 3:
-        [reply] = shards.route([scripts.CLAIM.on(layout.shared, ["header"], VERSION, key, READY)])
+        [reply] = shards.route([scripts.CLAIM.on(layout.shared, ["header"], FIRST_VERSION, key, READY)])
     if isinstance(reply, StoreError):
         return False
-    same = reply == [b"%d" % VERSION, key, READY]
+    same = reply in ([b"%d" % version, key, READY] for version in range(FIRST_VERSION, VERSION + 1))
     shards.fault = None if same else "Valkey now holds another store; restart this process"
     return lost
 

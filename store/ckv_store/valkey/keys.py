@@ -5,7 +5,7 @@ from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-VERSION = 1
+FIRST_VERSION, VERSION = 1, 2  # A store moves to 2 when an item first gets a title or a vector.
 SLOTS = 16_384
 PARTITIONS = 4096
 

@@ -9,9 +9,9 @@ from ckv_store.valkey import scripts
 from ckv_store.valkey.keys import Layout
 from ckv_store.valkey.shards import Command, Shards
 
-_CATALOGUE = ("items:versions", "items:tags", "items:hidden")
+_CATALOGUE = ("items:versions", "items:tags", "items:hidden", "items:titles", "items:vectors", "header")
 _DELETIONS = ("deletions:count", "deletions:marks")
-_PAGE_ITEMS = 2048
+_PAGE_ITEMS, _PAGE_BYTES = 2048, 1 << 20
 _CHUNK_BYTES = 1 << 20
 
 
@@ -23,15 +23,18 @@ class SharedState:
 
     def update_items(self, updates: Sequence[ItemUpdate]) -> None:
         values: list[object] = []
-        for item_id, tags, hidden in updates:
+        for item_id, tags, hidden, title, vector in updates:
             values += item_id, "" if tags is None else json.dumps(tags), "" if hidden is None else int(hidden)
+            values += "" if title is None else f"={title}", b"" if vector is None else b"=" + vector
         self._write(scripts.UPDATE_ITEMS, _CATALOGUE, *values)
 
     def item_changes(self, after_version: int) -> tuple[int, dict[str, Listing]]:
-        call = scripts.ITEM_CHANGES.on(self._layout.shared, _CATALOGUE, after_version, _PAGE_ITEMS)
-        rows = self._shards.one(call)
+        rows = self._shards.one(
+            scripts.ITEM_CHANGES.on(self._layout.shared, _CATALOGUE, after_version, _PAGE_ITEMS, _PAGE_BYTES)
+        )
         changes = {
-            i.decode(): Listing(tuple(json.loads(tags)), hidden == b"1") for _, i, tags, hidden in rows
+            item_id.decode(): Listing(tuple(json.loads(tags)), hidden == b"1", title.decode(), vector)
+            for _, item_id, tags, hidden, title, vector in rows
         }
         return rows[-1][0] if rows else after_version, changes
 

@@ -2,11 +2,12 @@ from contextlib import closing
 
 import pytest
 
-from ckv.catalogue_file import read_catalogue
 from ckv_models.errors import InputError
+from ckv_offline.files.catalogue import read_catalogue
 from ckv_offline.files.categories import read_categories
 from ckv_store.base import open_store
-from ckv_store.events import Listing
+from ckv_store.events import ItemUpdate, Listing
+from ckv_store.items import pack_vector
 
 UNNAMED = {"item": None, "tags": None, "hidden": None}
 
@@ -76,3 +77,43 @@ def test_a_field_that_is_left_out_keeps_its_value(log, tmp_path, kids, nothing):
             store.update_items(read_catalogue(log.write(content).path, UNNAMED, None))
         listings = store.item_changes(0)[1]
     assert listings == {"1": Listing(("adult",)), "2": Listing(("kids",), True), "3": Listing((), True)}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'item_id,title,vector\n1,"A, b","[0.5, -2e0]"\n2,,\n',
+        "Item ID;Title;Vector\n1;A, b;[ 0.5 -2. ]\n2;;NA\n",
+        'id\ttitle\tvector\n1\t"A, b"\t"[np.float32(0.5),\n np.float32(-2.0)]"\n2\t\t\n',
+        "id\ttitle\tvector\n1\told\t{1,2}\n2\t\t\n1\tA, b\t0.5|-2\n",
+        "item_id:token\tmovie_title:token_seq\tvector:float_seq\n1\tA, b\t0.5 -2\n2\t\t\n",
+        '{"id": 1, "title": "A, b", "vector": [0.5, -2]}\n{"id": 2, "title": null}\n',
+        "FROM (VALUES (1, 'A, b', [0.5, -2]::FLOAT[]), (2, NULL, NULL)) t(item_id, title, vector)",
+    ],
+)
+def test_titles_and_vectors_are_read_however_they_were_saved(log, content):
+    expected = [ItemUpdate("1", title="A, b", vector=pack_vector([0.5, -2])), ItemUpdate("2")]
+    assert read_catalogue(log.write(content).path) == expected
+
+
+@pytest.mark.parametrize(
+    "cell, message",
+    [
+        *[(cell, "not finite") for cell in ("[1, NaN]", "[inf, -inf]", "[1e39, 0]")],
+        *[(cell, "not a whole list") for cell in ("[1 ... 2]", "[1, 2", "[[1, 2]]", "0,5 0,1", "[1, null]")],
+        ("[1, 2, 3]", "has 3 numbers, and others 2"),
+        pytest.param("1 " * 4097, "the limit is 4096", id="long"),
+    ],
+)
+def test_a_bad_vector_is_refused_by_its_items_name(log, cell, message):
+    log.write(f"id\ttitle\tvector\nbad\tx\t{cell}\na\tx\t[1, 2]\nb\tx\t[3, 4]\n")
+    with pytest.raises(InputError, match=f"item 'bad' .*{message}"):
+        read_catalogue(log.path)
+    assert read_catalogue(log.path, {"vector": "none"})[0] == ItemUpdate("bad", title="x")
+
+
+def test_a_long_title_is_cut_and_an_unused_embedding_is_mentioned(log, caplog):
+    [update] = read_catalogue(log.write(f"id,title,embedding\n1,x{'é' * 2000},1 2\n").path)
+    assert update == ItemUpdate("1", title="x" + "é" * 1023)
+    assert "cut to 2,048 bytes" in caplog.text and "--vector-col" in caplog.text
+    assert read_catalogue(log.path, {"vector": "embedding"})[0].vector == pack_vector([1, 2])

@@ -3,13 +3,14 @@
 import random
 
 import duckdb
+import numpy as np
 import pytest
 import torch
 
-from ckv.catalogue_file import read_catalogue
 from ckv_models.errors import InputError
+from ckv_offline.files.catalogue import read_catalogue
 from ckv_store.events import ItemUpdate as Row
-from collectivekv import Item, ItemUpdate, RecommendRequest, TagFilter
+from collectivekv import ClientError, Item, ItemUpdate, RecommendRequest, TagFilter
 from service_harness import ADMIN, ITEMS, Server, best, ckv, events_of, eventually, model_scores, refused
 
 TAGS = ["a", "b", "c", "d"]
@@ -72,6 +73,35 @@ def test_a_bad_update_changes_nothing(client):
     assert client.get_items(["untouched"]) == [Item("untouched", [], False, False)]
 
 
+def test_titles_and_vectors_are_kept_replaced_and_removed(client):
+    def described():
+        [item] = client.get_items(["described"])
+        return item.title, item.vector
+
+    client.update_items([ItemUpdate("described", title="é", vector=np.array([0.5, -2]))])
+    client.update_items([ItemUpdate("described", hidden=True)])
+    bad = [{"vector": v} for v in ([1, np.nan], [1e39, 0], [0] * 4097)] + [{"title": "é" * 1025}]
+    for fields in bad:
+        with pytest.raises(ClientError, match=r"INVALID_ARGUMENT: .* item 'bad'"):
+            client.update_items([ItemUpdate("described", title="lost"), ItemUpdate("bad", **fields)])
+    assert described() == ("é", [0.5, -2])
+    client.update_items([ItemUpdate("described", vector=[])])
+    assert described() == ("é", [])
+    client.update_items([ItemUpdate("described", title="", vector=(1, 2))])
+    assert described() == ("", [1, 2])
+
+
+def test_a_file_of_the_largest_items_loads_through_a_server(bundle_path, tmp_path):
+    tags = "list_transform(range(64), lambda t: lpad(t::VARCHAR, 256, 'x')) AS tags"
+    rows = f"SELECT range AS id, {tags}, repeat('t', 2048) AS title, range(4096) AS vector FROM range(200)"
+    duckdb.sql(rows).write_parquet(str(file := tmp_path / "items.parquet"))
+    with Server(bundle_path, tmp_path / "store") as server:
+        loaded = ckv("catalogue", "load", file, "--target", server.target)
+        [item] = ckv("catalogue", "get", "199", "--target", server.target)["items"]
+    assert loaded == {"items": 200, "tags": 64, "hidden": 0, "titles": 200, "vectors": 200}
+    assert (item["title"], item["vector"]) == ("t" * 2048, list(range(4096)))
+
+
 def test_the_commands_load_hide_and_outlast_a_crash(bundle_path, tmp_path):
     file, store = tmp_path / "items.csv", tmp_path / "store"
     file.write_text("item_id,tags\n" + "".join(f"item-{n},all|{n % 2}\n" for n in range(450)))
@@ -108,13 +138,14 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, text):
     else:
         rows = "FROM (VALUES ('007', ['a', 'b'], true), ('7', NULL, false)) t(item_id, tags, hidden)"
         duckdb.sql(rows).write_parquet(str(file))
-    assert read_catalogue(file, UNNAMED, "|") == [Row("007", ("a", "b"), True), Row("7", (), False)]
+    expected = [Row("007", ("a", "b"), True), Row("7", (), False)]
+    assert read_catalogue(file, UNNAMED | {"title": "none"}, "|") == expected
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("item_id,title\na,b\n", "--tags-col"),
+        ("item_id,price\na,b\n", "--tags-col"),
         ("name,tags\na,b\n", "--item-col"),
         ("item_id,hidden\na,maybe\n", "true or false"),
         ("item_id,hidden\na,true\na,false\n", "on one row and not"),

@@ -32,28 +32,44 @@ local function deletions()
   return { count, unseen > 0 and call('LRANGE', KEYS[2], -unseen, -1) or {} }
 end
 
--- KEYS: versions, tags, hidden. ARGV: each item's id, tags and whether it is hidden; empty keeps a value.
+-- KEYS: versions, tags, hidden, titles, vectors, header. ARGV: each item's id and those four fields, of which
+-- an empty one keeps its value. So a title or a vector follows a '=', which alone removes it.
 -- Versions follow the clock, so that one which a failover has lost is not given again.
 local function update_items()
   local version = math.max(now(), tonumber(call('ZRANGE', KEYS[1], -1, -1, 'WITHSCORES')[2]) or 0)
-  for n = 1, #ARGV, 3 do
+  local described = false
+  for n = 1, #ARGV, 5 do
     version = version + 1
     call('ZADD', KEYS[1], whole(version), ARGV[n])
-    for field = 1, 2 do
-      if ARGV[n + field] ~= '' then
-        call('HSET', KEYS[1 + field], ARGV[n], ARGV[n + field])
+    for field = 1, 4 do
+      local value = ARGV[n + field]
+      if value == '=' then
+        call('HDEL', KEYS[1 + field], ARGV[n])
+      elseif value ~= '' then
+        call('HSET', KEYS[1 + field], ARGV[n], field > 2 and value:sub(2) or value)
+        described = described or field > 2
       end
     end
   end
+  if described and call('HGET', KEYS[6], 'version') == '1' then
+    call('HSET', KEYS[6], 'version', 2)
+  end
 end
 
--- KEYS: likewise. ARGV: the version that the caller has, and the most items to return.
+-- KEYS: likewise. ARGV: the version that the caller has, the most items to return, and about the most bytes.
 local function item_changes()
   local found = call('ZRANGE', KEYS[1], '(' .. ARGV[1], '+inf', 'BYSCORE', 'LIMIT', 0, ARGV[2], 'WITHSCORES')
-  local rows = {}
+  local rows, room = {}, tonumber(ARGV[3])
   for n = 1, #found, 2 do
-    local tags, hidden = call('HGET', KEYS[2], found[n]), call('HGET', KEYS[3], found[n])
-    rows[#rows + 1] = { tonumber(found[n + 1]), found[n], tags or '[]', hidden or '0' }
+    local row = { tonumber(found[n + 1]), found[n] }
+    for field, unset in ipairs({ '[]', '0', '', '' }) do
+      row[2 + field] = call('HGET', KEYS[1 + field], found[n]) or unset
+      room = room - #row[2 + field]
+    end
+    rows[#rows + 1] = row
+    if room <= 0 then
+      break
+    end
   end
   return rows
 end
