@@ -27,8 +27,8 @@ SHARED = (
 NAMED = {"full": None, "mixed": MIXED, "wide": WIDE, "shared": SHARED}
 
 
-def bundle_of(kind, code, window=6, width=24):
-    config = ModelConfig(ITEMS, kind, width, 3, 2, window, time_buckets=30 if kind == "hstu" else 1)
+def bundle_of(kind, code, window=6, width=24, **fields):
+    config = ModelConfig(ITEMS, kind, width, 3, 2, window, time_buckets=30 if kind == "hstu" else 1, **fields)
     codes = NAMED[code] if code in NAMED else choose_codes(config, code)
     return random_bundle(replace(config, codes=codes))
 

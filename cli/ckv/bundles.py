@@ -40,6 +40,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     ratio = config.kv_bytes_per_event / config.full_kv_bytes_per_event
     result = {
         "model_version": bundle.version,
+        "encoder_version": bundle.encoder_version,
         "task": config.task,
         "kv": "collective" if config.codes else "full",
         "kv_bytes_per_event": config.kv_bytes_per_event,
@@ -60,7 +61,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         extras += f"\n  scores a user's own items over their last {config.history:,} events, at 4 bytes each"
     held = "a full window" + " and history" * bool(config.history)
     text = f"""\
-{path}: model {bundle.version}
+{path}: model {bundle.version}, encoder {bundle.encoder_version}
   {kind}, width {config.width}, {layers}, {config.heads} heads, window {config.window}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
   counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}{extras}

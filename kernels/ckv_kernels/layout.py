@@ -119,6 +119,10 @@ class Spans:
     def take(self, queries: Tensor | slice) -> "Spans":
         return Spans(self.pages[queries], self.start[queries], self.length[queries], self.page_size)
 
+    def newest(self, window: int) -> "Spans":
+        length = self.length.clamp(max=window)
+        return Spans(self.pages, self.start + self.length - length, length, self.page_size)
+
     def slots(self, window: int) -> tuple[Tensor, Tensor]:
         """Each query's slots as [queries, window], newest last, and which of them hold an event.
 

@@ -38,7 +38,7 @@ class Bundle:
     """Treat as frozen once `version` has been read."""
 
     model: SequenceModel
-    item_ids: list[str]
+    item_ids: list[str]  # The encoder's, and then any that a refresh added.
     popularity: Tensor  # [items] float32: each item's number of training events.
     rules: Rules = field(default_factory=Rules)
     training: dict[str, Any] = field(default_factory=dict)  # How it was made. Never affects serving.
@@ -51,7 +51,26 @@ class Bundle:
 
     @cached_property
     def item_index(self) -> dict[str, int]:
+        """The items that the encoder knows."""
+        return {item_id: index for index, item_id in enumerate(self.item_ids[: self.config.items])}
+
+    @cached_property
+    def output_index(self) -> dict[str, int]:
+        """The items that have a score."""
+        if not self.config.outputs:
+            return self.item_index
         return {item_id: index for index, item_id in enumerate(self.item_ids)}
+
+    @cached_property
+    def encoder_version(self) -> str:
+        """A hash of all that a user's cached state depends on. Bundles that agree in it can share a cache."""
+        config, rules = replace(self.config, outputs=None), replace(self.rules, include_seen=False)
+        facts = [config.to_dict(), asdict(rules), self.item_ids[: config.items]]
+        digest, outputs = hashlib.sha256(json.dumps(facts).encode()), self.model.output_parameters()
+        for name, tensor in sorted(self.model.state_dict().items()):
+            if name not in outputs and not name.startswith("output_head."):
+                digest.update(tensor.float().cpu().contiguous().numpy())
+        return digest.hexdigest()[:16]
 
     @cached_property
     def version(self) -> str:
@@ -60,7 +79,8 @@ class Bundle:
 
     def transformer_alone(self, window: int | None = None) -> "Bundle":
         """Without its history head. SASRec's recency slopes suit any shorter `window`."""
-        config = replace(self.config, head=None, history=None, window=window or self.config.window)
+        config = self.config.without_head()
+        config = replace(config, window=window, windows=None) if window else config
         model = SequenceModel(config).eval().requires_grad_(False)
         model.load_state_dict(self.model.state_dict(), strict=False)
         return replace(self, model=model, search=None)
@@ -201,13 +221,13 @@ def _read(path: Path) -> Bundle:
 
     config = ModelConfig.from_dict(manifest["model"])
     item_ids = json.loads(files[_ITEMS])
-    if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.items:
-        raise ValueError(f"{_ITEMS} does not list {config.items} distinct ids")
+    if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.output_items:
+        raise ValueError(f"{_ITEMS} does not list {config.output_items} distinct ids")
     tensors = safetensors.torch.load(files[_WEIGHTS])
     drift = DriftReference.take(tensors, config.width)
     with torch.random.fork_rng(devices=[]):
         model = new_model(config)
-    _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.items)})
+    _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.output_items)})
     if (
         config.click
         and not 0 <= tensors["categories"].min() <= tensors["categories"].max() <= config.click.categories
@@ -219,7 +239,7 @@ def _read(path: Path) -> Bundle:
     bundle = Bundle(model.eval().requires_grad_(False), item_ids, popularity, rules, manifest["training"])
     if search := manifest.get("search"):
         bundle.search = SearchPlan(**search)
-        if bundle.search.lists > config.items:
+        if bundle.search.lists > config.output_items:
             raise ValueError("the search plan has more lists than there are items")
     bundle.drift = drift
     bundle.version = manifest["model_version"]

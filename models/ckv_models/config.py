@@ -11,7 +11,11 @@ CLICK_KINDS = ("sim", "eta", "sdim", "twin", "hstu")
 MAX_CATEGORIES = 2**15 - 1
 MAX_HISTORY = 65_536
 _USUAL_WIDE_POOL = 4096  # Also the most that a bundle of format version 1 can have.
-NEWER = ("head", "non_clicks", "context", "history", "visits")
+MAX_TYPES = 7  # Besides the plain one.
+NEWER = (
+    *("head", "non_clicks", "context", "history", "visits"),
+    *("windows", "types", "own_new_items", "outputs"),
+)
 """Fields that a bundle of format version 1 cannot have."""
 _LIMITS = {"items": 2**31 - 1, "width": 4096, "layers": 64, "heads": 64, "window": 65536, "time_buckets": 74}
 
@@ -106,6 +110,10 @@ class ModelConfig:
     context: tuple[tuple[str, str], ...] | None = None  # Each (column, value) that a click model knows.
     history: int | None = None  # The newest events that the head reads. They may reach far past the window.
     visits: bool | None = None  # Whether events at one time are a set, encoded in the order of their ids.
+    windows: tuple[int, ...] | None = None  # Each layer's, if they differ. `window` is the longest.
+    types: tuple[str, ...] | None = None  # The event types that are inputs, in lower case. Others are plain.
+    own_new_items: bool | None = None  # Whether the head reads events on items that the encoder skips.
+    outputs: int | None = None  # The items that a refresh scores: the encoder's, and then newer ones.
 
     def __post_init__(self) -> None:
         if self.kind not in (kinds := CLICK_KINDS if self.click else KINDS):
@@ -126,6 +134,21 @@ class ModelConfig:
             raise InputError(f"a code cannot have more private values than the width ({self.kv_width})")
         if BY_ID in (self.codes or ())[bool(self.non_clicks) :]:
             raise InputError("only the first layer of a click model that counts non-clicks can have no code")
+        if self.windows and (
+            len(self.windows) != self.layers
+            or any(type(window) is not int or window < 1 for window in self.windows)
+            or max(self.windows) != self.window
+        ):
+            raise InputError(
+                f"windows needs a whole number for each of the {self.layers} layers, "
+                f"of which the largest is the window ({self.window}), not {list(self.windows)}"
+            )
+        if self.types and not len(self.types) == len(set(map(str, self.types))) <= MAX_TYPES:
+            raise InputError(f"a model may have up to {MAX_TYPES} distinct event types, not {self.types}")
+        if self.outputs is not None and (type(self.outputs) is not int or self.outputs < self.items):
+            raise InputError(f"outputs must be a whole number of at least the items, not {self.outputs!r}")
+        if self.own_new_items and not self.history:
+            raise InputError("own_new_items needs a history head")
         if self.click:
             self._check_click(self.click)
 
@@ -136,6 +159,8 @@ class ModelConfig:
             raise InputError(f"sdim needs an even width, not {self.width}")
         if click.hard_search and self.kind != "sim":
             raise InputError(f"only sim has a hard search, and the model is {self.kind}")
+        if self.windows or self.types or self.outputs:
+            raise InputError("a click model cannot have windows, event types or outputs of its own")
         if self.time_buckets > 1 or any(code.router != "nearest" for code in self.codes or ()):
             raise InputError("a click model cannot have a time bias or a linear router")
 
@@ -144,7 +169,15 @@ class ModelConfig:
         codes = fields["codes"] and tuple(LayerCode.from_dict(code) for code in fields["codes"])
         click = ClickConfig(**fields["click"]) if fields.get("click") else None
         context = tuple((str(column), str(value)) for column, value in fields.get("context", ())) or None
-        return cls(**{**fields, "codes": codes, "click": click, "context": context})
+        lists = {name: tuple(fields[name]) for name in ("windows", "types") if fields.get(name)}
+        return cls(**{**fields, **lists, "codes": codes, "click": click, "context": context})
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """As that layer sees it: `window` is its own."""
+        return replace(self, window=self.windows[layer], windows=None) if self.windows else self
+
+    def without_head(self) -> "ModelConfig":
+        return replace(self, head=None, history=None, own_new_items=None)
 
     @property
     def suits_first_release(self) -> bool:
@@ -162,6 +195,20 @@ class ModelConfig:
     @property
     def task(self) -> str:
         return "click" if self.click else "next-item"
+
+    @property
+    def output_items(self) -> int:
+        return self.outputs or self.items
+
+    @property
+    def type_count(self) -> int:
+        """An event's number is `type × items + item`, and type 0 is the plain one."""
+        return 1 + len(self.types or ())
+
+    @property
+    def event_numbers(self) -> int:
+        """A model that reads non-clicks has three outcomes in place of types."""
+        return self.items * (3 if self.non_clicks else self.type_count)
 
     @property
     def kv_width(self) -> int:
@@ -195,7 +242,11 @@ class ModelConfig:
     @property
     def receptive_field(self) -> int:
         """How many of the newest events can affect a recommendation."""
-        return self.layers * (self.window - 1) + 1
+        return self.reach_above(-1) + 1
+
+    def reach_above(self, layer: int) -> int:
+        """How many earlier events the later layers need this one's output for."""
+        return sum(window - 1 for window in (self.windows or (self.window,) * self.layers)[layer + 1 :])
 
     @property
     def full_kv_bytes_per_event(self) -> int:
@@ -230,7 +281,7 @@ def choose_codes(config: ModelConfig, name: str, budget: float | None = None) ->
 
 def _suits_wide_first_layer(config: ModelConfig) -> bool:
     """A wide pool is gathered from, which is cheap only for a short window and one query."""
-    return not config.click and config.layers > 1 and config.items > 256 and config.window <= 512
+    return not config.click and config.layers > 1 and config.items > 256 and config.of_layer(0).window <= 512
 
 
 def _wide_first_layer(config: ModelConfig, shared: bool) -> LayerCode:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckv_models.banded import attend_banded
@@ -31,9 +32,11 @@ class SequenceModel(nn.Module):
         if config.head_name not in HEADS:
             raise InputError(f"head must be one of {', '.join(HEADS)}, not {config.head!r}")
         self.output_head = HEADS[config.head_name](config, self.embedding)
+        if config.types:
+            self.type_vectors = nn.Parameter(torch.zeros(config.type_count, config.width))
 
     def _block(self, layer: int, dropout: float) -> Block:
-        return BLOCKS[self.config.kind](self.config, layer, dropout)
+        return BLOCKS[self.config.kind](self.config.of_layer(layer), layer, dropout)
 
     @property
     def item_vectors(self) -> Tensor:
@@ -45,7 +48,22 @@ class SequenceModel(nn.Module):
         return self.embedding.weight.device
 
     def embed(self, items: Tensor) -> Tensor:
+        """Of events' numbers, it reads only the item."""
+        items = items % self.config.items if self.config.types else items
         return self.dropout(self.embedding(items) * self.config.width**0.5)
+
+    def with_types(self, hidden: Tensor, events: Tensor) -> Tensor:
+        """Types join after the first layer's projection, so its keys and values depend on the item alone."""
+        if not self.config.types:
+            return hidden
+        return hidden + F.embedding(events // self.config.items, self.type_vectors) * self.config.width**0.5
+
+    def output_parameters(self) -> dict[str, nn.Parameter]:
+        """Those on which nothing cached depends, so that a refresh may train them."""
+        last = f"layers.{self.config.layers - 1}."
+        after_attention = (f"{last}{name}." for name in ("output", "second_norm", "up", "down"))
+        prefixes = ("output_head.", *(() if self.config.click else ("norm.", *after_attention)))
+        return {name: each for name, each in self.named_parameters() if name.startswith(prefixes)}
 
     @torch.no_grad()
     def first_layer(self, items: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,9 +104,10 @@ class SequenceModel(nn.Module):
     ) -> Tensor:
         """Encodes [batch, n] histories, and returns [batch, outputs, width] for the last positions.
 
-        `times` are ticks, and so is `request_times`: when each output's prediction is asked for. Only the
-        last layer sees those, because its output is the only one never cached. Histories padded on the
-        left need `valid`. Each layer computes only the positions that the outputs depend on.
+        `items` are events' numbers, which for plain events are their items. `times` are ticks, and so is
+        `request_times`: when each output's prediction is asked for. Only the last layer sees those, because
+        its output is the only one never cached. Histories padded on the left need `valid`. Each layer
+        computes only the positions that the outputs depend on.
         """
         config = self.config
         outputs = outputs or items.shape[1]
@@ -96,9 +115,10 @@ class SequenceModel(nn.Module):
         hidden = self.embed(items)
         for layer, block in enumerate(self.blocks):
             above = config.layers - 1 - layer
-            asked = slice(-(outputs + above * (config.window - 1)), None)
+            asked = slice(-(outputs + config.reach_above(layer)), None)
             held = slice(-hidden.shape[1], None)
             query, key, value, gate = block.project(hidden)
+            hidden = hidden if layer else self.with_types(hidden, items)
             key, value = (cache or self.as_cached)(layer, key, value)
             attended = attend_banded(
                 block,

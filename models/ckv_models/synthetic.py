@@ -18,6 +18,10 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
         for name, parameter in model.named_parameters():
             if name.endswith(("norm.weight", "norm.bias", "time_bias", "position_bias")):
                 parameter.add_(0.3 * torch.randn_like(parameter))
+        if config.outputs:
+            model.output_head.item_vectors.normal_(std=0.3 * config.width**-0.5)
+        if config.types:
+            model.type_vectors.normal_(std=0.3 * config.width**-0.5)
         if isinstance(head := model.output_head, HistoryHead):
             head.trends.exponential_()
             head.trend_weights.normal_(std=0.1)
@@ -33,5 +37,5 @@ def random_bundle(config: ModelConfig, seed: int = 0) -> Bundle:
                 model.tracked.bernoulli_(0.8)
             if config.context:
                 model.context_table[1:].normal_(std=0.3)
-    item_ids = [f"item-{item}" for item in range(config.items)]
-    return Bundle(model.round_weights(), item_ids, torch.arange(config.items, 0, -1).float())
+    item_ids = [f"item-{item}" for item in range(config.output_items)]
+    return Bundle(model.round_weights(), item_ids, torch.arange(config.output_items, 0, -1).float())

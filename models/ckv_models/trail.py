@@ -1,4 +1,7 @@
-"""A user's past in four bytes an event: the item, and roughly how long it was until the next event."""
+"""A user's past in four bytes an event: the item, and roughly how long it was until the next event.
+
+For a model with event types, an "item" here is `item × types + type`.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence

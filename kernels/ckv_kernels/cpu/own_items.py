@@ -41,6 +41,10 @@ FEATURES = {
 }
 """A bundle's weights depend on these, their order and their floors."""
 
+TYPE_FLOORS = (0.3, 0.01, 0.3, 0.3, 0.05)
+"""For each event type: the item's count, that by 3 events, whether the item's last event had the type, and
+whether the user's did, and the type's share of the user's last 20 or so."""
+
 _COUNT, _OF_ITEM = len(FEATURES), 23
 _FEW, _DOZENS, _LONGEST_RUN = 6, 40, 12
 
@@ -155,3 +159,23 @@ def own_items(
     user = np.array([events, visits, len(distinct), like[:, 0].sum(), pairs, repeats, last_gap, newest])
     found[:, _OF_ITEM:] = user
     return distinct, found
+
+
+@numba.njit(cache=True, nogil=True)
+def own_types(items: NDArray[np.int64], types: NDArray[np.int64], count: int) -> NDArray[np.float32]:
+    """What `TYPE_FLOORS` describes, for the items that `own_items` returns."""
+    distinct, slots = _slots(items)
+    found = np.zeros((len(distinct), count, len(TYPE_FLOORS)), np.float32)
+    met = np.zeros(len(distinct), np.bool_)
+    shares, by_3, by_20 = np.zeros(count, np.float32), 1.0, 1.0
+    for event in range(len(items) - 1, -1, -1):
+        own = found[slots[event], types[event]]
+        own[0] += 1
+        own[1] += by_3
+        own[2] += not met[slots[event]]
+        met[slots[event]] = True
+        shares[types[event]] += by_20
+        by_3, by_20 = max(by_3 * 0.794, 1e-9), max(by_20 * 0.966, 1e-9)
+    found[:, types[-1], 3] = 1
+    found[:, :, 4] = shares / shares.sum()
+    return found.reshape(len(distinct), -1)

@@ -48,6 +48,7 @@ class Layer(Record):
 
 class Model(Record):
     embedding: Floats
+    type_vectors: Floats  # Already scaled. No rows for a model without event types.
     norm: Norm
     times: NDArray[np.int32]  # The arena's.
     bucket_edges: NDArray[np.int64]
@@ -75,7 +76,7 @@ def _rows(matrix: Any, chosen: Any, factor: float) -> Any:
 def step(
     model: Model,
     layers: Any,
-    items: Any,
+    events: Any,
     slots: Any,
     pages: Any,
     start: Any,
@@ -92,11 +93,12 @@ def step(
     Numba optimises a function again inside each of its callers, so a deeper tree of calls than this
     one takes several times as long to compile.
     """
-    tokens, width, asked = len(items), model.embedding.shape[1], np.empty(len(items), np.int64)
+    tokens, (known, width) = len(events), model.embedding.shape
+    asked, items = np.empty(tokens, np.int64), np.empty(tokens, np.int64)
     for n in range(tokens):
-        if not 0 <= items[n] < len(model.embedding):
+        if not 0 <= events[n] < known * max(1, len(model.type_vectors)):
             raise IndexError("no such item")
-        asked[n] = n
+        asked[n], items[n] = n, events[n] % known
     for n in range(len(times)):
         model.times[slots[n]] = times[n]
     hidden = _rows(model.embedding, items, width**0.5)
@@ -118,14 +120,18 @@ def step(
                     side.codes, slots, _multiply(source, side.reader, IDENTITY), side.overlaps, side.spec
                 )
 
+        if number == 0 and len(model.type_vectors):
+            for n in range(tokens):
+                for i in range(width):
+                    hidden[n, i] += at(model.type_vectors, events[n] // known * width + i)
         if number == len(layers) - 1:  # Nothing stores this layer's output, so only the queries go on.
             hidden, asked, times = _rows(hidden, newest, 1.0), newest, request_times
-        rows, spans, lags, softmax = (
-            len(asked),
-            (pages, start, length, asked, model.page_size),
-            layer.lag_bias,
-            not layer.hstu,
-        )
+        rows, lags, softmax = len(asked), layer.lag_bias, not layer.hstu
+        own_start, own_length = np.empty_like(start), np.empty_like(length)
+        for n in range(tokens):  # The layer's window may be shorter than the longest.
+            own_length[n] = min(length[n], len(lags))
+            own_start[n] = start[n] + length[n] - own_length[n]
+        spans = pages, own_start, own_length, asked, model.page_size
         bias = decode.gap_bias(model.times, spans, len(lags), times, model.bucket_edges, layer.time_bias)
         query, out = _rows(parts, asked, (width // len(heads)) ** -0.5), np.empty((rows, width), np.float32)
         if len(keys.vectors):

@@ -20,12 +20,14 @@ class OutputHead(nn.Module):
 
     def __init__(self, config: ModelConfig, embedding: nn.Embedding) -> None:
         super().__init__()
-        self._tied = (embedding,)  # In a tuple, so that torch does not save the input's weights twice.
+        if config.outputs:  # A refresh trains these, and must leave the inputs as they are.
+            embedding = self.untied = nn.Embedding(config.outputs, config.width)
+        self._table = (embedding,)  # In a tuple, so that torch does not save the input's weights twice.
 
     @property
     def item_vectors(self) -> Tensor:
-        """[items, width]: the output weights."""
-        return self._tied[0].weight
+        """[output items, width]"""
+        return self._table[0].weight
 
     def search_vectors(self) -> Tensor:
         """With `search_queries`, the inner products among which an index looks for the best items."""
@@ -39,5 +41,8 @@ class OutputHead(nn.Module):
         return popularity
 
     def scores(self, users: Tensor, trails: Trails = ()) -> Tensor:
-        """[users, items], from the [users, width] outputs of the model."""
+        """[users, output items], from the [users, width] outputs of the model.
+
+        If the trails name later items there are more columns, with −inf for the users who lack them.
+        """
         raise NotImplementedError

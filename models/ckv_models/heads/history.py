@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckv_models.config import ModelConfig
@@ -20,7 +21,7 @@ _HIDDEN = 48
 
 
 class Own(NamedTuple):
-    """The distinct items of some users' trails, user by user."""
+    """The distinct items of some users' trails, user by user. Some may be newer than the model."""
 
     sizes: list[int]
     items: Tensor
@@ -37,6 +38,8 @@ class HistoryHead(OutputHead):
     A small network gives each of the user's own items the odds that it comes next rather than a new one, and
     those odds are added to the base score's. So no score falls below its base, and the best k items are among
     the user's own and the best k by base score.
+
+    An own item that is newer than the model has no popularity, and the mean base score of the user's others.
     """
 
     trends: Tensor  # [items, half-lives]: events when training ended, as multiples of the mean item's.
@@ -45,14 +48,16 @@ class HistoryHead(OutputHead):
     floors: Tensor
 
     def __init__(self, config: ModelConfig, embedding: nn.Embedding) -> None:
-        from ckv_kernels.cpu.own_items import FEATURES
+        from ckv_kernels.cpu.own_items import FEATURES, TYPE_FLOORS
 
         super().__init__(config, embedding)
-        if not config.history or config.items > MAX_ITEMS:
-            raise InputError(f"the history head needs a history, and at most {MAX_ITEMS:,} items")
-        self._visits, floors = bool(config.visits), [*FEATURES.values(), *[_TREND_FLOOR] * len(TREND_DAYS)]
+        if not config.history or config.output_items > (most := MAX_ITEMS // config.type_count // 2):
+            raise InputError(f"the history head needs a history, and at most {most:,} items")
+        self._visits, self._types = bool(config.visits), config.type_count
+        of_types = TYPE_FLOORS * self._types if config.types else ()
+        floors = [*FEATURES.values(), *of_types, *[_TREND_FLOOR] * len(TREND_DAYS)]
         self.register_buffer("floors", torch.tensor(floors), persistent=False)
-        self.register_buffer("trends", torch.ones(config.items, len(TREND_DAYS)))
+        self.register_buffer("trends", torch.ones(config.output_items, len(TREND_DAYS)))
         self.register_buffer("shift", torch.zeros(len(floors)))
         self.register_buffer("scale", torch.full((len(floors),), 0.3))
         self.network = nn.Sequential(nn.Linear(len(floors), _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, 1))
@@ -73,30 +78,49 @@ class HistoryHead(OutputHead):
     def scores(self, users: Tensor, trails: Trails = ()) -> Tensor:
         scores = torch.addmm(self._bias(self.trends), users * self.temperature, self.item_vectors.T)
         own = self.own(trails)
-        rows = own.users, own.items
-        return scores.index_put_(
-            rows, self.raised(scores[rows], self.odds(own.features, self.trends[own.items]), own.users)
-        )
+        places, missing = self._places(own)
+        raised = self._raised(own, scores[own.users, places], places, missing)
+        if missing is not None:
+            scores = F.pad(scores, (0, int(own.items.max()) + 1 - len(self.trends)), value=-torch.inf)
+        return scores.index_put_((own.users, own.items), raised)
 
-    def own_scores(self, users: Tensor, trails: Trails) -> tuple[Own, Tensor]:
+    def own_scores(self, users: Tensor, own: Own) -> Tensor:
         """What `scores` gives the users' own items, without scoring the rest."""
-        own, vectors = self.own(trails), self.item_vectors
-        pairs = zip(own.items.split(own.sizes), users * self.temperature, strict=True)
-        trends = self.trends[own.items]
-        base = torch.cat([vectors.index_select(0, items) @ user for items, user in pairs]) + self._bias(
-            trends
-        )
-        return own, self.raised(base, self.odds(own.features, trends), own.users)
+        (places, missing), vectors = self._places(own), self.item_vectors
+        pairs = zip(places.split(own.sizes), users * self.temperature, strict=True)
+        products = torch.cat([vectors.index_select(0, items) @ user for items, user in pairs])
+        return self._raised(own, products + self._bias(self.trends[places]), places, missing)
+
+    def _places(self, own: Own) -> tuple[Tensor, Tensor | None]:
+        """Each item's row, and which have none."""
+        missing = own.items >= len(self.trends)
+        return (own.items.masked_fill(missing, 0), missing) if missing.any() else (own.items, None)
+
+    def _raised(self, own: Own, base: Tensor, places: Tensor, missing: Tensor | None) -> Tensor:
+        users, trends = own.users, self.trends[places]
+        if missing is not None:
+            trends[missing] = 0
+            sums, counts = (
+                base.new_zeros(len(own.sizes)).index_add_(0, users, each)
+                for each in (base * ~missing, (~missing).to(base))
+            )
+            base = torch.where(missing, (sums / counts.clamp(min=1))[users], base)
+        return self.raised(base, self.odds(own.features, trends), users)
 
     def own(self, trails: Trails) -> Own:
-        from ckv_kernels.cpu.own_items import own_items
+        from ckv_kernels.cpu.own_items import own_items, own_types
 
-        found = [
-            own_items((trail >> GAP_BITS).astype(np.int64), GAP_SECONDS[trail % 2**GAP_BITS], self._visits)
-            for trail in trails
-        ]
-        items, features = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
-        return Own([len(each) for each, _ in found], items.to(self.trends.device), features.to(self.trends))
+        found = []
+        for trail in trails:
+            items = (trail >> GAP_BITS).astype(np.int64)
+            if self._types > 1:
+                items, types = np.divmod(items, self._types)
+            distinct, described = own_items(items, GAP_SECONDS[trail % 2**GAP_BITS], self._visits)
+            if self._types > 1:
+                described = np.hstack((described, own_types(items, types, self._types)))
+            found.append((distinct, described))
+        numbers, features = (torch.from_numpy(np.concatenate(part)) for part in zip(*found, strict=True))
+        return Own([len(each) for each, _ in found], numbers.to(self.trends.device), features.to(self.trends))
 
     def inputs(self, features: Tensor, trends: Tensor) -> Tensor:
         return torch.cat((features, trends), dim=1).add_(self.floors).log_()

@@ -36,7 +36,8 @@ class CpuForward:
         times = records.columns[TIME].numpy() if config.uses_time else _NO_TIMES
         edges = bucket_edges(config.time_buckets, torch.device("cpu")).numpy()
         embedding = model.item_vectors.numpy()
-        self._model = step.Model(embedding, _norm(model.norm), times, edges, kv_cache.page_size)
+        types = (model.type_vectors * config.width**0.5).numpy() if config.types else embedding[:0]
+        self._model = step.Model(embedding, types, _norm(model.norm), times, edges, kv_cache.page_size)
         self._timed = config.uses_time
         self._lengths = (0,) * config.heads, lanes_dividing(config.head_size)
 

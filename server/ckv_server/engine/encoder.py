@@ -46,7 +46,11 @@ class HistoryEncoder:
 
         def cache(layer: int, key: Tensor, value: Tensor) -> Pair:
             key, value = self._formats[layer].encode(key[0], value[0])
-            rows.keys[layer], rows.values[layer] = key[-kept:].cpu(), value[-kept:].cpu()
+            # A layer with a shorter window computes fewer rows, and never reads the earlier ones.
+            rows.keys[layer], rows.values[layer] = (
+                torch.nn.functional.pad(each[-kept:].cpu(), (0, 0, max(0, len(rows) - len(each)), 0))
+                for each in (key, value)
+            )
             key, value = self._formats[layer].decode(key, value)
             return key[None], value[None]
 

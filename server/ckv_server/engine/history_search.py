@@ -29,7 +29,8 @@ class HistorySearch(ItemSearch):
     @torch.inference_mode()
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         by_base = super().search(self._head.search_queries(queries), filters)
-        own, raised = self._head.own_scores(queries, [wanted.trail for wanted in filters])
+        own = self._head.own([wanted.trail for wanted in filters])
+        raised = self._head.own_scores(queries, own)
         items, scores, stop, found = own.items.cpu().numpy(), raised.float().cpu().numpy(), 0, []
         for size, base, wanted in zip(own.sizes, by_base, filters, strict=True):
             order = stop + np.argsort(-scores[stop : stop + size])

@@ -8,7 +8,6 @@ from torch import Tensor
 from ckv_kernels import ops
 from ckv_models.cache_layout import CacheRows
 from ckv_models.click_model import ClickModel
-from ckv_models.click_outcomes import Outcome
 from ckv_models.clock import ticks
 from ckv_models.errors import InputError
 from ckv_models.pool import HalfPrecision, Pool
@@ -24,8 +23,9 @@ class SelfCheck:
 
     def __init__(self, model: SequenceModel, kept_events: int) -> None:
         self._model, rng = model, random.Random(0)
-        events = range(min(_EVENTS, kept_events))
-        numbers = model.config.items * (len(Outcome) if model.config.non_clicks else 1)
+        shorter = model.config.window - min(model.config.windows or [model.config.window])
+        events = range(min(_EVENTS, kept_events - shorter))
+        numbers = model.config.event_numbers
         self.history = [(event**2 * 1_000_000, rng.randrange(numbers)) for event in events]
         self.now = 2 * self.history[-1][0]
         self.candidates = torch.tensor([rng.randrange(model.config.items) for _ in range(_CANDIDATES)])

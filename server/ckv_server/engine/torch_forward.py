@@ -50,6 +50,7 @@ class TorchForward:
         hidden = model.embed(items)
         for layer, (block, kv) in enumerate(zip(model.blocks, self._formats, strict=True)):
             query, key, value, gate = block.project(hidden)
+            hidden = hidden if layer else model.with_types(hidden, items)
             keys, values = records.keys[layer], records.values[layer]
             kv.write(key, value, keys, values, slots)
             if block is model.blocks[-1]:  # Nothing stores this layer's output, so only the queries go on.
@@ -63,8 +64,9 @@ class TorchForward:
                         gate[newest],
                         spans.take(newest),
                     )
-            scoring = Scoring(block.softmax, self._lag_biases[layer], self._time_bias(block, spans, times))
-            attended = kv.attend(query.unflatten(1, (model.config.heads, -1)), keys, values, spans, scoring)
+            own = spans.newest(block.config.window) if model.config.windows else spans
+            scoring = Scoring(block.softmax, self._lag_biases[layer], self._time_bias(block, own, times))
+            attended = kv.attend(query.unflatten(1, (model.config.heads, -1)), keys, values, own, scoring)
             hidden = block.finish(hidden, attended.flatten(1), gate)
         return model.norm(hidden)
 

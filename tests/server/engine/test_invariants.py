@@ -116,9 +116,29 @@ def test_the_fused_step_slides_its_window(kind):
     assert harness.engine.kv_cache.allocator.used <= 3
 
 
+@pytest.mark.parametrize("options", [{}, {"backend": "numba"}], ids=["fused", "operators"])
+@pytest.mark.parametrize("windows", [(9, 2, 4), (3, 5, 9)])
+@pytest.mark.parametrize(("kind", "code"), [("sasrec", "default"), ("hstu", "wide"), ("sasrec", "full")])
+def test_layers_keep_their_own_windows_and_read_event_types(kind, code, windows, options):
+    bundle = bundle_of(kind, code, window=9, windows=windows, types=("buy", "cart"))
+    harness, rng, matches = Harness(bundle, **options), random.Random(0), 0
+    harness.engine.warm_up()
+    for second in range(80):
+        if second == 60:
+            harness.restart()
+        event, now = (second**2 * SECOND, rng.randrange(3 * ITEMS)), 10**5 * SECOND
+        vector, _ = harness.request({"u": [event]}, now)["u"]
+        matches += torch.allclose(vector, recompute(bundle.model, harness.history("u"), now)[0], atol=2e-3)
+    assert matches >= 72  # A near-tie in the router may flip a code.
+    assert harness.rebuilds == 1
+    plain = [(time, number % ITEMS) for time, number in harness.history("u")]
+    assert not torch.allclose(vector, recompute(bundle.model, plain, now)[0], atol=0.02)
+
+
+@pytest.mark.parametrize("windows", [None, (3, 2, 3)])
 @pytest.mark.parametrize("kind", ["sasrec", "hstu"])
-def test_only_the_receptive_field_matters_and_all_of_it_does(kind):
-    model, rng = in_float64(bundle_of(kind, "full", window=3)), random.Random(0)
+def test_only_the_receptive_field_matters_and_all_of_it_does(kind, windows):
+    model, rng = in_float64(bundle_of(kind, "full", window=3, windows=windows)), random.Random(0)
     history = [(second * 40 * SECOND, rng.randrange(ITEMS)) for second in range(30)]
     field, now = model.config.receptive_field, 10**4 * SECOND
     whole, codes = recompute(model, history, now)
