@@ -31,7 +31,7 @@ _NO_EVENT = np.float32(-1e30)
 
 
 @inner
-def _terms(arena: Any, spec: Any, span: Any) -> tuple[Any, Any]:
+def code_terms(arena: Any, spec: Any, span: Any) -> tuple[Any, Any]:
     """Each event as a weighted sum of codebook rows: their offsets in a table, and how much of each."""
     pages, start, length, page_size = span
     stages, pool_size, index_bytes, private = spec
@@ -65,7 +65,7 @@ def _scores(scores: Any, length: int, table: Any, rows: Any, amounts: Any, bias:
 
 
 @leaf
-def _weigh(
+def weigh(
     mass: Any, scores: Any, length: int, peaks: Any, rows: Any, amounts: Any, softmax: bool, terms: Any
 ) -> Any:
     """Returns the sums of the weights. Two events go through `exp` together, to hide its latency."""
@@ -96,15 +96,15 @@ def attend(
     event_bias: Any,
     softmax: bool,
 ) -> None:
-    """`queries` and `out` are [candidates, heads, head_size], and `span` is as `_terms` reads it.
+    """`queries` and `out` are [candidates, heads, head_size], and `span` is as `code_terms` reads it.
 
     Each side is its arena, its spec, its book, and a tuple as long as a code has terms. The books are
     [heads, entries, head_size] for keys, and [heads, head_size, entries] for values.
     """
     key_codes, key_spec, key_book, key_terms = keys
     value_codes, value_spec, value_book, value_terms = values
-    key_rows, key_amounts = _terms(key_codes, key_spec, span)
-    value_rows, value_amounts = _terms(value_codes, value_spec, span)
+    key_rows, key_amounts = code_terms(key_codes, key_spec, span)
+    value_rows, value_amounts = code_terms(value_codes, value_spec, span)
     (candidates, heads, size), length, window = queries.shape, span[2], len(lag_bias)
     key_entries, value_entries, panel = key_book.shape[1], value_book.shape[2], np.int64(PANEL)
     block = aligned_floats(size * PANEL).reshape(1, 1, size, PANEL)
@@ -124,7 +124,7 @@ def attend(
                     store(block, i * PANEL + n, load(queries, source + i, 1))
             product(table, key_book[head], key_entries, panel, block, no_bias, IDENTITY)
             peaks = _scores(scores, length, table, key_rows, key_amounts, bias, key_terms)
-            sums = _weigh(mass, scores, length, peaks, value_rows, value_amounts, softmax, value_terms)
+            sums = weigh(mass, scores, length, peaks, value_rows, value_amounts, softmax, value_terms)
             product(result, value_book[head], size, panel, mass, no_bias, IDENTITY)
             scale = splat(1.0, PANEL) / sums if softmax else splat(1.0 / window, PANEL)
             for n in range(count):

@@ -56,7 +56,7 @@ class Model(Record):
 
 
 @inner
-def _multiply(x: Any, linear: Linear, mode: int) -> Any:
+def multiply(x: Any, linear: Linear, mode: int) -> Any:
     """The groups' results, one below another."""
     out = np.empty((len(linear.bias) * len(x), linear.outputs), np.float32)
     multiply_into(out, x, len(x), linear, mode)
@@ -64,7 +64,7 @@ def _multiply(x: Any, linear: Linear, mode: int) -> Any:
 
 
 @inner
-def _rows(matrix: Any, chosen: Any, factor: float) -> Any:
+def take_rows(matrix: Any, chosen: Any, factor: float) -> Any:
     out = np.empty((len(chosen), matrix.shape[1]), np.float32)
     for n in range(len(chosen)):
         for i in range(matrix.shape[1]):
@@ -101,12 +101,12 @@ def step(
         asked[n], items[n] = n, events[n] % known
     for n in range(len(times)):
         model.times[slots[n]] = times[n]
-    hidden = _rows(model.embedding, items, width**0.5)
+    hidden = take_rows(model.embedding, items, width**0.5)
     for number in range(len(layers)):
         layer = layers[number]
         keys, values = layer.keys, layer.values
         normed = decode.layer_norm(hidden, layer.norm)
-        parts = _multiply(normed, layer.projection, SILU if layer.hstu else IDENTITY)
+        parts = multiply(normed, layer.projection, SILU if layer.hstu else IDENTITY)
 
         for part in range(1, 3):
             side = keys if part == 1 else values
@@ -117,7 +117,7 @@ def step(
                 decode.copy_codes(side.codes, slots, side.by_item, items)
             else:
                 decode.write_codes(
-                    side.codes, slots, _multiply(source, side.reader, IDENTITY), side.overlaps, side.spec
+                    side.codes, slots, multiply(source, side.reader, IDENTITY), side.overlaps, side.spec
                 )
 
         if number == 0 and len(model.type_vectors):
@@ -125,7 +125,7 @@ def step(
                 for i in range(width):
                     hidden[n, i] += at(model.type_vectors, events[n] // known * width + i)
         if number == len(layers) - 1:  # Nothing stores this layer's output, so only the queries go on.
-            hidden, asked, times = _rows(hidden, newest, 1.0), newest, request_times
+            hidden, asked, times = take_rows(hidden, newest, 1.0), newest, request_times
         rows, lags, softmax = len(asked), layer.lag_bias, not layer.hstu
         own_start, own_length = np.empty_like(start), np.empty_like(length)
         for n in range(tokens):  # The layer's window may be shorter than the longest.
@@ -133,7 +133,8 @@ def step(
             own_start[n] = start[n] + length[n] - own_length[n]
         spans = pages, own_start, own_length, asked, model.page_size
         bias = decode.gap_bias(model.times, spans, len(lags), times, model.bucket_edges, layer.time_bias)
-        query, out = _rows(parts, asked, (width // len(heads)) ** -0.5), np.empty((rows, width), np.float32)
+        query = take_rows(parts, asked, (width // len(heads)) ** -0.5)
+        out = np.empty((rows, width), np.float32)
         if len(keys.vectors):
             vectors.attend_vectors(
                 out,
@@ -150,7 +151,7 @@ def step(
                 lanes,
             )
         else:
-            table = _multiply(query, keys.book, IDENTITY)
+            table = multiply(query, keys.book, IDENTITY)
             mass = np.empty((len(table), values.spec[0] * values.spec[1] + values.spec[3]), np.float32)
             codes.weigh_entries(
                 mass,
@@ -174,6 +175,6 @@ def step(
                     out[n, i] *= at(parts, (3 * tokens + asked[n]) * width + i)
         multiply_into(hidden, out, rows, layer.output, ACCUMULATE)
         if not layer.hstu:
-            out = _multiply(decode.layer_norm(hidden, layer.second_norm), layer.up, RELU)
+            out = multiply(decode.layer_norm(hidden, layer.second_norm), layer.up, RELU)
             multiply_into(hidden, out, rows, layer.down, ACCUMULATE)
     return decode.layer_norm(hidden, model.norm)

@@ -66,7 +66,6 @@ class Engine:
         self.model = model.eval().requires_grad_(False)
         backend = options.backend or fastest_backend(options.device, options.dtype)
         self._order = id_order(bundle.item_ids).tolist() if self.config.visits else None
-        self.encoder = HistoryEncoder(model, backend, self._order)
 
         page_size = options.page_size or default_page_size(self.config)
         page_bytes = page_size * self.layout.event_bytes
@@ -82,6 +81,7 @@ class Engine:
         self.cache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
         self.search = choose_search(bundle, model, backend, options)
         forward = choose_forward(model, self.kv_cache, options, backend, most_pages)
+        self.encoder = HistoryEncoder(model, backend, self._order, forward)
         self._forward = self.search.reading(forward, self.kv_cache)
 
     def warm_up(self) -> None:

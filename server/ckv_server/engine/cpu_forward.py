@@ -32,7 +32,8 @@ class CpuForward:
     def __init__(self, model: SequenceModel, kv_cache: PagedKVCache) -> None:
         config, records = model.config, kv_cache.records
         # Of a shared code, the step writes the keys' first, and the values' over it.
-        self._layers = record_list([_layer(model, n, *records.layer(n)) for n in range(config.layers)])
+        self.layers = [_layer(model, n, *records.layer(n)) for n in range(config.layers)]
+        self._layers = record_list(self.layers)
         times = records.columns[TIME].numpy() if config.uses_time else _NO_TIMES
         edges = bucket_edges(config.time_buckets, torch.device("cpu")).numpy()
         embedding = model.item_vectors.numpy()
@@ -103,7 +104,7 @@ def _side(
         return step.Side(
             arena.numpy().view(np.int16), no_codes, (0, 0, 0, 0), _UNUSED, no_overlaps, no_codes, _UNUSED
         )
-    book, gathered = pool.codebook(block.config.heads), _is_gathered(block)
+    book, gathered = pool.codebook(block.config.heads), is_gathered(block)
     reader = pool.reader(projection) if by_item is None else None
     return step.Side(
         pool.rows[0].half().numpy().view(np.int16) if gathered else np.empty((0, 0), np.int16),
@@ -116,7 +117,7 @@ def _side(
     )
 
 
-def _is_gathered(block: Block) -> bool:
+def is_gathered(block: Block) -> bool:
     pools = [pool for pool in (block.keys, block.values) if isinstance(pool, Pool)]
     return all(
         pool.spec.suits_gather(block.config.window) and torch.equal(pool.rows, pool.rows.half().float())

@@ -1,7 +1,7 @@
 """Encodes a whole history at once: the slow path, for a user whose codes are not resident."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,20 +13,36 @@ from ckv_models.clock import ticks
 from ckv_models.kv_formats import Pair, format_of
 from ckv_models.sequence import SequenceModel
 from ckv_models.trail import trail
+from ckv_server.engine.batch import Forward
 from ckv_server.engine.state import Order, Snapshot, Token
+
+Pause = Callable[[], object]
+"""Called between the steps of an encoding. It may wait, to let other work go first, or raise."""
+
+Prefill = Callable[[Tensor, Tensor, Pause], CacheRows]
+"""Given a history's items and ticks, rows that end with the keys and values for a cache to keep."""
+
+
+def no_pause() -> None:
+    pass
 
 
 class HistoryEncoder:
     """Touches neither the arena nor the cache, so it may run on a thread of its own."""
 
-    def __init__(self, model: SequenceModel, backend: Backend, order: Order = None) -> None:
+    def __init__(
+        self, model: SequenceModel, backend: Backend, order: Order = None, forward: Forward | None = None
+    ) -> None:
+        """It uses the weights of `forward`, if that has laid them out for a CPU."""
         self._order = order
         self._model, self._layout = model, CacheLayout(model.config)
-        self._formats = [format_of(block, backend, faiss=True) for block in model.blocks]
+        self._prefill = _choose_prefill(model, backend, forward)
         self.reach = max(self._layout.needed_events, self._layout.history)
 
     @torch.inference_mode()
-    def __call__(self, history_version: Hashable, tokens: Sequence[Token], seen: Iterable[int]) -> Snapshot:
+    def __call__(
+        self, history_version: Hashable, tokens: Sequence[Token], seen: Iterable[int], pause: Pause = no_pause
+    ) -> Snapshot:
         """`tokens` are in time order. They include the last `reach`, in whole visits, or else all."""
         if order := self._order:
             tokens = sorted(tokens, key=lambda token: (token[0], order[token[1]]))
@@ -35,16 +51,32 @@ class HistoryEncoder:
             times, items = np.array(tokens[-self._layout.history :], np.int64).T
             past.frombytes(trail(items, times).tobytes())
         tokens = tokens[-self._layout.needed_events :]
-        records = self._records(tokens) if tokens else self._layout.empty(0)
+        records = self._records(tokens, pause) if tokens else self._layout.empty(0)
         return Snapshot(
             history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))), past
         )
 
-    def _records(self, tokens: Sequence[Token]) -> CacheRows:
+    def _records(self, tokens: Sequence[Token], pause: Pause) -> CacheRows:
+        kept, columns = self._layout.kept_events, np.array(tokens, dtype=np.int64).T.copy()
+        times, items = (torch.from_numpy(x).to(self._model.device) for x in (ticks(columns[0]), columns[1]))
+        rows = self._prefill(items, times, pause).map(lambda tensor: tensor[-kept:])
+        beside = self._layout.column_values(self._model, items[-kept:], times[-kept:])
+        return CacheRows(rows.keys, rows.values, {name: column.cpu() for name, column in beside.items()})
+
+
+class _TorchPrefill:
+    """Runs the model itself, on any device. FAISS searches the pools."""
+
+    def __init__(self, model: SequenceModel, backend: Backend) -> None:
+        self._model, self._layout = model, CacheLayout(model.config)
+        self._formats = [format_of(block, backend, faiss=True) for block in model.blocks]
+
+    def __call__(self, items: Tensor, times: Tensor, pause: Pause) -> CacheRows:
         kept = self._layout.kept_events
-        rows = self._layout.empty(min(kept, len(tokens)))
+        rows = self._layout.empty(min(kept, len(items)))
 
         def cache(layer: int, key: Tensor, value: Tensor) -> Pair:
+            pause()
             key, value = self._formats[layer].encode(key[0], value[0])
             # A layer with a shorter window computes fewer rows, and never reads the earlier ones.
             rows.keys[layer], rows.values[layer] = (
@@ -54,8 +86,14 @@ class HistoryEncoder:
             key, value = self._formats[layer].decode(key, value)
             return key[None], value[None]
 
-        columns = np.array(tokens, dtype=np.int64).T
-        times, items = (torch.from_numpy(x).to(self._model.device) for x in (ticks(columns[0]), columns[1]))
         self._model.fill_cache(items[None], times[None], cache, SPARE_EVENTS)
-        beside = self._layout.column_values(self._model, items[-kept:], times[-kept:])
-        return CacheRows(rows.keys, rows.values, {name: column.cpu() for name, column in beside.items()})
+        return rows
+
+
+def _choose_prefill(model: SequenceModel, backend: Backend, forward: Forward | None) -> Prefill:
+    if backend == "numba" and model.config.codes:
+        from ckv_server.engine.cpu_prefill import CpuForward, CpuPrefill
+
+        if isinstance(forward, CpuForward):
+            return CpuPrefill(model, forward)
+    return _TorchPrefill(model, backend)
