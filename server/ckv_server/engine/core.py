@@ -58,7 +58,8 @@ class Engine:
     A click model's "vector" is a window of codes, which only `search` can read.
     """
 
-    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+    def __init__(self, bundle: Bundle, options: EngineOptions, successor_of: "Engine | None" = None) -> None:
+        """A successor has the same encoder and options. It works in spare pages until `take_cache`."""
         self.bundle, self.config, self.layout = bundle, bundle.config, CacheLayout(bundle.config)
         model = bundle.model
         if options.device.type != "cpu" or options.dtype != torch.float32:
@@ -76,13 +77,20 @@ class Engine:
             raise InputError(
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
             )
-        pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 1)
-        self.kv_cache = PagedKVCache(self.layout, pages, page_size, options.device)
-        self.cache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
+        pages = min((options.cache_bytes - pools) // page_bytes, 2**31 - 2 - most_pages)
+        self.kv_cache: PagedKVCache = (
+            successor_of.kv_cache.spare()
+            if successor_of
+            else PagedKVCache(self.layout, pages, page_size, options.device, most_pages)
+        )
+        self.cache: UserCache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
         self.search = choose_search(bundle, model, backend, options)
         forward = choose_forward(model, self.kv_cache, options, backend, most_pages)
         self.encoder = HistoryEncoder(model, backend, self._order, forward)
         self._forward = self.search.reading(forward, self.kv_cache)
+
+    def take_cache(self, predecessor: "Engine") -> None:
+        self.kv_cache, self.cache = predecessor.kv_cache, predecessor.cache
 
     def warm_up(self) -> None:
         """Compiles every kernel now, so that no request waits, and checks them against the reference."""

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,14 @@ Prefill = Callable[[Tensor, Tensor, Pause], CacheRows]
 """Given a history's items and ticks, rows that end with the keys and values for a cache to keep."""
 
 
+class History(NamedTuple):
+    """The arguments of `HistoryEncoder`."""
+
+    history_version: Hashable
+    tokens: Sequence[Token]
+    seen: Iterable[int]
+
+
 def no_pause() -> None:
     pass
 
@@ -41,20 +50,32 @@ class HistoryEncoder:
 
     @torch.inference_mode()
     def __call__(
-        self, history_version: Hashable, tokens: Sequence[Token], seen: Iterable[int], pause: Pause = no_pause
+        self,
+        history_version: Hashable,
+        tokens: Sequence[Token],
+        seen: Iterable[int],
+        pause: Pause = no_pause,
+        newest: int = 0,
     ) -> Snapshot:
-        """`tokens` are in time order. They include the last `reach`, in whole visits, or else all."""
+        """`tokens` are in time order. They include the last `reach`, in whole visits, or else all.
+
+        With `newest`, only that many get codes, so the result may serve a partial reply and nothing else.
+        """
         if order := self._order:
             tokens = sorted(tokens, key=lambda token: (token[0], order[token[1]]))
         past = array("I")
         if self._layout.history and tokens:
             times, items = np.array(tokens[-self._layout.history :], np.int64).T
             past.frombytes(trail(items, times).tobytes())
-        tokens = tokens[-self._layout.needed_events :]
+        tokens = tokens[-self._layout.needed_events :][-newest:]
         records = self._records(tokens, pause) if tokens else self._layout.empty(0)
         return Snapshot(
             history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))), past
         )
+
+    def work(self, tokens: Sequence[Token]) -> int:
+        """How many of them a whole encoding reads."""
+        return min(len(tokens), self._layout.needed_events)
 
     def _records(self, tokens: Sequence[Token], pause: Pause) -> CacheRows:
         kept, columns = self._layout.kept_events, np.array(tokens, dtype=np.int64).T.copy()

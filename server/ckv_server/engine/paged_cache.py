@@ -1,5 +1,6 @@
 """The device memory that holds every user's codes, in pages of a few events each."""
 
+import copy
 from array import array
 
 import numpy as np
@@ -13,14 +14,14 @@ from ckv_models.errors import InputError
 class PageAllocator:
     """Freed pages are reused first, so that on a CPU untouched ones never become resident."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, first: int = 0) -> None:
+        self.capacity, self._first = capacity, first
         self._freed = array("i")
-        self._untouched = 0
+        self._untouched = first
 
     @property
     def used(self) -> int:
-        return self._untouched - len(self._freed)
+        return self._untouched - self._first - len(self._freed)
 
     def take(self, count: int) -> array:
         if count > self.capacity - self.used:
@@ -38,12 +39,15 @@ class PageAllocator:
 
 
 class PagedKVCache:
-    def __init__(self, layout: CacheLayout, pages: int, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, layout: CacheLayout, pages: int, page_size: int, device: torch.device, spare_pages: int = 0
+    ) -> None:
         self.layout, self.page_size, self.device = layout, page_size, device
         self.page_bytes = page_size * layout.event_bytes
         self.allocator = PageAllocator(pages)
         self.scratch_page = pages  # Nobody's: the padding rows of a batch write here.
-        slots, sample = (pages + 1) * page_size, layout.empty(0, device)
+        self._spare_pages = spare_pages
+        slots, sample = (pages + 1 + spare_pages) * page_size, layout.empty(0, device)
         self._stacked: Tensor | None = None  # All the layers' records, when they have one size.
         try:
             if len({records.shape for records in sample.keys + sample.values}) > 1:
@@ -57,6 +61,12 @@ class PagedKVCache:
             raise InputError(
                 f"cannot allocate {pages * self.page_bytes:,} bytes on {device}; lower --cache-bytes"
             ) from error
+
+    def spare(self) -> "PagedKVCache":
+        """The same memory, but it hands out the spare pages, which no user has. Keep one at a time."""
+        view = copy.copy(self)
+        view.allocator = PageAllocator(self._spare_pages, self.scratch_page + 1)
+        return view
 
     def write(self, pages: array, records: CacheRows) -> None:
         """Fills the pages from their first slot. On a GPU it does not wait for the copy."""

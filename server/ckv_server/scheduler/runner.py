@@ -45,7 +45,7 @@ class ModelRunner:
         for user_id in user_ids:
             if self._cache.evictions or not goes_on():
                 break
-            snapshot = self.model.encode_user(user_id)
+            snapshot = self.model.engine.encoder(*self.model.read_user(user_id))
             self.model.engine.advance([Update(user_id, snapshot, (), snapshot.history_version, 0)])
             warmed.append(user_id)
         for user_id in reversed(warmed):  # Restores their order of use.
@@ -240,9 +240,8 @@ class ModelRunner:
     def rebuild(self, job: RecommendJob) -> None:
         began, model = perf_counter(), self.model
         job.prepared_by = model.version
-        snapshot = (
-            model.encode_session(job.session) if job.user_id is None else model.encode_user(job.user_id)
-        )
+        history = model.read_session(job.session) if job.user_id is None else model.read_user(job.user_id)
+        snapshot = model.engine.encoder(*history)
         job.prepared = Update(job.user_id, snapshot, (), snapshot.history_version, job.time)
         if job.user_id is not None and self._saver.wants(snapshot.history_version):
             self._saver.offer(job.user_id, model.engine, snapshot)

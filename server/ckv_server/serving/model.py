@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from ckv_server.engine.core import Engine
+from ckv_server.engine.encoder import History
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
-from ckv_server.engine.state import Snapshot, Token
+from ckv_server.engine.state import Token
 from ckv_server.errors import NotFound
 from ckv_server.serving.catalogue import Catalogue, intersection, union
 from ckv_server.serving.click_events import OutcomeReader
@@ -24,6 +25,7 @@ class ServedModel:
 
     def __init__(self, engine: Engine, store: Store) -> None:
         self.engine, self.bundle, self.version = engine, engine.bundle, engine.bundle.version
+        self.encoder_version = self.bundle.encoder_version
         self.index = self.bundle.item_index
         self.item_sizes = len(self.index), max(len(item_id.encode()) for item_id in self.index)
         self.catalogue = Catalogue(store, self.index)
@@ -42,7 +44,7 @@ class ServedModel:
             return self._outcomes.tokens(events)
         return [(e.time or 0, self.index[e.item_id]) for e in events if self.counts(e.item_id, e.event_type)]
 
-    def encode_user(self, user_id: str) -> Snapshot:
+    def read_user(self, user_id: str) -> History:
         encoder, visits = self.engine.encoder, bool(self.bundle.config.visits)
         count = reach = encoder.reach
         while True:
@@ -55,11 +57,11 @@ class ServedModel:
             if not visits or len(tail.actions) < count or tail.actions[0].time < tail.actions[-reach].time:
                 break
             count *= 2
-        return encoder(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
+        return History(tail.history_version, self.tokens(tail.actions), self._numbers(tail.item_ids).tolist())
 
-    def encode_session(self, session: Iterable[Event]) -> Snapshot:
+    def read_session(self, session: Iterable[Event]) -> History:
         tokens = sorted(self.tokens(session), key=lambda token: token[0])
-        return self.engine.encoder(None, tokens, (item for _, item in self.engine.seen(tokens)))
+        return History(None, tokens, [item for _, item in self.engine.seen(tokens)])
 
     def filter(self, wanted: RecommendParams, seen: Items) -> Filter:
         """Every reply's items pass through here, whichever search finds them."""

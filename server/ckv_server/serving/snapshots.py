@@ -23,7 +23,7 @@ _HEADER = struct.Struct("<q16sIII")
 
 def layout_name(engine: Engine) -> str:
     """Saved codes are read only by an engine with the same name."""
-    return f"{_FORMAT_VERSION}/{engine.bundle.version}/{engine.layout.name}"
+    return f"{_FORMAT_VERSION}/{engine.bundle.encoder_version}/{engine.layout.name}"
 
 
 def pack(snapshot: Snapshot) -> bytes:

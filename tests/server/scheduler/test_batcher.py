@@ -255,7 +255,7 @@ def test_a_deletion_elsewhere_during_a_swap_reaches_the_new_models_cache(rig):
     newer = prepare_model(small_bundle(1), OPTIONS, rig.store)
     rig.batcher.control(lambda: rig.begin_swap(rig.runner_for(newer)))
     for user in "uv":
-        newer.engine.install(user, newer.encode_user(user))
+        newer.engine.install(user, newer.engine.encoder(*newer.read_user(user)))
     rig.store.delete_user("u")
     rig.follow_deletions(rig.batcher.control)
     rig.batcher.control(rig.end_swap)
