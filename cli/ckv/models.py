@@ -56,6 +56,15 @@ log = logging.getLogger(__name__)
 )
 @click.option("--keep-full", type=PATH, help="Also save the full-cache model that is distilled from.")
 @click.option("--warm-start", type=PATH, help="A bundle to start from, with its shape, code and rule.")
+@click.option(
+    "--retire-days", type=float, help="Leave out the items with no event in this many of the log's last days."
+)
+@click.option(
+    "--keep-outliers",
+    is_flag=True,
+    default=None,
+    help="Learn even from users who could change everyone's results.",
+)
 @click.option("--until", metavar="TIME", help="Leave out every event after this time.")
 @click.option(
     "--split",

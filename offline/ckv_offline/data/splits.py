@@ -13,6 +13,7 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases, Histories, Split, sample_users
 from ckv_offline.data.lengths import counting_up
+from ckv_offline.data.outliers import without_outliers
 
 HOLDOUT_USERS = 25_000
 VALIDATION_CASES = 2000
@@ -112,6 +113,7 @@ def users_to_validate(users: int, one_in: int, enough: int = _ENOUGH_VALIDATION_
 
 def split_of(bundle: Bundle, histories: Histories) -> Split:
     """The split that `bundle` was trained with, in its item numbering. A time split may have no test."""
+    histories = without_outliers(histories) if bundle.training.get("without_outliers") else histories
     return Holdout.of(bundle).apply(histories.read_by(bundle))
 
 

@@ -11,7 +11,7 @@ from ckv_offline.metrics.ranks import gains
 
 DEFAULT_MAX_DROP = 0.05
 _Z_95 = 1.96
-_FEWEST_USERS = 30  # Below this, no interval can be trusted.
+FEWEST_USERS = 30  # Below this, no interval can be trusted.
 
 
 def comparison(
@@ -24,7 +24,7 @@ def comparison(
 ) -> dict[str, Any]:
     """The new bundle `holds` unless it is clearly worse, or loses over `max_drop` of the old one's `lead`."""
     interval, verdict = None, "too few users"
-    if len(np.unique(users)) >= _FEWEST_USERS:
+    if len(np.unique(users)) >= FEWEST_USERS:
         interval = interval_95()
         verdict = "better" if interval[0] > 0 else "worse" if interval[1] < 0 else "no clear difference"
     return {

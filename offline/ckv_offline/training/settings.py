@@ -60,6 +60,8 @@ class Settings:
     split: str = "leave-one-out"
     until: str | None = None
     include_seen: bool | None = None
+    keep_outliers: bool = False
+    retire_days: float | None = None
 
     recipe: str = "distill"
     code: str = "default"

@@ -60,7 +60,8 @@ def grown_model(parent: Bundle, config: ModelConfig, dropout: float) -> Sequence
     A new item starts beside the rarest known ones, so that it is not recommended before it is learned.
     """
     model, known = new_model(replace(config, codes=None), dropout), parent.model.state_dict()
-    rare = parent.popularity.argsort(stable=True)[: max(1, int(_RARE_SHARE * parent.config.items))]
+    items = parent.config.items
+    rare = parent.popularity[:items].argsort(stable=True)[: max(1, int(_RARE_SHARE * items))]
     model.item_vectors.add_(parent.model.item_vectors.cpu()[rare].mean(0))
     for name, weights in model.state_dict().items():
         if name in known:

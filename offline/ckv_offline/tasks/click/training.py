@@ -13,6 +13,7 @@ from ckv_models.click_model import ClickModel
 from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_offline.data.impressions import Impressions
+from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.periods import Periods
 from ckv_offline.tasks.click.context import vocabulary
 from ckv_offline.tasks.click.evaluation import click_model
@@ -20,6 +21,7 @@ from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.start import measure_rates, start
 from ckv_offline.tasks.click.trainer import ClickTrainer
 from ckv_offline.training.checkpoint import Checkpoints
+from ckv_offline.training.retirement import retire
 from ckv_offline.training.task import job_identity
 from ckv_offline.training.warm_start import grown_model, warm_start_record
 
@@ -37,6 +39,8 @@ def train(
         log.warning(f"warning: {settings.model} has one layer, so layers is ignored")
     periods = Periods.choose(impressions, settings.until, settings.holdout_users)
     item_index = _items_before_test(impressions, periods, parent)
+    past = impressions.events.until(periods.test_after if impressions.timed else None)
+    item_index, parent = retire(item_index, parent, past, settings.retire_days, impressions.timed)
     known = impressions.known_to(item_index)
     categories = _category_numbers(impressions.categories, item_index, parent)
     if settings.search == "hard" and not categories.any():
@@ -69,6 +73,7 @@ def train(
     job = job_identity(impressions, settings) | lineage
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
 
+    clicks = clicks if settings.keep_outliers else without_outliers(clicks, announce=True)
     repeats = clicks.repeat_share()
     include_seen = repeats > REPEAT_THRESHOLD if settings.include_seen is None else settings.include_seen
     record = {

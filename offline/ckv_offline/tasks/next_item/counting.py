@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ckv_offline.data.histories import Cases, Histories
+from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.trends import Trends
 from ckv_offline.metrics.ranks import gains
 from ckv_offline.tasks.next_item.ranking import Ranks
@@ -48,7 +49,10 @@ class Counting:
         asked, trends = train.times[validation.targets], Trends(train, self._days)
         stages = [(group, _places(then)) for group, then in trends.before(asked)] if len(validation) else []
         day = max(range(len(self._days)), key=lambda day: self._merit(Rule(), stages, day))
-        self._places, self._half_life_days = _places(Trends(past, self._days).now())[day], self._days[day]
+        self._places, self._half_life_days = (
+            _places(Trends(without_outliers(past), self._days).now())[day],
+            self._days[day],
+        )
         self.rules = {NAMES[0]: Rule()}
         for name in NAMES[1:]:
             # Without seen items there is nothing of the user's own to count.

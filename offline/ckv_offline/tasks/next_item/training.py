@@ -15,13 +15,16 @@ from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.moments import parse_moment, show_moment
+from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.splits import VALIDATION_CASES, Holdout
 from ckv_offline.data.visits import Ties
+from ckv_offline.tasks.next_item.doubts import warn_of_doubts
 from ckv_offline.tasks.next_item.history_head import history_for, with_history_head
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss
 from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
+from ckv_offline.training.retirement import retire
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.task import job_identity
 from ckv_offline.training.warm_start import grown_model, warm_start_record
@@ -36,10 +39,15 @@ def train(
     checkpoints: Checkpoints | None = None,
     parent: Bundle | None = None,
 ) -> Bundle:
-    histories = _as_visits(histories, settings, parent)
+    whole = _as_visits(histories, settings, parent)
+    histories = whole if settings.keep_outliers else without_outliers(whole, announce=True)
+    outliers = {} if histories is whole else {"without_outliers": True}
     holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
     assert settings.dropout is not None
-    item_index = histories.until(holdout.until).items_in_use(parent.item_ids if parent else ())
+    past = histories.until(holdout.until)
+    item_index, parent = retire(
+        past.items_in_use(parent.item_ids if parent else ()), parent, past, settings.retire_days
+    )
     same = list(item_index) == histories.item_ids
     split = holdout.apply(histories if same else histories.known_to(item_index))
     repeats = split.train.repeat_share()
@@ -51,13 +59,14 @@ def train(
         f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
     )
     lineage = warm_start_record(parent, len(item_index))
-    job = job_identity(histories, replace(settings, history=None)) | lineage  # The head comes afterwards.
+    job = job_identity(whole, replace(settings, history=None)) | lineage  # The head comes afterwards.
     record: dict[str, Any] = {
         "events": job["events"],
         **holdout.record(),
         "last_time": _last_time(split.validation, holdout.new_after),
         "repeat_share": repeats,
         **lineage,
+        **outliers,
     }
 
     torch.manual_seed(settings.seed)
@@ -95,11 +104,21 @@ def train(
             "validation": figures,
             "without_head": trainer.progress.validation,
         }
+    figures = record["collective" if pooled else "full"]["validation"]
+    warn_of_doubts(
+        trainer.progress.best_epoch,
+        figures["ndcg@10"],
+        split.validation,
+        popularity,
+        include_seen,
+        bool(parent),
+    )
     return Bundle(model.cpu(), list(item_index), popularity, rules, record)
 
 
 def _as_visits(histories: Histories, settings: Settings, parent: Bundle | None) -> Histories:
-    ties, visits, why = Ties.of(histories), settings.visits, "as asked"
+    usual = histories if settings.keep_outliers else without_outliers(histories)
+    ties, visits, why = Ties.of(usual), settings.visits, "as asked"
     if visits is None:
         visits, why = (bool(parent.config.visits), "as in the bundle") if parent else (ties.are_baskets, "")
     if visits and not histories.times.any():
