@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that the tests run against. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
+# The Triton that this torch's CUDA build brings, as in the GPU image. Its CPU build asks for none.
+TRITON = $(if $(filter torch==2.13.0,$(TORCH)),'triton==3.7.1; sys_platform == "linux"')
 
 .PHONY: demo test test-long test-vllm install lint freeze proto bench gpu
 
@@ -14,7 +16,7 @@ test: install
 	$(PYTEST) -m 'not long'
 
 # Kills, fail-overs, torchrun, the demo, the server benchmarks, and then vLLM.
-test-long: install
+test-long: install .venv-triton-3.6/.installed
 	$(PYTEST) -m long
 	$(MAKE) test-vllm
 
@@ -39,7 +41,13 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' $(TRITON) --editable '.[dev]'
+	touch $@
+
+# Releases of Triton compile differently, so the kernels are checked on the oldest too.
+.venv-triton-3.6/.installed: | $(VENV)/.installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) \
+		'triton==3.6.0; sys_platform == "linux"'
 	touch $@
 
 # vLLM and its pins. The rest, torch included, comes from $(VENV). pip would take minutes over this.

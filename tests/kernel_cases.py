@@ -13,6 +13,8 @@ CASES = {
     "paper, silu": (CodeSpec(1, 256, 1), CodeSpec(1, 256, 1), 2, 64, False),
     "wide indices": (CodeSpec(2, 300, 3), CodeSpec(2, 2048, 2), 3, 6, True),
     "private only": (CodeSpec(0, 256, 2), CodeSpec(0, 256, 4), 3, 6, False),
+    "six heads, split pool": (CodeSpec(1, 600, 0), CodeSpec(1, 600, 0), 6, 4, True),
+    "one head": (CodeSpec(4, 256, 2), CodeSpec(4, 256, 2), 1, 8, False),
     "three small stages": (CodeSpec(3, 7, 2), CodeSpec(3, 7, 0), 2, 64, True),
 }
 LENGTHS = [0, 1, 15, 16, 17, 149, 150]

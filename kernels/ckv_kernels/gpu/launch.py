@@ -1,6 +1,5 @@
 """Launches the Triton kernels."""
 
-import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,11 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
-from ckv_kernels.gpu import kernels
+from ckv_kernels.gpu import attention
+from ckv_kernels.gpu import codes as code_kernels
 from ckv_kernels.layout import PRIVATE_LIMIT, Codebook, CodeSpec, Reader, Scoring, Spans
 
 _EXPAND_BLOCK = 32
 _EXPAND_COLUMNS = 128
+_HIGH = 64  # The rows of a product on Hopper's tensor cores.
+_COLUMNS = 64  # Of all the stages' products together.
+_MOST_HEADS = 4
 
 
 def launch(kernel: Any, grid: tuple[int, ...], out: Tensor, *arguments: Any, **constants: Any) -> Tensor:
@@ -34,13 +37,13 @@ def _spec_constants(spec: CodeSpec, prefix: str = "") -> dict[str, int]:
 
 
 def _launch_attention(
-    kernel: Any, *tensors: Tensor, spans: Spans, scoring: Scoring, **constants: Any
+    kernel: Any, grid: tuple[int, ...], *tensors: Tensor, spans: Spans, scoring: Scoring, **constants: Any
 ) -> Tensor:
     window, heads = scoring.lag_bias.shape
     event_bias = scoring.lag_bias if scoring.event_bias is None else scoring.event_bias
     return launch(
         kernel,
-        (len(spans.start), heads),
+        grid,
         tensors[0],
         *tensors[1:],
         *(spans.pages, spans.start, spans.length, scoring.lag_bias, event_bias, spans.pages.shape[1]),
@@ -56,7 +59,7 @@ def _launch_attention(
 def expand(codes: Tensor, slots: Tensor, book: Codebook) -> Tensor:
     count, width = len(slots), book.rows.shape[1]
     return launch(
-        kernels.expand,
+        code_kernels.expand,
         (triton.cdiv(count, _EXPAND_BLOCK), triton.cdiv(width, _EXPAND_COLUMNS)),
         book.rows.new_empty(count, width),
         *(codes, slots.contiguous(), book.rows, count),
@@ -76,27 +79,34 @@ def weigh_entries(
     spans: Spans,
     scoring: Scoring,
 ) -> Tensor:
-    # The squarest split of the histogram compares least, and tl.dot needs sides of 16 or more.
-    bins = triton.next_power_of_2(max(256, value_spec.stages * value_spec.pool_size))
-    low = triton.next_power_of_2(math.isqrt(bins))
+    heads, queries, _ = table.shape
+    group, stages = min(_MOST_HEADS, triton.next_power_of_2(heads)), value_spec.stages
+    # A program's sums must fit its registers. Pools too large for that are split among programs.
+    wanted = triton.next_power_of_2(value_spec.pool_size) // _HIGH
+    low = max(4, min(wanted, _COLUMNS // (2 * group * triton.next_power_of_2(max(1, stages)))))
+    slices = triton.cdiv(value_spec.pool_size, _HIGH * low) if stages else 1
+    light = low == 4 and key_spec.nbytes + value_spec.nbytes <= 4 and not value_spec.private
     return _launch_attention(
-        kernels.weigh_entries,
-        table.new_empty(*table.shape[:2], value_spec.entries),
+        attention.weigh_entries,
+        (queries, triton.cdiv(heads, group), slices),
+        table.new_empty(heads, queries, value_spec.entries),
         *(table.contiguous(), key_codes, value_codes),
         spans=spans,
         scoring=scoring,
         **_spec_constants(key_spec, "K_"),
         **_spec_constants(value_spec, "V_"),
-        HIGH=bins // low,
-        LOW=low,
-        BLOCK=4096 // low,
+        GROUP=group,
+        HIGH=_HIGH,
+        LOW_BITS=low.bit_length() - 1,
+        BLOCK=256 if light and scoring.window > 256 else 128,
     )
 
 
 def attend_vectors(query: Tensor, keys: Tensor, values: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
     columns = triton.next_power_of_2(query.shape[2])
     return _launch_attention(
-        kernels.attend_vectors,
+        attention.attend_vectors,
+        query.shape[:2],
         query.new_empty(query.shape),
         *(query.contiguous(), keys, values),
         spans=spans,
@@ -112,7 +122,7 @@ def write_codes(codes: Tensor, slots: Tensor, vectors: Tensor, reader: Reader) -
     readings = torch.addmm(reader.offset, vectors, reader.weights.T)
     overlaps = reader.overlaps if reader.overlaps.numel() else readings  # Never read, but must be a pointer.
     launch(
-        kernels.write_codes,
+        code_kernels.write_codes,
         (len(slots),),
         codes,
         *(slots.contiguous(), readings, overlaps),
