@@ -12,13 +12,14 @@ from ckv_server.engine.torch_forward import TorchForward
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
-_ITEM, _SLOT, _START, _LENGTH, _TIME, _REQUEST_TIME, _PAGES = range(7)
+_ITEM, _SLOT, _START, _LENGTH, _TIME, _REQUEST_TIME, _NEWEST, _PAGES = range(8)
 
 
 class GraphForward:
     """A graph has fixed shapes, so there is one for each bucket, and a batch is padded to the next.
 
-    Graphs cover the usual batch, of one event for each user. Any other runs operator by operator.
+    Each new event has a row, and the graph ends by picking each user's newest. A batch too large for the
+    last bucket takes several replays: an event needs only those before it, which are in earlier rows.
     On a CPU, where the tests run Triton's interpreter, everything but the capture is the same.
     """
 
@@ -40,29 +41,38 @@ class GraphForward:
 
     @torch.inference_mode()
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        rows = len(batch.items)
-        if rows > BUCKETS[-1] or rows != len(batch.newest):
-            return self._step(batch)
-        bucket = next(size for size in BUCKETS if size >= rows)
+        most = BUCKETS[-1]
+        parts = [self._replay(batch, first, first + most) for first in range(0, len(batch.items), most)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _replay(self, batch: ForwardBatch, first: int, stop: int) -> Tensor:
+        """The vectors of the users whose newest event is in those rows."""
+        rows = slice(first, min(stop, len(batch.items)))
+        users = slice(*np.searchsorted(batch.newest, (first, stop)))
+        bucket = next(size for size in BUCKETS if size >= rows.stop - first)
         if not self._cuda:
-            self._stage(batch, bucket)
-            return self._run(bucket)[:rows]
+            self._stage(batch, rows, users, bucket)
+            return self._run(bucket)[: users.stop - users.start]
         with torch.cuda.device(self._inputs.device):
-            self._copied.synchronize()  # The last batch's transfer may still be reading the staging buffer.
-            self._stage(batch, bucket)
+            if not self._copied.query():  # The last transfer is still reading the staging buffer.
+                self._copied.synchronize()
+            self._stage(batch, rows, users, bucket)
             self._copied.record()
             replay, output = self._graphs[bucket]
             replay()
-            return output[:rows].clone()
+            return output[: users.stop - users.start].clone()
 
-    def _stage(self, batch: ForwardBatch, bucket: int) -> None:
-        staged, rows = self._staged.numpy(), len(batch.items)
-        staged[rows:bucket] = self._padding
-        staged[:rows, _PAGES : _PAGES + batch.pages.shape[1]] = batch.pages
-        columns = batch.items, batch.slots, batch.start, batch.length, batch.times, batch.request_times
-        for column, values in enumerate(columns):
+    def _stage(self, batch: ForwardBatch, rows: slice, users: slice, bucket: int) -> None:
+        staged, count = self._staged.numpy(), rows.stop - rows.start
+        staged[:bucket] = self._padding
+        staged[:count, _PAGES : _PAGES + batch.pages.shape[1]] = batch.pages[rows]
+        for column, values in enumerate((batch.items, batch.slots, batch.start, batch.length, batch.times)):
             if values is not None:
-                staged[:rows, column] = values
+                staged[:count, column] = values[rows]
+        newest = batch.newest[users] - rows.start
+        staged[: len(newest), _NEWEST] = newest
+        if batch.request_times is not None:  # The other rows' outputs are thrown away.
+            staged[newest, _REQUEST_TIME] = batch.request_times[users]
         self._inputs[:bucket].copy_(self._staged[:bucket], non_blocking=True)
 
     def _run(self, bucket: int) -> Tensor:
@@ -71,7 +81,8 @@ class GraphForward:
         narrow = wide.int()
         times = (narrow[_TIME], narrow[_REQUEST_TIME]) if self._uses_time else (None, None)
         pages = inputs[:, _PAGES:].int().contiguous()
-        return self._step.run(wide[_ITEM], wide[_SLOT], pages, narrow[_START], narrow[_LENGTH], None, *times)
+        spans = pages, narrow[_START], narrow[_LENGTH]
+        return self._step.run(wide[_ITEM], wide[_SLOT], *spans, None, *times)[wide[_NEWEST]]
 
     @torch.inference_mode()
     def _capture(self) -> None:
