@@ -42,6 +42,7 @@ class AsyncClient(BaseClient):
     recommend = _method(_calls.recommend)
     batch_recommend = _method(_calls.batch_recommend)
     rank = _method(_calls.rank)
+    prefetch = _method(_calls.prefetch)
     similar_items = _method(_calls.similar_items)
     get_history = _method(_calls.get_history)
     delete_user = _method(_calls.delete_user)

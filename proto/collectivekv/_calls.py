@@ -110,6 +110,11 @@ def rank(
     return Call("Rank", message, _messages.recommendations, timeout)
 
 
+def prefetch(user_ids: Sequence[str], *, timeout: float | None = None) -> Call[None]:
+    """Has the server get these users' codes ready, and returns without waiting for that."""
+    return Call("Prefetch", pb.PrefetchRequest(user_ids=_messages.id_list(user_ids)), lambda _: None, timeout)
+
+
 def similar_items(
     item_id: str,
     k: int = 10,
@@ -199,4 +204,6 @@ def get_model(*, timeout: float | None = None) -> Call[ModelStatus]:
 
 
 def _model_status(reply: admin_pb2.ModelStatus) -> ModelStatus:
-    return ModelStatus(reply.model_version, reply.previous_model_version, list(reply.warnings))
+    return ModelStatus(
+        reply.model_version, reply.previous_model_version, list(reply.warnings), reply.encoder_version
+    )

@@ -43,6 +43,7 @@ def user_header(request: Any) -> Metadata:
     """Names the request's user, if it has just one, so that a proxy can send it where their codes are."""
     parts = [request] if hasattr(request, "user_id") else getattr(request, "requests", None)
     users = {part.user_id for part in parts or getattr(request, "events", ())}
+    users.update(getattr(request, "user_ids", ()))
     if len(users) != 1 or "" in users:
         return ()
     return (("x-ckv-user", quote(users.pop(), safe="")[:_HEADER_CHARACTERS]),)

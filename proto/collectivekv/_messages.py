@@ -129,6 +129,7 @@ def recommendations(reply: pb.RecommendResponse) -> Recommendations:
         reply.model_version,
         reply.request_id,
         _outcomes(reply.outcomes),
+        reply.partial,
     )
 
 

@@ -89,6 +89,7 @@ class Recommendations:
     model_version: str
     request_id: str
     outcomes: list[EventOutcome]
+    partial: bool = False  # To meet the deadline, the model read only the newest events.
 
     @property
     def item_ids(self) -> list[str]:
@@ -134,3 +135,4 @@ class ModelStatus:
     model_version: str
     previous_model_version: str  # What a rollback would serve, or empty.
     warnings: list[str] = field(default_factory=list, compare=False)  # From a swap: doubts about the model.
+    encoder_version: str = field(default="", compare=False)  # A swap that leaves it alone keeps all codes.

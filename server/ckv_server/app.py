@@ -23,6 +23,7 @@ from ckv_server.control.deployment import Deployment
 from ckv_server.control.starting import starting_model, wanted_model
 from ckv_server.control.swaps import Swapper
 from ckv_server.control.upkeep import Upkeep
+from ckv_server.control.warming import Warmer
 from ckv_server.engine.options import EngineOptions
 from ckv_server.handlers.access import check_exposure
 from ckv_server.handlers.endpoints import Service
@@ -36,6 +37,7 @@ from ckv_server.rpc.drain import Drain
 from ckv_server.rpc.health import Health
 from ckv_server.rpc.routes import ServiceRoutes
 from ckv_server.rpc.tls import server_credentials
+from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.drift import DriftGauges
@@ -171,10 +173,15 @@ class _App:
             self._deployment, self._bundle_path, scheduler, batcher, store, self._options, settings, metrics
         )
         upkeep = Upkeep(scheduler, batcher, self._saver, swapper, store, settings, metrics)
-        for close in (batcher.close, reads.close, writes.close, swaps.close, upkeep.close):
+        warmer = Warmer(scheduler, batcher, settings, metrics)
+        for close in (batcher.close, warmer.close, reads.close, writes.close, swaps.close, upkeep.close):
             stack.push_async_callback(asyncio.to_thread, close)
         stack.callback(swapper.stopping.set)
-        metrics.watch(lambda: scheduler.model.engine, lambda: batcher.waiting)
+        metrics.watch(
+            lambda: scheduler.model.engine,
+            lambda: batcher.waiting,
+            lambda reason: scheduler.backlog.count(Reason(reason)),
+        )
         metrics.registry.register(DriftGauges(lambda: scheduler.runner.drift))
 
         parser = Parser(settings, lambda: scheduler.model.item_sizes)

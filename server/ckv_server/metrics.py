@@ -15,7 +15,8 @@ from ckv_store.events import Status, StoreError
 log = logging.getLogger(__name__)
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_STAGES = ("queue", "store", "load", "rebuild", "model", "search")
+_STAGES = ("queue", "store", "load", "rebuild", "partial", "model", "search")
+_REASONS = ("partial", "prefetch", "recent")
 
 
 class Metrics:
@@ -27,7 +28,7 @@ class Metrics:
         self.durations = self._histogram("request_duration_seconds", "Time to answer.", _SECONDS, "method")
         stages = self._histogram(
             "stage_duration_seconds",
-            "Queue, load and rebuild time for each request; the others for each batch.",
+            "Queue, load, rebuild and partial time for each request; the others for each batch.",
             _SECONDS,
             "stage",
         )
@@ -52,6 +53,9 @@ class Metrics:
         self.evictions = self._counter("cache_evictions", "Users evicted to make room.")
         self.rebuilds = self._counter("cache_rebuilds", "Histories encoded from their events.")
         self.loads = self._counter("cache_loads", "Misses served from saved codes.")
+        self.partial = self._counter("partial_replies", "Replies from only the user's newest events.")
+        warmed = self._counter("warmed_users", "Users loaded or rebuilt with no request waiting.", "reason")
+        self.warmed = {reason: warmed.labels(reason) for reason in _REASONS}
         saves = self._counter("saved_codes", "Users' codes offered to the store.", "result")
         self.saves = {result: saves.labels(result) for result in ("saved", "dropped")}
         swaps = self._counter("model_swaps", "Loads and rollbacks.", "result")
@@ -74,8 +78,10 @@ class Metrics:
             self._store_warned = time.monotonic()
             log.error("%s", error)
 
-    def watch(self, engine: Callable[[], Engine], waiting: Callable[[], int]) -> None:
-        self.registry.register(_Gauges(engine, waiting))
+    def watch(
+        self, engine: Callable[[], Engine], waiting: Callable[[], int], cold: Callable[[str], int]
+    ) -> None:
+        self.registry.register(_Gauges(engine, waiting, cold))
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"ckv_{name}", help, labels, registry=self.registry)
@@ -87,8 +93,10 @@ class Metrics:
 class _Gauges(Collector):
     """Read at each scrape, so they cost requests nothing."""
 
-    def __init__(self, engine: Callable[[], Engine], waiting: Callable[[], int]) -> None:
-        self._engine, self._waiting = engine, waiting
+    def __init__(
+        self, engine: Callable[[], Engine], waiting: Callable[[], int], cold: Callable[[str], int]
+    ) -> None:
+        self._engine, self._waiting, self._cold = engine, waiting, cold
 
     def collect(self) -> Iterator[Metric]:
         engine = self._engine()
@@ -101,6 +109,10 @@ class _Gauges(Collector):
         yield GaugeMetricFamily(
             "ckv_queue_length", "Requests accepted and not yet answered.", self._waiting()
         )
+        backlog = GaugeMetricFamily("ckv_warming_backlog", "Users waiting to be warmed.", labels=["reason"])
+        for reason in _REASONS:
+            backlog.add_metric([reason], self._cold(reason))
+        yield backlog
         model = GaugeMetricFamily(
             "ckv_model_info", "Workers that serve this model.", labels=["version", "kind", "kv"]
         )

@@ -40,6 +40,9 @@ class ServerSettings:
     swap_warm_seconds: int = _setting(
         10, "How long a swap may spend encoding recent users for the new model before it switches.", least=0
     )
+    rebuild_percent: int = _setting(
+        25, "The share of a core for rebuilding recent users whose codes a new model has voided.", most=100
+    )
     forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
     rolling_update: bool = _setting(
         False, "Keep this model when another server starts with a BUNDLE at another path. Swaps still apply."
@@ -70,6 +73,11 @@ class ServerSettings:
     )
     max_queue: int = _setting(4096, "The most requests waiting. More are refused with RESOURCE_EXHAUSTED.")
     max_wait_ms: int = _setting(1000, "Requests that would wait longer than about this are refused too.")
+    partial_events: int = _setting(
+        256,
+        "If a rebuild would miss its deadline, answer from up to this many events. 0 never does.",
+        least=0,
+    )
     drain_seconds: int = _setting(
         10, "After SIGTERM, how long calls may take to finish, and then codes to be saved.", least=0
     )

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ollectivekv/v1/admin.proto\x12\x0f\x63ollectivekv.v1\" \n\x10LoadModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"@\n\x14RollbackModelRequest\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x11\n\timmediate\x18\x02 \x01(\x08\"\x11\n\x0fGetModelRequest\"V\n\x0bModelStatus\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x1e\n\x16previous_model_version\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t2\xfe\x01\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12!.collectivekv.v1.LoadModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12T\n\rRollbackModel\x12%.collectivekv.v1.RollbackModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12J\n\x08GetModel\x12 .collectivekv.v1.GetModelRequest\x1a\x1c.collectivekv.v1.ModelStatusB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ollectivekv/v1/admin.proto\x12\x0f\x63ollectivekv.v1\" \n\x10LoadModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"@\n\x14RollbackModelRequest\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x11\n\timmediate\x18\x02 \x01(\x08\"\x11\n\x0fGetModelRequest\"o\n\x0bModelStatus\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x1e\n\x16previous_model_version\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12\x17\n\x0f\x65ncoder_version\x18\x04 \x01(\t2\xfe\x01\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12!.collectivekv.v1.LoadModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12T\n\rRollbackModel\x12%.collectivekv.v1.RollbackModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12J\n\x08GetModel\x12 .collectivekv.v1.GetModelRequest\x1a\x1c.collectivekv.v1.ModelStatusB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,7 +39,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMODELREQUEST']._serialized_start=148
   _globals['_GETMODELREQUEST']._serialized_end=165
   _globals['_MODELSTATUS']._serialized_start=167
-  _globals['_MODELSTATUS']._serialized_end=253
-  _globals['_ADMINSERVICE']._serialized_start=256
-  _globals['_ADMINSERVICE']._serialized_end=510
+  _globals['_MODELSTATUS']._serialized_end=278
+  _globals['_ADMINSERVICE']._serialized_start=281
+  _globals['_ADMINSERVICE']._serialized_end=535
 # @@protoc_insertion_point(module_scope)

@@ -24,11 +24,13 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("model_version", "previous_model_version", "warnings")
+    __slots__ = ("model_version", "previous_model_version", "warnings", "encoder_version")
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_VERSION_FIELD_NUMBER: _ClassVar[int]
     model_version: str
     previous_model_version: str
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model_version: _Optional[str] = ..., previous_model_version: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    encoder_version: str
+    def __init__(self, model_version: _Optional[str] = ..., previous_model_version: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ..., encoder_version: _Optional[str] = ...) -> None: ...

@@ -65,6 +65,11 @@ class RecommenderServiceStub(object):
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.RankRequest.SerializeToString,
                 response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
                 _registered_method=True)
+        self.Prefetch = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/Prefetch',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.PrefetchRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.PrefetchResponse.FromString,
+                _registered_method=True)
         self.SimilarItems = channel.unary_unary(
                 '/collectivekv.v1.RecommenderService/SimilarItems',
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.SimilarItemsRequest.SerializeToString,
@@ -130,6 +135,14 @@ class RecommenderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prefetch(self, request, context):
+        """Gets users' codes ready, so that their first request is quick. It returns at once, and the work waits for
+        any request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SimilarItems(self, request, context):
         """The items whose vectors are nearest to one item's. NOT_FOUND if the model does not know it.
         """
@@ -185,6 +198,11 @@ def add_RecommenderServiceServicer_to_server(servicer, server):
                     servicer.Rank,
                     request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.RankRequest.FromString,
                     response_serializer=collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.SerializeToString,
+            ),
+            'Prefetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefetch,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.PrefetchRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.PrefetchResponse.SerializeToString,
             ),
             'SimilarItems': grpc.unary_unary_rpc_method_handler(
                     servicer.SimilarItems,
@@ -348,6 +366,33 @@ class RecommenderService(object):
             '/collectivekv.v1.RecommenderService/Rank',
             collectivekv_dot_v1_dot_recommender__pb2.RankRequest.SerializeToString,
             collectivekv_dot_v1_dot_recommender__pb2.RecommendResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/Prefetch',
+            collectivekv_dot_v1_dot_recommender__pb2.PrefetchRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.PrefetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 Start = tuple[ServedModel, Deployment]
 
 
-def prepare_model(bundle: Bundle, options: EngineOptions, store: Store) -> ServedModel:
-    engine = Engine(bundle, options)
+def prepare_model(
+    bundle: Bundle, options: EngineOptions, store: Store, successor_of: Engine | None = None
+) -> ServedModel:
+    engine = Engine(bundle, options, successor_of)
     engine.warm_up()
     return ServedModel(engine, store)
 

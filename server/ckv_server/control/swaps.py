@@ -19,7 +19,9 @@ from ckv_server.control.starting import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
 from ckv_server.settings import ServerSettings
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60  # After failing to follow a swap.
 _ROLL_CALL_SECONDS = 5  # Between them, during a rolling update.
 _LOOK_SECONDS = 0.25  # Between looks at the store, while warming.
+_USERS_AT_ONCE = 1000
 _CHANGES = {
     "start": "swapped model %s for %s, a new deployment",
     "load": "swapped model %s for %s",
@@ -57,6 +60,7 @@ class Swapper:
         metrics: Metrics,
     ) -> None:
         self.deployment = deployment  # As served here, which may be behind the store.
+        self.encoder_version = scheduler.model.encoder_version
         self.stopping = threading.Event()
         self._scheduler, self._batcher, self._store = scheduler, batcher, store
         self._options, self._settings, self._metrics = options, settings, metrics
@@ -182,7 +186,9 @@ class Swapper:
     def _prepared(self, bundle: Bundle) -> ServedModel:
         if (task := bundle.config.task) != (served := self._scheduler.model.bundle.config.task):
             raise InputError(f"a {task} model's scores mean something else than this {served} model's")
-        model = prepare_model(bundle, self._options, self._store)
+        old = self._scheduler.model
+        same = bundle.encoder_version == old.encoder_version
+        model = prepare_model(bundle, self._options, self._store, old.engine if same else None)
         if not model.engine.scores_are_finite():
             raise InputError("the bundle's model gives scores that are not finite")
         return model
@@ -190,25 +196,34 @@ class Swapper:
     def _serve(self, model: ServedModel, deployment: Deployment) -> list[str]:
         scheduler, warnings = self._scheduler, doubts(model.bundle, self._scheduler.model.bundle)
         runner = scheduler.runner_for(model)
-        recent: list[str] = []
-        self._batcher.control(lambda: recent.extend(scheduler.begin_swap(runner)))
-        try:
-            runner.warm(recent, partial(next, self._warming(deployment), False))
-            model.catalogue.refresh()
-        except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
-            self._metrics.store_failed(error)
-        except BaseException:
-            self._batcher.control(lambda: scheduler.end_swap(serve=False))
-            raise
-        self._batcher.control(scheduler.end_swap)
+        if model.encoder_version == scheduler.model.encoder_version:
+            self._batcher.control(partial(scheduler.hand_over, runner))
+        else:
+            self._replace_cache(runner, deployment)
         log.info(
             _CHANGES.get(deployment.cause, _CHANGES["load"]), self.deployment.current, deployment.current
         )
         for warning in warnings:
             log.warning("%s", warning)
-        self.deployment = deployment
+        self.deployment, self.encoder_version = deployment, model.encoder_version
         gc.collect()  # Cheap, since what was there at start-up is frozen.
         return warnings
+
+    def _replace_cache(self, runner: ModelRunner, deployment: Deployment) -> None:
+        """The most recently active users are encoded before the switch, and the rest after it."""
+        scheduler, control = self._scheduler, self._batcher.control
+        recent = control(partial(scheduler.begin_swap, runner))
+        try:
+            runner.warm(recent, partial(next, self._warming(deployment), False))
+            runner.model.catalogue.refresh()
+        except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
+            self._metrics.store_failed(error)
+        except BaseException:
+            control(lambda: scheduler.end_swap(serve=False))
+            raise
+        recent = control(scheduler.end_swap)
+        for first in range(0, len(recent), _USERS_AT_ONCE):
+            scheduler.backlog.add(Reason.RECENT, recent[first : first + _USERS_AT_ONCE])
 
     def _warming(self, deployment: Deployment) -> Iterator[bool]:
         """Lasts while users may be warmed. An immediate rollback hurries the swap, or calls it off."""

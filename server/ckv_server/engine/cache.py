@@ -38,6 +38,18 @@ class UserCache:
             self._states.move_to_end(user_id)
         return state
 
+    def get(self, user_id: str) -> UserState | None:
+        """As `peek`, but it does not count as a use."""
+        return self._states.get(user_id)
+
+    def has_room(self, state: UserState) -> bool:
+        """Whether a state that has no pages yet would fit without an eviction."""
+        pages = -(-state.held // self._kv_cache.page_size)
+        return self.nbytes + pages * (self._kv_cache.page_bytes + 4) + state.host_bytes <= self.budget_bytes
+
+    def evict_next(self, user_id: str) -> None:
+        self._states.move_to_end(user_id, last=False)
+
     def check_out(self, user_id: str) -> UserState | None:
         if (state := self._states.pop(user_id, None)) is not None:
             self._host_bytes -= state.charged

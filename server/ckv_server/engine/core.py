@@ -177,6 +177,9 @@ class Engine:
             state.trail,
         )
 
+    def can_add(self, state: UserState, tokens: Sequence[Token]) -> bool:
+        return len(tokens) <= MAX_STEP_EVENTS and state.can_place(tokens, self._order)
+
     def _starting_state(self, update: Update) -> UserState | None:
         state = None if update.user_id is None else self.cache.check_out(update.user_id)
         if state is None or state.history_version != update.start:
@@ -188,7 +191,7 @@ class Engine:
                 state = UserState()
             else:
                 return None
-        if len(update.tokens) <= MAX_STEP_EVENTS and state.can_place(update.tokens, self._order):
+        if self.can_add(state, update.tokens):
             return state
         self.cache.release(state)
         return None

@@ -73,9 +73,9 @@ class HistoryEncoder:
             history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))), past
         )
 
-    def work(self, tokens: Sequence[Token]) -> int:
-        """How many of them a whole encoding reads."""
-        return min(len(tokens), self._layout.needed_events)
+    def work(self, events: int) -> int:
+        """How many of a history's events get codes."""
+        return min(events, self._layout.needed_events)
 
     def _records(self, tokens: Sequence[Token], pause: Pause) -> CacheRows:
         kept, columns = self._layout.kept_events, np.array(tokens, dtype=np.int64).T.copy()

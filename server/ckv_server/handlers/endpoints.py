@@ -14,6 +14,7 @@ class Endpoint(NamedTuple):
     handler: Callable[..., Any]
     access: Access
     counts_itself: bool = False  # It counts each of its requests, which leaves only a failure as a whole.
+    timed: bool = False  # The handler's last argument is the caller's deadline, by `perf_counter`.
 
 
 class Service(Protocol):

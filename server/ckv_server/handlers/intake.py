@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 from typing import TypeVar
 
@@ -36,17 +37,29 @@ class Intake:
         self._unparsed = 0  # The weight of the sessions that await their turn.
         self._next_turn = self._last_other = float("-inf")
 
-    async def run(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+    async def run(
+        self, request: Request, parse: Callable[[Request], SomeJob], deadline: float = inf
+    ) -> SomeJob:
         """Raises the job's error, if it has one."""
-        if is_long_session(request):
-            return await self._dispatcher.run(await self._parse_in_turn(request, parse))
-        return await self._dispatcher.run(self._parse_now(request, parse))
+        job = (
+            await self._parse_in_turn(request, parse)
+            if is_long_session(request)
+            else self._parse_now(request, parse)
+        )
+        job.deadline = deadline
+        return await self._dispatcher.run(job)
 
     def start(
-        self, request: Request, parse: Callable[[Request], SomeJob], done: Callable[[SomeJob], object]
+        self,
+        request: Request,
+        parse: Callable[[Request], SomeJob],
+        deadline: float,
+        done: Callable[[SomeJob], object],
     ) -> SomeJob:
         """As `Dispatcher.start`. It keeps requests in order, so it is not for a long session."""
-        self._dispatcher.start(job := self._parse_now(request, parse), done)
+        job = self._parse_now(request, parse)
+        job.deadline = deadline
+        self._dispatcher.start(job, done)
         return job
 
     def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:

@@ -86,5 +86,7 @@ class AdminService:
     async def _get_model(self, _: object) -> admin_pb2.ModelStatus:
         deployment = self._swapper.deployment
         return admin_pb2.ModelStatus(
-            model_version=deployment.current, previous_model_version=deployment.previous
+            model_version=deployment.current,
+            previous_model_version=deployment.previous,
+            encoder_version=self._swapper.encoder_version,
         )

@@ -73,6 +73,10 @@ class Parser:
         check_reply(size + self._reply_bytes(0, len(job.events)))
         return job
 
+    def prefetch(self, request: pb.PrefetchRequest) -> list[str]:
+        _check_count("the call", len(request.user_ids), "users", self._limits.max_batch_requests)
+        return self._ids("user_ids", request.user_ids, required=True)
+
     def similar(self, request: pb.SimilarItemsRequest) -> tuple[str, RecommendParams]:
         wanted = self._wanted(request, self._k(request.k))
         check_reply(self._reply_bytes(wanted.k, 0))

@@ -11,6 +11,7 @@ from ckv_server.handlers.parsing import Parser, page_token
 from ckv_server.handlers.requests import Requests
 from ckv_server.handlers.status import Meter
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_store.base import Store
@@ -38,10 +39,11 @@ class RecommenderService:
         )
         self.endpoints = {
             "Ingest": Endpoint(self._ingest, Access.APP),
-            "Recommend": Endpoint(self._recommend, Access.APP),
-            "BatchRecommend": Endpoint(self._batch_recommend, Access.APP, counts_itself=True),
-            "StreamRecommend": Endpoint(new_stream, Access.APP),
-            "Rank": Endpoint(self._rank, Access.APP),
+            "Recommend": Endpoint(self._recommend, Access.APP, timed=True),
+            "BatchRecommend": Endpoint(self._batch_recommend, Access.APP, counts_itself=True, timed=True),
+            "StreamRecommend": Endpoint(new_stream, Access.APP, timed=True),
+            "Rank": Endpoint(self._rank, Access.APP, timed=True),
+            "Prefetch": Endpoint(self._prefetch, Access.APP),
             "SimilarItems": Endpoint(self._similar_items, Access.APP),
             "GetHistory": Endpoint(self._get_history, Access.HISTORY),
             "DeleteUser": Endpoint(self._delete_user, Access.HISTORY),
@@ -51,13 +53,18 @@ class RecommenderService:
     async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
         return replies.ingest_reply(await self._intake.run(request, self._parser.ingest))
 
-    async def _recommend(self, request: pb.RecommendRequest) -> pb.RecommendResponse:
-        job = await self._intake.run(request, self._parser.recommend)
+    async def _recommend(self, request: pb.RecommendRequest, deadline: float) -> pb.RecommendResponse:
+        job = await self._intake.run(request, self._parser.recommend, deadline)
         return replies.recommend_reply(job, request.request_id)
 
-    async def _rank(self, request: pb.RankRequest) -> pb.RecommendResponse:
-        job = await self._intake.run(request, self._parser.rank)
+    async def _rank(self, request: pb.RankRequest, deadline: float) -> pb.RecommendResponse:
+        job = await self._intake.run(request, self._parser.rank, deadline)
         return replies.recommend_reply(job, request.request_id)
+
+    async def _prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
+        user_ids, most = self._parser.prefetch(request), self._dispatcher.settings.max_queue
+        self._scheduler.backlog.add(Reason.PREFETCH, reversed(user_ids), most)
+        return pb.PrefetchResponse()
 
     async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
         item_id, wanted = self._parser.similar(request)
@@ -85,7 +92,9 @@ class RecommenderService:
         job = await self._dispatcher.run(self._parser.delete_events(request))
         return pb.DeleteEventsResponse(deleted=job.deleted, erasure_delayed=not job.erased)
 
-    async def _batch_recommend(self, batch: pb.BatchRecommendRequest) -> pb.BatchRecommendResponse:
+    async def _batch_recommend(
+        self, batch: pb.BatchRecommendRequest, deadline: float
+    ) -> pb.BatchRecommendResponse:
         self._parser.check_batch(batch)
         responses: dict[int, pb.RecommendResponse] = {}
         count, done = len(batch.requests), asyncio.Event()
@@ -95,7 +104,7 @@ class RecommenderService:
             if len(responses) == count:
                 done.set()
 
-        with self._new_batch() as requests:
+        with self._new_batch(deadline) as requests:
             for position, request in enumerate(batch.requests):
                 requests.start(request, partial(collect, position))
             if count:

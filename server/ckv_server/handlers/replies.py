@@ -32,6 +32,8 @@ def ingest_reply(job: IngestJob) -> pb.IngestResponse:
 def recommend_reply(job: RecommendJob, request_id: str) -> pb.RecommendResponse:
     source = pb.SOURCE_POPULAR if job.popular else pb.SOURCE_MODEL
     reply = pb.RecommendResponse(model_version=job.model_version, source=source, request_id=request_id)
+    if job.partial:
+        reply.partial = True
     add = reply.items.add
     for item_id, score in zip(job.item_ids, job.scores, strict=True):
         add(item_id=item_id, score=score)

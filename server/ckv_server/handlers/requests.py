@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from time import perf_counter
 
 from ckv_models.errors import InputError
@@ -28,11 +29,13 @@ class Requests:
     that it goes at the pace of its answers.
     """
 
-    def __init__(self, intake: Intake, parser: Parser, meter: Meter, most_weight: int) -> None:
+    def __init__(
+        self, intake: Intake, parser: Parser, meter: Meter, most_weight: int, deadline: float = inf
+    ) -> None:
         self._intake, self._parser, self._meter = intake, parser, meter
         self._running: set[RecommendJob] = set()
         self._sessions: set[asyncio.Task[RecommendJob]] = set()
-        self._room = most_weight
+        self._room, self._deadline = most_weight, deadline
         self._held: deque[tuple[Message, Send, float]] = deque()
         self._held_bytes = 0
 
@@ -52,11 +55,13 @@ class Requests:
                 raise Overloaded("too many large requests are waiting on this stream; retry later")
             if is_long_session(request):
                 weight = weight_of(len(request.events))
-                self._sessions.add(task := asyncio.create_task(self._intake.run(request, parse)))
+                self._sessions.add(
+                    task := asyncio.create_task(self._intake.run(request, parse, self._deadline))
+                )
                 task.add_done_callback(partial(self._session_done, began, request_id, send, weight))
             else:
                 done = partial(self._job_done, began, request_id, send)
-                self._running.add(job := self._intake.start(request, parse, done))
+                self._running.add(job := self._intake.start(request, parse, self._deadline, done))
                 weight = job.weight
             self._room -= weight
         except (InputError, Overloaded) as error:

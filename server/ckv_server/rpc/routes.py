@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from math import inf
 from time import perf_counter
 
 import grpc
@@ -36,7 +37,10 @@ class ServiceRoutes:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, self._handlers)])
 
     def _unary(self, rpc: MethodDescriptor, endpoint: Endpoint) -> grpc.RpcMethodHandler:
-        kind, (handler, access, counts_itself) = message_factory.GetMessageClass(rpc.input_type), endpoint
+        kind, (handler, access, counts_itself, timed) = (
+            message_factory.GetMessageClass(rpc.input_type),
+            endpoint,
+        )
         meter, guard = Meter(self._metrics, rpc.name), guard_for(access, self._settings)
         drain = self._drain
 
@@ -46,7 +50,7 @@ class ServiceRoutes:
                 request = decode(kind, data)
                 if guard:
                     guard(_bearer(context), request)
-                reply = await handler(request)
+                reply = await (handler(request, _deadline(context)) if timed else handler(request))
                 if drain.holding:
                     await drain.hold()
             except asyncio.CancelledError:
@@ -69,7 +73,8 @@ class ServiceRoutes:
                 if guard:
                     guard(_bearer(context), None)
                 most_owed, stopping = self._settings.max_batch_requests, self._drain.announced
-                await answer_stream(endpoint.handler(), most_owed, incoming, context, stopping)
+                requests = endpoint.handler(_deadline(context))
+                await answer_stream(requests, most_owed, incoming, context, stopping)
             except Exception as error:
                 await self._fail(context, meter, error)
 
@@ -89,6 +94,10 @@ class ServiceRoutes:
             await context.abort(grpc.StatusCode.UNAVAILABLE, details)
         context.set_code(grpc.StatusCode[code.name])
         context.set_details(details)
+
+
+def _deadline(context: grpc.aio.ServicerContext) -> float:
+    return inf if (left := context.time_remaining()) is None else perf_counter() + left
 
 
 def _bearer(context: grpc.aio.ServicerContext) -> bytes:

@@ -6,17 +6,21 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, process_time, sleep
+from typing import TypeVar
 
 from ckv_models.devices import use_threads
 from ckv_server.errors import Stopping
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.admission import LARGE_WEIGHT, Admission, Place, Queue, queue_for, refusal
+from ckv_server.scheduler.deadlines import Forecast
 from ckv_server.scheduler.jobs import ControlJob, Job, Lane, RecommendJob, RequestState
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _YIELD_SECONDS = 0.001
 _MOST_YIELDS = 30
@@ -39,6 +43,7 @@ class Batcher:
         self._scheduler, self._settings, self._metrics = scheduler, settings, metrics
         self._deliver = deliver
         self.admission = Admission(settings)  # Of jobs submitted and not yet delivered.
+        self._forecast = Forecast(settings.partial_events)
         self._ready: deque[Job] = deque()
         self._large: deque[Job] = deque()  # Ready too. The two take turns, a batch each.
         self._large_is_next = False
@@ -86,7 +91,7 @@ class Batcher:
     def _make_ready(self, job: Job) -> None:
         (self._large if job.weight >= LARGE_WEIGHT else self._ready).append(job)
 
-    def control(self, action: Callable[[], object]) -> None:
+    def control(self, action: Callable[[], Result]) -> Result:
         """Runs `action` before the next batch, on that thread, and waits for it."""
         job, done = ControlJob(action=action), threading.Event()
         job.waiter = done.set
@@ -99,6 +104,7 @@ class Batcher:
         done.wait()
         if job.error:
             raise job.error
+        return job.result
 
     def close(self) -> None:
         """Waits for every submitted job."""
@@ -181,13 +187,18 @@ class Batcher:
 
     def _admit_to_lane(self, job: Job) -> bool:
         assert job.lane
+        pace = self._scheduler.runner.pace
         with self._lock:
             if job.abandoned:
                 return False
+            if isinstance(job, RecommendJob) and job.state is RequestState.REBUILDING:
+                self._forecast.shorten(job, pace, self.admission.is_full(job.lane, job))
             if self.admission.is_full(job.lane, job):
                 job.error = refusal(job.lane, stored=bool(job.outcomes))
                 return False
             self.admission.put(job, job.lane)
+            if isinstance(job, RecommendJob) and job.state is RequestState.REBUILDING:
+                self._forecast.add(job, job.lane, pace)
             if job.user_id is not None:
                 self._stalled_users.add(job.user_id)
                 for later in self._behind[job.user_id]:
@@ -208,6 +219,8 @@ class Batcher:
         with self._lock:
             for job in jobs:
                 job.error = failure
+                if isinstance(job, RecommendJob):
+                    self._forecast.remove(job, lane)
                 self.admission.put(job, queue_for(job.weight))
                 if job.user_id is not None:
                     self._stalled_users.remove(job.user_id)
@@ -238,5 +251,5 @@ class Batcher:
 def _must_finish(job: Job) -> bool:
     """A rebuild that outlasted its caller is kept, or a user with short deadlines would never get warm."""
     if isinstance(job, RecommendJob):
-        return job.prepared is not None
+        return job.prepared is not None and not job.partial
     return job.state is RequestState.DELETING

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from math import inf
 from typing import Any
 
 from ckv_server.engine.core import Update
@@ -24,6 +25,7 @@ class Lane(Enum):
     LOAD = "load"  # Reading saved codes.
     REBUILD = "rebuild"
     LONG_REBUILD = "long-rebuild"  # For users with so many events that reading them is slow.
+    PARTIAL = "partial reply"  # For the newest events of users whose rebuild would be late.
     SESSION = "session rebuild"  # For long anonymous sessions, which warm nobody.
     DELETE = "delete"
 
@@ -50,7 +52,7 @@ _MOVES = {
     _S.LOADING: (_S.LOADED,),
     _S.LOADED: (_S.DONE, _S.REBUILDING, _S.STORED),  # It starts again if a swap overtook it.
     _S.REBUILDING: (_S.REBUILT,),
-    _S.REBUILT: (_S.DONE, _S.REBUILDING, _S.STORED),
+    _S.REBUILT: (_S.DONE, _S.REBUILDING, _S.STORED),  # Or if it waited for its user to be warmed.
     _S.DELETING: (_S.DONE,),
     _S.DONE: (),
 }
@@ -67,6 +69,8 @@ class Job:
     error: Exception | None = None
     state: RequestState = RequestState.NEW
     length: int = 0  # The user's last sequence number, once a batch has read it.
+    newest: int = 0  # If set, a rebuild encodes only this many events, so as to meet `deadline`.
+    deadline: float = inf  # The caller's, by `perf_counter`.
 
     weight: int = 1  # Its share of the queue: a large request counts as several.
     submitted: float = 0.0
@@ -83,7 +87,9 @@ class Job:
         lane = _LANES.get(self.state)
         if lane is Lane.REBUILD and self.user_id is None:
             return Lane.SESSION
-        return Lane.LONG_REBUILD if lane is Lane.REBUILD and self.length > _LONG_HISTORY else lane
+        if lane is Lane.REBUILD and self.length > _LONG_HISTORY:
+            return Lane.LONG_REBUILD
+        return Lane.PARTIAL if lane is Lane.REBUILD and self.newest else lane
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -109,12 +115,14 @@ class RecommendJob(Job):
     ranks: bool = False  # Whether `wanted.allow` holds candidates, to be returned even if unknown.
 
     prepared: Update | None = None  # By a lane.
-    prepared_by: str = ""  # The version of the model that it is for.
+    prepared_by: str = ""  # The version of the encoder that it is for.
+    forecast: float = 0.0  # The seconds that its rebuild should take.
 
     item_ids: Sequence[str] = ()
     scores: Sequence[float] = ()
     unscored: Sequence[str] = ()
     popular: bool = False
+    partial: bool = False
     model_version: str = ""
 
 
@@ -123,3 +131,4 @@ class ControlJob(Job):
     """Runs between batches, on the thread that owns the engine. It is never shed."""
 
     action: Callable[[], object]
+    result: Any = None

@@ -2,21 +2,23 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
+from ckv_server.engine.encoder import Pause, no_pause
 from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
-from ckv_server.engine.state import Token, UserState
+from ckv_server.engine.state import Snapshot, Token, UserState
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.deadlines import Pace
 from ckv_server.scheduler.jobs import RecommendJob, RequestState
 from ckv_server.serving.deletions import MarkIndex
 from ckv_server.serving.drift import DriftMonitor
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, HistoryVersion, Known, StoreError
+from ckv_store.events import Advance, Event, HistoryVersion, Known, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,13 @@ Marks = set[bytes] | None
 class ModelRunner:
     """Its cache belongs to the thread that calls `warm` until `start`, and then to the scheduler's.
 
-    Any thread may call `load` and `rebuild`.
+    Any thread may call `load`, `rebuild`, `load_or_rebuild` and `catch_up`.
     """
 
-    def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
-        self.model, self.drift = model, DriftMonitor(model.bundle)
+    def __init__(
+        self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics, pace: Pace
+    ) -> None:
+        self.model, self.drift, self.pace = model, DriftMonitor(model.bundle), pace
         self._cache, self._store, self._saver, self._metrics = model.engine.cache, store, saver, metrics
         self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
         self._deleted_while_warming: list[Marks] = []
@@ -62,6 +66,16 @@ class ModelRunner:
         while self._deleted_while_warming:
             for user_id in self.residents(self._deleted_while_warming.pop()):
                 self.forget(user_id)
+        self._follow_catalogue()
+
+    def succeed(self, other: "ModelRunner") -> None:
+        """In place of `start`, for a model whose engine is the successor of the other's."""
+        self.model.engine.take_cache(other.model.engine)
+        self._cache, self._unsaved, self._index = other._cache, other._unsaved, other._index
+        self._cache.on_evict = self._evicting
+        self._follow_catalogue()
+
+    def _follow_catalogue(self) -> None:
         try:
             self.model.catalogue.refresh()  # An update may have refreshed only the last model's.
         except StoreError as error:
@@ -122,6 +136,7 @@ class ModelRunner:
     def _update(self, job: RecommendJob, advances: dict[str, Advance]) -> Update | None:
         model, user_id = self.model, job.user_id
         if user_id is None:
+            job.length = len(job.session)
             return Update(None, None, model.tokens(job.session), None, job.time)
         advance = advances[user_id]
         job.length = advance.after.seq
@@ -196,6 +211,8 @@ class ModelRunner:
                     metrics.misses.inc()
                 else:
                     hits += 1
+            if job.partial:
+                metrics.partial.inc()
             if result.row is None:
                 job.popular = True
                 self._fill(job, engine.search.popular(self._filter(job, result)))
@@ -210,7 +227,7 @@ class ModelRunner:
             metrics.stages["search"].observe(perf_counter() - encoded)
             metrics.batch_size.observe(len(searched))
             metrics.sources["model"].inc(len(searched))
-            self.drift.observe((job.user_id for job in searched), vectors)
+            self.drift.observe((None if job.partial else job.user_id for job in searched), vectors)
         metrics.hits.inc(hits)
         return missed
 
@@ -230,7 +247,7 @@ class ModelRunner:
         began, model = perf_counter(), self.model
         snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
         for job, snapshot in zip(jobs, snapshots, strict=True):
-            job.prepared_by = model.version
+            job.prepared_by = model.encoder_version
             job.prepared = (
                 Update(job.user_id, snapshot, (), snapshot.history_version, job.time) if snapshot else None
             )
@@ -238,16 +255,73 @@ class ModelRunner:
             self._metrics.stages["load"].observe(perf_counter() - began)
 
     def rebuild(self, job: RecommendJob) -> None:
-        began, model = perf_counter(), self.model
-        job.prepared_by = model.version
-        history = model.read_session(job.session) if job.user_id is None else model.read_user(job.user_id)
-        snapshot = model.engine.encoder(*history)
-        job.prepared = Update(job.user_id, snapshot, (), snapshot.history_version, job.time)
-        if job.user_id is not None and self._saver.wants(snapshot.history_version):
-            self._saver.offer(job.user_id, model.engine, snapshot)
+        snapshot, job.partial = self._encode(job.user_id, job.session, job.newest)
+        kept_for = None if job.partial else job.user_id
+        job.prepared = Update(kept_for, snapshot, (), snapshot.history_version, job.time)
+        job.prepared_by = self.model.encoder_version
+        if kept_for is not None and self._saver.wants(snapshot.history_version):
+            self._saver.offer(kept_for, self.model.engine, snapshot)
         job.move(RequestState.REBUILT)
-        self._metrics.rebuilds.inc()
-        self._metrics.stages["rebuild"].observe(perf_counter() - began)
+
+    def _encode(
+        self, user_id: str | None, session: Sequence[Event] = (), newest: int = 0, pause: Pause = no_pause
+    ) -> tuple[Snapshot, bool]:
+        """Also returns whether `newest` left out any event that matters."""
+        began, model, encoder, paused = perf_counter(), self.model, self.model.engine.encoder, 0.0
+
+        def timed_pause() -> None:
+            nonlocal paused
+            paused -= perf_counter()
+            pause()
+            paused += perf_counter()
+
+        history = model.read_session(session) if user_id is None else model.read_user(user_id)
+        if isinstance(history.history_version, HistoryVersion):
+            self.pace.reading.record(perf_counter() - began, history.history_version.seq)
+        read, whole = perf_counter(), encoder.work(len(history.tokens))
+        snapshot, partial = encoder(*history, timed_pause, newest), 0 < newest < whole
+        ended = perf_counter() - paused
+        self.pace.encoding.record(ended - read, newest if partial else whole)
+        self._metrics.stages["partial" if partial else "rebuild"].observe(ended - began)
+        self._metrics.rebuilds.inc(not partial)
+        return snapshot, partial
+
+    def catch_up(self, user_id: str, state: UserState) -> tuple[list[Token], HistoryVersion] | None:
+        """The events since that state, and the version they lead to. None if one step cannot add them."""
+        version = state.history_version or HistoryVersion()
+        assert isinstance(version, HistoryVersion)
+        result = self._store.exchange((), {user_id: Known(version.seq, _MOST_ACTIONS_BEHIND)})
+        if user_id in result.failures:
+            raise result.failures[user_id]
+        tokens = self._tokens(version, advance := result.advances[user_id])
+        return (
+            (tokens, advance.after)
+            if tokens is not None and self.model.engine.can_add(state, tokens)
+            else None
+        )
+
+    def is_warm(self, user_id: str, used: bool) -> bool:
+        """Whether a request would be answered within its batch, as it is for a very short history."""
+        state = self._cache.peek(user_id) if used else self._cache.get(user_id)
+        return bool(self.catch_up(user_id, state or UserState()))
+
+    def load_or_rebuild(self, user_id: str, pause: Pause) -> Snapshot:
+        [saved] = self._saver.load([user_id], self.model.engine)
+        if saved and self.catch_up(user_id, saved.state()):
+            return saved
+        return self._encode(user_id, pause=pause)[0]
+
+    def adopt(self, user_id: str, snapshot: Snapshot, used: bool) -> None:
+        """Keeps and saves codes, unless they have been overtaken. If not `used`, they evict nobody."""
+        if self.is_warm(user_id, used) or not self.catch_up(user_id, snapshot.state()):
+            return
+        if self._saver.wants(snapshot.history_version):
+            self._saver.offer(user_id, self.model.engine, snapshot)
+        if used or self._cache.has_room(snapshot.state()):
+            self._index.add(user_id)
+            self.model.engine.install(user_id, snapshot)
+            if not used:
+                self._cache.evict_next(user_id)
 
     def save_unsaved(self, most: int) -> None:
         for _ in range(min(most, len(self._unsaved))):

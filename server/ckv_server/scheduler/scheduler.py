@@ -6,6 +6,8 @@ from functools import partial
 from time import perf_counter
 
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.backlog import Backlog, Reason
+from ckv_server.scheduler.deadlines import Pace
 from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, RecommendJob, RequestState
 from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.serving.model import ServedModel
@@ -14,6 +16,7 @@ from ckv_store.base import Store
 from ckv_store.events import Advance, Event, Exchanged, HistoryVersion, Status
 
 _USERS_PER_CHECK = 256
+_MOST_OWED = 100_000  # Users who got a partial reply, and are not yet warm.
 _PREPARED = (RequestState.LOADED, RequestState.REBUILT)
 
 
@@ -24,7 +27,8 @@ class Scheduler:
         self._store, self._saver, self._metrics = store, saver, metrics
         self._deletions, _ = store.deletions(None)
         self._warming: ModelRunner | None = None
-        self.runner = self.runner_for(model)
+        self.backlog = Backlog()
+        self.runner = ModelRunner(model, store, saver, metrics, Pace(model.engine.encoder))
         self.runner.start()
 
     @property
@@ -32,7 +36,9 @@ class Scheduler:
         return self.runner.model
 
     def runner_for(self, model: ServedModel) -> ModelRunner:
-        return ModelRunner(model, self._store, self._saver, self._metrics)
+        same = model.encoder_version == self.model.encoder_version
+        pace = self.runner.pace if same else Pace(model.engine.encoder)
+        return ModelRunner(model, self._store, self._saver, self._metrics, pace)
 
     def process(self, jobs: Sequence[Job]) -> list[Job]:
         """Fills in each job's result or error. No two may name one user.
@@ -51,13 +57,13 @@ class Scheduler:
                 job.move(RequestState.DELETING if job.state is RequestState.NEW else RequestState.DONE)
             elif isinstance(job, ControlJob):
                 try:
-                    job.action()
+                    job.result = job.action()
                 except Exception as error:
                     job.error = error
         runner = self.runner  # After the control jobs, one of which may be a swap.
         for job in asking:
-            if job.state in _PREPARED and job.prepared_by != runner.model.version:
-                job.prepared = None
+            if job.state in _PREPARED and job.prepared_by != runner.model.encoder_version:
+                job.prepared, job.partial = None, False
                 job.move(RequestState.STORED)
         advances = self._exchange(jobs, asking)
         updates, missed = runner.plan(asking, advances)
@@ -77,9 +83,18 @@ class Scheduler:
             if isinstance(job, DeleteJob):
                 self._delete(job)
         for job in asking:
-            self.runner.rebuild(job)
+            self._rebuild(job)
 
-    def follow_deletions(self, control: Callable[[Callable[[], object]], None]) -> None:
+    def _rebuild(self, job: RecommendJob) -> None:
+        if job.user_id is not None and not job.newest and self.backlog.join(job.user_id):
+            job.prepared_by = ""  # So that it tries the cache again.
+            job.move(RequestState.REBUILT)
+            return
+        self.runner.rebuild(job)
+        if job.partial and job.user_id is not None:
+            self.backlog.add(Reason.PARTIAL, [job.user_id], _MOST_OWED)
+
+    def follow_deletions(self, control: Callable[[Callable[[], object]], object]) -> None:
         """Drops what this process holds of events that any process has deleted since the last call.
 
         `control` runs an action on the thread that owns the cache, and waits for it.
@@ -108,19 +123,30 @@ class Scheduler:
         self._warming = runner
         return self.runner.residents()[::-1]
 
-    def end_swap(self, serve: bool = True) -> None:
-        """Serves the new runner from the next batch on, or else calls the swap off."""
+    def end_swap(self, serve: bool = True) -> list[str]:
+        """Serves the new runner from the next batch on, or else calls the swap off.
+
+        Returns the old runner's residents, from the least recent.
+        """
+        residents = self.runner.residents()
         runner, self._warming = self._warming, None
         if runner and serve:
             self.runner.stop()
             self.runner = runner
             runner.start()
+        return residents
+
+    def hand_over(self, runner: ModelRunner) -> None:
+        """Serves a runner with the same encoder from the next batch on, with every resident as it is."""
+        runner.succeed(self.runner)
+        self.runner = runner
 
     def _drop_stale(self, user_ids: list[str]) -> None:
         self.runner.drop_stale(user_ids)  # Not bound earlier, since a swap may come between.
 
     def _forget(self, user_id: str) -> None:
         self.runner.forget(user_id)
+        self.backlog.discard(user_id)
         if self._warming:
             self._warming.note_deletions({self._store.mark(user_id)})
 
@@ -183,7 +209,7 @@ class Scheduler:
 
     def _route(self, job: RecommendJob) -> None:
         """For a job that neither the cache nor what was prepared could answer."""
-        job.prepared = None
+        job.prepared, job.newest, job.partial = None, 0, False
         if job.state is RequestState.STORED and job.user_id is not None:
             self._metrics.misses.inc()
             if self._saver.wants(HistoryVersion(job.length)):
