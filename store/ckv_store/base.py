@@ -80,6 +80,15 @@ class Store(Protocol):
         It works in short steps, and yields how many events each removed.
         """
 
+    def expiring(self, until: int) -> Iterator[list[str]]:
+        """The users who have events up to `until`, some at a time."""
+
+    def expire_user(self, user_id: str, until: int) -> int:
+        """One step of `expire`. If it removes any but not all, the user's sequence number rises by one."""
+
+    def saved_users(self, count: int) -> list[str]:
+        """Those whose codes were saved last, by any model, from the latest."""
+
     def save_codes(self, codes: Sequence[SavedCodes], capacity_bytes: int) -> None:
         """Keeps one entry a user, dropping the oldest to fit. Codes of removed events are not kept."""
 

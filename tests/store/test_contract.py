@@ -288,6 +288,24 @@ def test_expiry_removes_old_events_and_voids_what_was_derived_from_them(store):
     assert store.append([Event("gone-0", "back", 5)]).advances["gone-0"].after.seq == 2
 
 
+def test_one_users_events_can_be_expired_ahead_of_the_rest(store):
+    store.append([Event(user, "a", time) for user in "uv" for time in (1, 2, 9)] + [Event("recent", "a", 9)])
+    assert sorted(user for page in store.expiring(2) for user in page) == ["u", "v"]
+    assert [store.expire_user("u", 2) for _ in range(2)] == [2, 0]
+    assert [version.seq for version in store.history_versions(["u", "v"])] == [4, 3]
+    assert [user for page in store.expiring(2) for user in page] == ["v"]
+
+
+def test_users_with_saved_codes_are_listed_from_the_last_saved(store):
+    assert store.saved_users(3) == []
+    store.append([Event(user, "a") for user in "abcde"])
+    for user in "dbacb":
+        store.save_codes([SavedCodes(user, 1, user, b"codes")], 1 << 20)
+    assert store.saved_users(3) == [*"bca"]
+    store.delete_user("c")
+    assert store.saved_users(9) == [*"bad"]
+
+
 def test_only_idle_load_test_users_expire(store):
     idle, active = f"{RESERVED_PREFIX}idle", f"{RESERVED_PREFIX}active"
     store.append([Event(user, "a", 5) for user in (idle, active, "A", "real")])

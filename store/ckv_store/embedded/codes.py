@@ -59,6 +59,16 @@ class CodeFile:
 
         return self._use(read)
 
+    def latest(self, count: int) -> list[bytes]:
+        """The users' hashes, from the last saved."""
+
+        def read(database: Database) -> list[bytes]:
+            with database.reading() as connection:
+                rows = connection.execute("SELECT user_hash FROM codes ORDER BY age DESC LIMIT ?", (count,))
+                return [user_hash for (user_hash,) in rows]
+
+        return self._use(read)
+
     def drop(self, user_ids: Sequence[str]) -> None:
         def write(database: Database) -> None:
             with database.writing() as connection:

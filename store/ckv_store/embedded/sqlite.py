@@ -197,8 +197,22 @@ class SqliteStore:
         for user_ids in self._user_pages(idle, RESERVED_PREFIX, load_tests_until, after=RESERVED_PREFIX[:-1]):
             yield from self._expire_users(user_ids, FOREVER)
         if until is not None:
-            for user_ids in self._user_pages(f"EXISTS (SELECT 1 {theirs} AND time <= ?)", until):
+            for user_ids in self.expiring(until):
                 yield from self._expire_users(user_ids, until)
+
+    def expiring(self, until: int) -> Iterator[list[str]]:
+        return self._user_pages(
+            "EXISTS (SELECT 1 FROM events WHERE events.user = users.user AND time <= ?)", until
+        )
+
+    def expire_user(self, user_id: str, until: int) -> int:
+        return next(self._expire_users([user_id], until))
+
+    def saved_users(self, count: int) -> list[str]:
+        if not (places := {mark: place for place, mark in enumerate(self._codes.latest(count))}):
+            return []
+        found = ((places.get(self.mark(user_id)), user_id) for user_id in self.user_ids())
+        return [user_id for _, user_id in sorted(pair for pair in found if pair[0] is not None)]
 
     def _expire_users(self, user_ids: list[str], until: int) -> Iterator[int]:
         if not user_ids:

@@ -40,6 +40,13 @@ class CodeSpace:
         values = self._shards.attempt([Command(user.slot, ("GET", user.key(self._name))) for user in users])
         return [v[len(label) :] if isinstance(v, bytes) and v.startswith(label) else None for v in values]
 
+    def latest(self, count: int) -> list[User]:
+        shared = self._layout.shared
+        marks = self._shards.one(
+            Command(shared.slot, ("ZRANGE", shared.key(f"{self._name}:ages"), 0, count - 1, "REV"))
+        )
+        return [self._layout.user(bytes.fromhex(mark.decode())) for mark in marks]
+
     def give_way(self) -> bool:
         """Drops the oldest if Valkey is short of memory. False if none went."""
         return bool(self._reserve({}, FOREVER))

@@ -22,9 +22,14 @@ def listed_users(shards: Shards, layout: Layout, index: str, until: int | str) -
 
 def named_users(shards: Shards, layout: Layout) -> Iterator[tuple[User, str]]:
     for users in listed_users(shards, layout, "users", "+inf"):
-        for first in range(0, len(users), _USERS_AT_ONCE):
-            group = users[first : first + _USERS_AT_ONCE]
-            names = shards.run([Command(user.slot, ("HGET", user.key("head"), "id")) for user in group])
-            yield from (
-                (user, name.decode()) for user, name in zip(group, names, strict=True) if name is not None
-            )
+        yield from with_ids(shards, users)
+
+
+def with_ids(shards: Shards, users: list[User]) -> Iterator[tuple[User, str]]:
+    """Leaves out those who have no events."""
+    for first in range(0, len(users), _USERS_AT_ONCE):
+        group = users[first : first + _USERS_AT_ONCE]
+        names = shards.run([Command(user.slot, ("HGET", user.key("head"), "id")) for user in group])
+        yield from (
+            (user, name.decode()) for user, name in zip(group, names, strict=True) if name is not None
+        )

@@ -27,7 +27,7 @@ from ckv_store.marks import FOREVER, NEVER, SOME_EVENTS, Marks
 from ckv_store.valkey import appending, header, records, scripts
 from ckv_store.valkey.address import parse
 from ckv_store.valkey.codes import CodeSpace, Offer
-from ckv_store.valkey.indexes import listed_users, named_users
+from ckv_store.valkey.indexes import listed_users, named_users, with_ids
 from ckv_store.valkey.keys import Layout, User
 from ckv_store.valkey.losses import LossWatch
 from ckv_store.valkey.shards import Command, Shards
@@ -152,6 +152,16 @@ class ValkeyStore(SharedState):
         if until is not None:
             for users in listed_users(self._shards, self._layout, "users", until):
                 yield from self._expire_users(users, until)
+
+    def expiring(self, until: int) -> Iterator[list[str]]:
+        for users in listed_users(self._shards, self._layout, "users", until):
+            yield [user_id for _, user_id in with_ids(self._shards, users)]
+
+    def expire_user(self, user_id: str, until: int) -> int:
+        return next(self._expire_users([self._user(user_id)], until))
+
+    def saved_users(self, count: int) -> list[str]:
+        return [user_id for _, user_id in with_ids(self._shards, self._codes.latest(count))]
 
     def _expire_users(self, users: list[User], until: int, idle_since: int | str = "") -> Iterator[int]:
         if not users:
