@@ -8,6 +8,7 @@ import click
 
 from ckv import options
 from ckv.options import PATH, report
+from ckv.overwriting import keeping_inputs
 from ckv_offline.files.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ fitting_options = options.stacked(
     options.threads,
     options.reading,
     options.as_json,
+    keeping_inputs,
 )
 
 

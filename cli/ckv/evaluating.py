@@ -105,6 +105,11 @@ def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
         outcome = "passed" if result["passed"] else "not passed"
         if result["trained_on_test"]:
             outcome += ", as the bundle may have trained on these events"
+        elif comparison["verdict"] == "too few users":
+            outcome += (
+                f", as the test has {comparison['users']} and the gate needs {comparison['fewest_users']}; "
+                "test on a longer period, by training with an earlier --until"
+            )
         elif not result["passed"] and comparison["verdict"] == "no clear difference":
             outcome += f", as it is more than {comparison['max_drop']:.1%} lower"
         lines.append(f"{comparison['verdict']}; {outcome}")

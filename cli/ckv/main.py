@@ -7,6 +7,7 @@ from importlib import import_module
 
 import click
 
+from ckv_models.cores import share_the_cpu
 from ckv_models.errors import InputError
 from ckv_store.events import StoreError
 
@@ -41,6 +42,7 @@ def cli() -> None:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    share_the_cpu()
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     for library in ("faiss", "numba"):
         logging.getLogger(library).setLevel(logging.WARNING)

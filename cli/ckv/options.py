@@ -23,7 +23,9 @@ PATH = click.Path(path_type=Path, readable=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
-threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: all cores]")
+threads = click.option(
+    "--threads", type=click.IntRange(1), help="CPU threads.  [default: all cores, or a container's quota]"
+)
 target = click.option(
     "--target",
     default="127.0.0.1:50051",

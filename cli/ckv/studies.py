@@ -1,7 +1,8 @@
 """`ckv study`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,12 @@ from ckv.bundles import read_log
 from ckv.options import PATH, report
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.research.studies.options import NAMES, StudyOptions, chosen_budgets, chosen_names
+
+if TYPE_CHECKING:
+    from ckv_models.bundle import Bundle
+    from ckv_offline.data.histories import Histories
+
+_BATCH, _TIMED_SECONDS = 32, 0.25
 
 
 @click.command()
@@ -70,8 +77,29 @@ def study(
     studied = Bundle.load(bundle).for_next_item("ckv study")
     given = Bundle.load(compressed).for_next_item("ckv study") if compressed else None
     run.check_inputs(studied, given, out)
-    results = run.study(studied, read_log(events, reading), chosen, out, given)
+    log = read_log(events, reading)
+    results = run.study(studied, log, chosen, out, given, partial(_serving_costs, log))
     report(results, run.summarise(results, out), as_json)
+
+
+def _serving_costs(log: "Histories", bundles: dict[str, "Bundle"]) -> dict[str, dict[str, float]]:
+    import torch
+
+    from ckv_loadtest.bench.harness import time_side_by_side
+    from ckv_loadtest.bench.real_users import RealUsers
+    from ckv_server.engine.footprint import footprint
+
+    cpu = torch.device("cpu")
+    steps = {n: partial(RealUsers(b, log, 2 * _BATCH, cpu).request, _BATCH) for n, b in bundles.items()}
+    timings = time_side_by_side(steps, _BATCH, _TIMED_SECONDS, cpu)
+    return {
+        name: {
+            "step_us": timings[name]["median_us"],
+            "bytes_per_user": (sizes := footprint(bundle.model)).resident_bytes_per_user,
+            "pool_bytes": sizes.pool_bytes,
+        }
+        for name, bundle in bundles.items()
+    }
 
 
 COMMANDS = (study,)

@@ -24,11 +24,13 @@ def comparison(
 ) -> dict[str, Any]:
     """The new bundle `holds` unless it is clearly worse, or loses over `max_drop` of the old one's `lead`."""
     interval, verdict = None, "too few users"
-    if len(np.unique(users)) >= FEWEST_USERS:
+    if (count := len(np.unique(users))) >= FEWEST_USERS:
         interval = interval_95()
         verdict = "better" if interval[0] > 0 else "worse" if interval[1] < 0 else "no clear difference"
     return {
         "metric": metric,
+        "users": count,
+        "fewest_users": FEWEST_USERS,
         "difference": difference,
         "interval_95": interval,
         "verdict": verdict,

@@ -1,6 +1,7 @@
 """The state of an unfinished run, so that running the same command again continues it."""
 
 import json
+import logging
 import os
 import shutil
 import zlib
@@ -14,7 +15,14 @@ from torch import Tensor
 
 from ckv_models.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _VERSION = "1"
+_CHANGES = {
+    "events": "the events have changed, or the options that choose them",
+    "teacher": "the full model is another",
+    "warm_start": "the bundle to start from, or its new items, have changed",
+}
 
 
 def _checksum(tensors: dict[str, Tensor], progress: str) -> str:
@@ -44,20 +52,33 @@ class Checkpoint:
             raise InputError(f"cannot write the checkpoint {self._path}: {error}") from error
 
     def load(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        if not self._path.exists():
+            return None
         try:
             with safe_open(self._path, "pt") as file:
                 metadata = file.metadata() or {}
-            if not self._identity.items() <= metadata.items():
-                return None
-            tensors = {
-                name: tensor.clone() for name, tensor in safetensors.torch.load_file(self._path).items()
-            }
-            found = _checksum(tensors, metadata["progress"])
-            if metadata.get("checksum", found) != found:  # The first release wrote none.
-                return None
-            return tensors, json.loads(metadata["progress"])
-        except (FileNotFoundError, SafetensorError):
-            return None
+            if not (why := self._difference(metadata)):
+                tensors = {
+                    name: each.clone() for name, each in safetensors.torch.load_file(self._path).items()
+                }
+                found = _checksum(tensors, metadata["progress"])
+                if metadata.get("checksum", found) == found:  # The first release wrote none.
+                    return tensors, json.loads(metadata["progress"])
+        except (OSError, SafetensorError, KeyError, ValueError):
+            why = ""
+        log.warning(f"warning: starting afresh, and not from {self._path}, since {why or 'it is damaged'}")
+        return None
+
+    def _difference(self, metadata: dict[str, str]) -> str:
+        if metadata["version"] != _VERSION:
+            return "another release wrote it"
+        then, now = json.loads(metadata["job"]), json.loads(self._identity["job"])
+        changed = [name for name in sorted({*then, *now}) if then.get(name) != now.get(name)]
+        return "; ".join(
+            _CHANGES.get(name)
+            or f"{name} was {json.dumps(then.get(name))} and is {json.dumps(now.get(name))}"
+            for name in changed[:4]
+        )
 
 
 class Checkpoints:

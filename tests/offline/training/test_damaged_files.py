@@ -33,3 +33,16 @@ def test_a_damaged_bundle_is_refused_by_the_name_of_its_file(tmp_path, name, dam
         else:
             with pytest.raises(InputError, match=name):
                 Bundle.load(path)
+
+
+def test_a_run_that_cannot_resume_says_why(tmp_path, caplog):
+    job, path = {"events": "a", "width": 8}, tmp_path / "phase.safetensors"
+    assert Checkpoint(path, job).load() is None and not caplog.text
+    Checkpoint(path, job).save({"weights": torch.ones(9)}, {})
+    for change, why in (
+        ({"events": "b"}, "the events have changed"),
+        ({"width": 16}, "width was 8 and is 16"),
+    ):
+        assert Checkpoint(path, job | change).load() is None and why in caplog.text
+    path.write_bytes(path.read_bytes()[:-1] + b"x")
+    assert Checkpoint(path, job).load() is None and "it is damaged" in caplog.text

@@ -53,6 +53,12 @@ def spread(values: Iterable[float], form: str = ".0%") -> str:
     return low if low == high else f"{low} to {high}"
 
 
+def more_bytes(layers: Iterable[int], side: str = "keys and values") -> str:
+    """The remedy for a part that compression harms. `layers` count from 1."""
+    names = listed(f"layer {layer}" for layer in sorted(set(layers)))
+    return f"add 1 to the stages of the {side} of {names} in plan.json, or raise --bytes"
+
+
 def listed(names: Iterable[str]) -> str:
     *rest, last = names
     return f"{', '.join(rest)} and {last}" if rest else last

@@ -60,7 +60,7 @@ def run(context: StudyContext) -> Finding:
             {name: (range(1, _BANDS + 1), error) for name, error in errors.items()},
             {name: (range(1, _BANDS + 1), found["shuffled_error"]) for name, found in control.items()},
         ),
-        proposal=f"Quick changes are poorly kept in {listed(poor)}: check users whose interests just changed."
+        proposal=f"Quick changes are poorly kept in {listed(poor)}: raise --bytes, or set methods.high_band."
         if poor
         else "No band needs protecting.",
     )

@@ -62,7 +62,9 @@ def run(context: StudyContext) -> Finding:
         Bars.of(
             "held-out error, share of variance", errors, {split: f"{split} bits" for split in errors[name]}
         ),
-        proposal=f"A common index would help in {listed(wins)}." if wins else "Keep separate indices.",
+        proposal=f"A common index would help in {listed(wins)}; shared = true in plan.json comes nearest."
+        if wins
+        else "Keep separate indices.",
     )
 
 

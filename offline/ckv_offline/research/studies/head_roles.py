@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed
+from ckv_offline.research.studies.finding import Bars, Finding, listed, more_bytes
 from ckv_offline.research.studies.sampling.trace import Trace
 
 QUESTION = "Do the heads keep their roles?"
@@ -61,9 +61,10 @@ def run(context: StudyContext) -> Finding:
         f"{s['full']:.1%} before compression and {s['compressed']:.1%} after ({name})"
         for name, s in roles.items()
     ]
-    proposal = (
-        f"Give the keys more bytes for {'; '.join(damaged)}." if damaged else "The heads keep their roles."
-    )
+    proposal = "The heads keep their roles."
+    if damaged:
+        layers = (int(name.split()[-3]) for name in damaged)
+        proposal = f"Roles are damaged ({'; '.join(damaged)}): {more_bytes(layers, 'keys')}."
     return Finding(
         (
             f"The best head's scores explain this much of a relation between two events: {listed(told)}."

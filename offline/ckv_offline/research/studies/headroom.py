@@ -52,7 +52,9 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Lines("bits per event", "held-out error, share of variance", dict(reached), dict(gaussian)),
-        proposal=f"A better quantiser could gain in {listed(beaten)}." if beaten else None,
+        proposal=f"A better quantiser could gain in {listed(beaten)}; no setting offers one."
+        if beaten
+        else None,
     )
 
 

@@ -21,7 +21,8 @@ _FOLDS = 5
 _AGREEMENT = 0.2
 _FLOOR = 0.05  # Nats that a neural estimate of nothing may show.
 _MOST_LOST = 0.05
-_REMEDY = "Distil, or raise the budget."
+_SHOWN = 0.005  # Nats that change a figure in the report.
+_REMEDY = "Raise --bytes, or distil with ckv compress and study the result with --compressed."
 
 
 def run(context: StudyContext) -> Finding:
@@ -42,6 +43,11 @@ def run(context: StudyContext) -> Finding:
     elif lost.low > _AGREEMENT * full.value and bridged[1] < (1 - _AGREEMENT) * bridged[0]:
         passed, proposal = False, _REMEDY
         reading = f"InfoBridge finds {bridged[0]:.2f} and {bridged[1]:.2f}, so both see over 20% lost."
+    elif -lost.value > allowed or (lost.high < 0 and -lost.value > _SHOWN):
+        reading = (
+            "Compression cannot add information, so the estimate is off, or distillation has trained the "
+            "model further. It judges nothing; go by NDCG."
+        )
     elif not agree:
         reading = (
             f"InfoBridge finds {bridged[0]:.2f} and {bridged[1]:.2f}, over 20% apart, so neither is trusted."
@@ -53,9 +59,10 @@ def run(context: StudyContext) -> Finding:
             f"{'not clearly' if passed else 'clearly'} over the gate of {_MOST_LOST:.0%}."
         )
         proposal = "Keep this budget." if passed else _REMEDY
+    kept = "the same within noise" if passed and lost.value < 0 else f"{compressed.value:.2f}"
     headline = (
         f"The output holds {full.value:.2f} nats about the next item with the full cache, "
-        f"{compressed.value:.2f} with the compressed one, and {last_item.value:.2f} from the last item alone."
+        f"{kept} with the compressed one, and {last_item.value:.2f} from the last item alone."
     )
     return Finding(
         (headline, reading),

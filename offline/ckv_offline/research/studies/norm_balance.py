@@ -42,8 +42,11 @@ def run(context: StudyContext) -> Finding:
         if found["levels"] < _LEAST_LEVELS and found["variance_share"] > 1e-4
     ]
     changes = [
-        f"{verb} the step in {listed(names)}."
-        for verb, names in (("Double", clipped), ("Halve", coarse))
+        f"The step is too {fault} in {listed(names)}: compress again, {verb} methods.private_clip."
+        for fault, verb, names in (
+            ("fine", "with a lower or no", clipped),
+            ("coarse", "with a higher", coarse),
+        )
         if names
     ]
 

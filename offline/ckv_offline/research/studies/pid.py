@@ -58,7 +58,7 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Bars.of("bits", {name: figures[name] | control[name] for name in figures}, columns),
-        proposal=f"Try no private value in {listed(idle)}."
+        proposal=f"Set private to 0 for {listed(idle)} in plan.json."
         if idle
         else "A private value is worth trying everywhere.",
     )

@@ -52,7 +52,7 @@ def run(context: StudyContext) -> Finding:
         {"usage": usage, "collapse": {"full": full, "compressed": compressed}},
         {"collapse_shuffled": null},
         Bars.of("share of the possible perplexity", usage, {"share": "perplexity"}),
-        proposal=f"Restart or shrink the pools of {listed(starved)}."
+        proposal=f"Lower the pool_size of {listed(starved)} in plan.json, or compress with another --seed."
         if starved
         else "Keep the pools as they are.",
         passed=not starved,

@@ -9,7 +9,7 @@ from torch import Tensor
 from ckv_models.sequence import SequenceModel
 from ckv_offline.metrics.intervals import bootstrap
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding
+from ckv_offline.research.studies.finding import Bars, Finding, more_bytes
 from ckv_offline.research.studies.sampling.panel import Batch, Panel, make_panel
 
 QUESTION = "Does one head carry the order of events?"
@@ -17,8 +17,9 @@ QUESTION = "Does one head carry the order of events?"
 _USERS = 1000
 _SPAN = 48
 _LEAST_HEADS = 4
+_MOST_LOST = 0.05
 
-HistoryVersion = tuple[int, int]
+Head = tuple[int, int]
 """A layer, and a head in it."""
 
 
@@ -27,7 +28,7 @@ def run(context: StudyContext) -> Finding:
     generator = torch.Generator().manual_seed(context.seed)
     shuffled = [shuffle_past(batch, generator) for batch in ordered]
 
-    def worth_of_order(model: SequenceModel, silenced: HistoryVersion | None = None) -> Tensor:
+    def worth_of_order(model: SequenceModel, silenced: Head | None = None) -> Tensor:
         return _losses(model, shuffled, context.scored_items, silenced) - _losses(
             model, ordered, context.scored_items, silenced
         )
@@ -45,7 +46,12 @@ def run(context: StudyContext) -> Finding:
     )
     proposal = None
     if worth.low > 0 and heads[top].low > 0 and len(heads) >= _LEAST_HEADS:
-        proposal = f"Protect {top}." if share > 0.5 else "No one head needs protecting."
+        proposal = "No one head carries the order, so keep the plan."
+        if share > 0.5 and lost.low > 0 and lost.value > _MOST_LOST * worth.value:
+            remedy = more_bytes([int(top.split()[1])])
+            proposal = f"Order rests on {top}, and a layer's heads share one code: {remedy}."
+        elif share > 0.5:
+            proposal = f"Order rests on {top}, and compression takes little of it, so keep the plan."
     return Finding(
         (
             f"The order of a history is worth {worth:.2f} nats of next-item loss, and compression takes away "
@@ -80,7 +86,7 @@ def shuffle_past(batch: Batch, generator: torch.Generator) -> Batch:
     return replace(batch, items=batch.items.gather(1, keys.argsort(1)))
 
 
-def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: HistoryVersion | None) -> Tensor:
+def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: Head | None) -> Tensor:
     def cache(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         key, value = model.as_cached(layer, key, value)
         if silenced and layer == silenced[0]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckv_kernels.layout import MAX_PRIVATE, MAX_STAGES, CodeSpec
 from ckv_offline.compression.plan import describe, describe_codes
-from ckv_offline.metrics.intervals import bootstrap
+from ckv_offline.metrics.intervals import Estimate, bootstrap
 from ckv_offline.research.studies.context import StudyContext, codes_of
 from ckv_offline.research.studies.estimators.allocation import (
     Choice,
@@ -29,7 +29,7 @@ QUESTION = "How do bytes buy accuracy?"
 
 _SHORTLIST = 2  # Codes of each size that each slot nominates, by squared error.
 _FINALISTS = 3  # Whole plans that are run, and as many uniform codes.
-_EXACT = 1e-6
+_EXACT, _NEGLIGIBLE = 1e-6, 1e-4
 _EVENTS_PER_ROW = 12
 
 
@@ -42,14 +42,8 @@ def run(context: StudyContext) -> Finding:
     ablations = {budget: _contest(costs, budget, choosing, checking) for budget in context.options.budgets}
     budget = context.options.budgets[0]
     plan, result = ablations[budget]
-    gain = result["less_kl"]
-    comparison = f"{abs(gain.value):.0%} {'less' if gain.value >= 0 else 'more'} than"
-    if abs(gain.value) < 0.005:
-        comparison = "the same as"
-    headline = (
-        f"With up to {budget} bytes per event and layer, the plan's KL from the full model is "
-        f"{result['kl']:.4f} nats, {comparison} the best code that treats all layers alike."
-    )
+    compared = _compared(result["kl"], result["uniform_kl"], result["less_kl"])
+    headline = f"With up to {budget} bytes per event and layer, {compared}."
     return Finding(
         (
             headline,
@@ -75,6 +69,19 @@ def run(context: StudyContext) -> Finding:
         verdict=headline,
         codes=codes_of(plan),
     )
+
+
+def _compared(ours: float, uniform: float, gain: Estimate) -> str:
+    rival = "the best code that treats all layers alike"
+    if max(ours, uniform) < _NEGLIGIBLE:
+        return f"the plan is as good as exact, and so is {rival}: their KL is under {_NEGLIGIBLE} nats"
+    if abs(gain.value) < 0.005:
+        comparison = "the same as"
+    elif gain.low <= 0 <= gain.high:
+        comparison = f"not clearly different from the {uniform:.3g} of"
+    else:
+        comparison = f"{abs(gain.value):.0%} {'less' if gain.value > 0 else 'more'} than the {uniform:.3g} of"
+    return f"the plan's KL from the full model is {ours:.3g} nats, {comparison} {rival}"
 
 
 def candidates(context: StudyContext) -> list[CodeSpec]:

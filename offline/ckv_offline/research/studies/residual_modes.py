@@ -62,7 +62,7 @@ def run(context: StudyContext) -> Finding:
         {**figures, "basis_bytes_per_mode": basis_bytes},
         control,
         Bars.of("held-out error, share of variance", first, columns),
-        proposal=f"Directions for each entry would beat both in {listed(wins)}."
+        proposal=f"Directions for each entry would beat both in {listed(wins)}; no setting offers them."
         if wins
         else "Keep one basis: directions for each entry gain under 10% on the better of the two.",
     )

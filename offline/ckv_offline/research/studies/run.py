@@ -22,6 +22,7 @@ from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.finding import Finding
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.research.studies.report.page import render
+from ckv_offline.research.studies.trade_off import ServingCosts, trade_off
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,16 @@ FORMAT_VERSION = 1
 
 @torch.no_grad()
 def study(
-    bundle: Bundle, histories: Histories, options: StudyOptions, out: Path, compressed: Bundle | None = None
+    bundle: Bundle,
+    histories: Histories,
+    options: StudyOptions,
+    out: Path,
+    compressed: Bundle | None = None,
+    costs: ServingCosts | None = None,
 ) -> dict[str, Any]:
     """Writes report.html, results.json and plan.json in `out`, and returns the results."""
-    context = StudyContext(bundle, split_of(bundle, histories).train, options, compressed)
+    split = split_of(bundle, histories)
+    context = StudyContext(bundle, split.train, options, compressed)
     findings: dict[str, Finding] = {}
     questions, decided_by = {}, "default"
     for number, name in enumerate(options.names, 1):
@@ -46,6 +53,7 @@ def study(
             context.codes, decided_by = codes, name
         log.info("  %.0f s", time.monotonic() - began)
 
+    figures, lines = trade_off(context, split.validation, costs)
     plan = plan_document(context.codes, bundle.version, decided_by)
     failed = [name for name, finding in findings.items() if finding.passed is False]
     results = {
@@ -59,7 +67,8 @@ def study(
             "model_version": context.given.version if context.given else None,
             "codes": describe_codes((context.given.config.codes if context.given else None) or context.codes),
         },
-        "verdict": [finding.verdict for finding in findings.values() if finding.verdict],
+        "trade_off": figures,
+        "verdict": lines + [finding.verdict for finding in findings.values() if finding.verdict],
         "failed_gates": failed,
         "plan": plan,
         "studies": {name: _entry(questions[name], finding) for name, finding in findings.items()},

@@ -45,7 +45,7 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Bars.of("attention share over event share", figures, {"lift": "largest 1%", "null": "random 1%"}),
-        proposal=f"Sinks matter in {listed(heavy)}: check that their pools have rows for them."
+        proposal=f"Sinks matter in {listed(heavy)}: raise their pool_size in plan.json."
         if heavy
         else "No event needs keeping exact.",
     )

@@ -10,7 +10,7 @@ from ckv_offline.training.settings import Settings
 
 _AS_FOR_NEXT_ITEM = (
     *("kv", "width", "layers", "heads", "window", "seed", "holdout_users", "until", "include_seen"),
-    *("budget", "codes", "methods"),
+    *("budget", "codes", "methods", "keep_outliers", "retire_days"),
 )
 
 

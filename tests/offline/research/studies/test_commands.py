@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -13,7 +14,13 @@ from click.testing import CliRunner
 from ckv.main import cli
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
+from ckv_offline.data.splits import split_of
+from ckv_offline.files.event_file import read_histories
+from ckv_offline.metrics.intervals import Estimate
+from ckv_offline.research.studies import information
+from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.options import NAMES, StudyOptions
+from ckv_offline.research.studies.rate_distortion import _compared
 from ckv_offline.research.studies.run import study
 from ckv_offline.tasks.next_item.task import clearly_below
 from study_models import blank, random_log
@@ -216,3 +223,49 @@ def test_the_smallest_model_and_log_get_a_report(tmp_path):
     assert results["plan"]["kv_bytes_per_event"] == 2
     assert results["studies"]["information"]["proposal"] == "inconclusive"
     assert results["failed_gates"] == []
+
+
+def test_the_verdict_starts_with_accuracy_memory_and_time(inputs, studied, compressed):
+    full, ours = studied[1]["trade_off"].values()
+    made = json.loads(ckv("inspect", compressed, "--json").stdout)
+    assert full["ndcg@10"] == pytest.approx(made["training"]["collective"]["full_validation"]["ndcg@10"])
+    assert (ours["bytes_per_user"], ours["pool_bytes"]) == (
+        made["resident_bytes_per_user"],
+        made["pool_bytes"],
+    )
+    assert ours["bytes_per_user"] < full["bytes_per_user"] and min(ours["step_us"], full["step_us"]) > 0
+    for line, word in zip(studied[1]["verdict"], ("NDCG@10", "bytes", "µs"), strict=False):
+        assert word in line
+
+
+def test_the_headline_makes_no_claim_from_noise():
+    assert "41%" not in _compared(2e-5, 3.4e-5, Estimate(0.41, 0.3, 0.5))
+    assert "is 0.00012 nats, 41% less" in _compared(1.2e-4, 2e-4, Estimate(0.41, 0.3, 0.5))
+    assert "not clearly different" in _compared(0.09, 0.1, Estimate(0.1, -0.1, 0.3))
+
+
+def test_a_compressed_model_that_knows_more_than_the_full_one_does_not_pass(inputs):
+    knowing, ignorant = Bundle.load(inputs[0]), Bundle.load(inputs[0])
+    for block in ignorant.model.blocks:
+        block.output.weight.mul_(0.25)
+    log, options = split_of(knowing, read_histories(inputs[1])).train, StudyOptions(sample=3000)
+    with torch.no_grad():
+        start = replace(knowing, model=StudyContext(knowing, log, options).compressed)
+        finding = information.run(StudyContext(ignorant, log, options, start))
+    assert finding.control["lost_nats"].high < 0
+    assert finding.passed is None and "cannot add information" in finding.summary[1]
+
+
+@pytest.mark.parametrize(
+    "command", ["compress FULL EVENTS --epochs 0", "train EVENTS --warm-start FULL --epochs 1"]
+)
+def test_a_bundle_that_is_both_input_and_output_is_kept(inputs, tmp_path, caplog, command):
+    path = shutil.copytree(inputs[0], tmp_path / "model")
+    version = Bundle.load(path).version
+    words = [{"FULL": path, "EVENTS": inputs[1]}.get(word, word) for word in command.split()]
+    with pytest.raises(InputError):
+        ckv(*words, "--out", path, "--user-col", "absent")
+    assert [*tmp_path.iterdir()] == [path]
+    ckv(*words, "--out", tmp_path / "model/../model")
+    assert Bundle.load(path).config.codes and f"kept in {path}-{version}" in caplog.text
+    assert Bundle.load(tmp_path / f"model-{version}").version == version

@@ -136,7 +136,7 @@ def repeating_log(bundle):
 def test_the_one_head_that_reads_order_is_found():
     bundle = copying_model()
     finding = positional_heads.run(context_of(bundle, repeating_log(bundle)))
-    assert finding.proposal == "Protect layer 1 head 1."
+    assert finding.proposal.startswith("Order rests on layer 1 head 1")
     assert finding.figures["concentration"] > 0.9
     assert positional_heads.run(context_of(bundle)).proposal is None
     assert positional_heads.concentration([0.2] * 4 + [-1]) == approx(0.25)
@@ -159,8 +159,8 @@ def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
     keys = Slot(1, "key").pool(context.compressed)
     keys.rows[0, 4:] += 100
     keys.step /= 16
-    assert pool_health.run(context).proposal == "Restart or shrink the pools of layer 2 K, stage 1."
-    assert norm_balance.run(context).proposal == "Double the step in layer 2 K."
+    assert pool_health.run(context).proposal.startswith("Lower the pool_size of layer 2 K, stage 1 in")
+    assert norm_balance.run(context).proposal.startswith("The step is too fine in layer 2 K: compress")
 
 
 def test_a_shared_code_is_traced_as_the_model_reads_it():

@@ -195,3 +195,15 @@ def test_a_server_answers_as_evaluation_does(folder):
         served = scored(client.rank("new", hstu.item_ids, events=events_of(history)))
         expected = chances(hstu.model, history, range(60))
         assert [served[name] for name in hstu.item_ids] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_warm_start_retires_items_and_a_small_gate_says_what_it_needs(folder, tmp_path):
+    rows = [row for row in synthetic_rows() if row[1] != 7 or row[2] < 1_700_005_000]
+    log, parent = write_rows(tmp_path / "log.csv", rows), Bundle.load(folder / "full")
+    flags = ("--warm-start", folder / "full", "--retire-days", 0.2, "--epochs", 1, "--out", tmp_path / "new")
+    ckv("train", log, *flags)
+    assert Bundle.load(tmp_path / "new").item_ids == [item for item in parent.item_ids if item != "7"]
+    few = write_rows(tmp_path / "few.csv", [row for row in rows if row[0] < 14])
+    gate = ("evaluate", tmp_path / "new", few, "--incumbent", folder / "full", "--gate")
+    result = CliRunner().invoke(cli, list(map(str, gate)))
+    assert result.exit_code == 3 and "the test has 14 and the gate needs 30; test on" in result.stdout
