@@ -1,18 +1,23 @@
-"""Seeded mutation of bytes. With LONG_TRIALS=1 a fuzz test runs for ten minutes; FUZZ_SEED varies it."""
+"""Seeded mutation of bytes. With LONG_TRIALS=1 a fuzz test gets ten minutes of CPU. FUZZ_SEED varies it."""
 
 import itertools
 import os
 import random
 import time
 
+import pytest
+
+LONG = os.environ.get("LONG_TRIALS") == "1"
+unhurried = pytest.mark.timeout(4 * 3600 if LONG else 300)
+
 _EDGES = [0, 1, 2, 15, 16, 17, 18, 127, 128, 255, 256, 4096, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63, -1]
 
 
 def rounds(quick):
     """Yields a generator for each round, seeded by the round so that a failure can be had again alone."""
-    end = time.monotonic() + 600 if os.environ.get("LONG_TRIALS") == "1" else 0
+    end = time.process_time() + 600 if LONG else 0
     for number in itertools.count():
-        if number >= quick and time.monotonic() >= end:
+        if number >= quick and time.process_time() >= end:
             print(f"\n{number:,} inputs")
             return
         yield random.Random(f"{os.environ.get('FUZZ_SEED', 0)}/{number}")

@@ -11,7 +11,7 @@ from ckv_models.errors import InputError
 from ckv_offline.compression.plan import plan_document, read_plan
 from damage import DAMAGES, obeying_permissions
 from engine_harness import MIXED, SHARED, bundle_of
-from fuzzing import mutated, rounds
+from fuzzing import mutated, rounds, unhurried
 
 BUNDLE = bundle_of("sasrec", "full", width=8)
 PLAN = plan_document(MIXED, BUNDLE.version, "a test")
@@ -74,7 +74,7 @@ def test_a_damaged_plan_is_refused(path, damage):
         assert read(path) == (MIXED if damage == "read-only" else None)
 
 
-@pytest.mark.timeout(1200)
+@unhurried
 def test_mutated_plans_are_refused_or_fit_the_model(path, caplog):
     caplog.set_level("ERROR")
     accepted = 0

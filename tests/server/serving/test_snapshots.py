@@ -15,7 +15,7 @@ from ckv_server.serving.snapshots import pack, unpack
 from ckv_store.events import HistoryVersion
 from click_harness import click_bundle
 from engine_harness import bundle_of
-from fuzzing import mutated, rounds
+from fuzzing import mutated, rounds, unhurried
 
 VERSION = HistoryVersion(40, bytes(range(16)))
 MODELS = {
@@ -70,7 +70,7 @@ def test_sound_codes_give_the_same_answer(name, length):
     assert answer(engine, unpack(pack(snapshot), engine)) == answer(engine, snapshot)
 
 
-@pytest.mark.timeout(1200)
+@unhurried
 def test_mutated_codes_are_dropped_or_safe_even_with_a_right_checksum():
     kept = 0
     for rng in rounds(700):
