@@ -115,7 +115,7 @@ class Store(Protocol):
         """Atomic. False, with nothing changed, if the note is neither `old` nor already `new`."""
 
     def put_bundle(self, version: str, data: bytes) -> None:
-        """Readers see all of it or none. One version always has the same bytes."""
+        """Readers see all of it or none. One version has the same bytes, so this mends a damaged copy."""
 
     def get_bundle(self, version: str) -> bytes | None: ...
 

@@ -2,8 +2,11 @@
 
 import io
 import json
+import logging
 import tempfile
 import zipfile
+import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,6 +16,8 @@ from ckv_models.errors import InputError
 from ckv_server.errors import WrongState
 from ckv_store.base import Store
 from ckv_store.events import StoreError
+
+log = logging.getLogger(__name__)
 
 _NOTE = "model"
 _FORMAT_VERSION = 1
@@ -114,7 +119,10 @@ def _parse(text: str) -> Deployment:
 def keep_copy(store: Store, path: Path, version: str) -> None:
     """Copies the files as they are, since saving an older release's bundle again could change its version."""
     if version in store.bundle_versions():
-        return
+        with suppress(InputError, WrongState, StoreError):
+            if load_copy(store, version).version == version:
+                return
+        log.warning("the store's copy of model %s cannot be loaded, so it is being replaced", version)
     packed = io.BytesIO()
     try:
         manifest = (path / MANIFEST).read_bytes()
@@ -137,7 +145,7 @@ def _unpack_copy(store: Store, version: str, directory: Path) -> None:
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             archive.extractall(directory)
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise WrongState(f"the store's copy of model {version} is damaged") from error
     except OSError as error:
         raise WrongState(f"cannot unpack model {version} in {directory}: {error.strerror}") from error

@@ -51,11 +51,10 @@ class SharedState:
     def put_bundle(self, version: str, data: bytes) -> None:
         starts, keys = range(0, len(data) or 1, _CHUNK_BYTES), ["bundles", f"bundle:{version}"]
         for number, start in enumerate(starts):
-            if self._write(
-                scripts.PUT_CHUNK, keys, version, len(starts), number, data[start : start + _CHUNK_BYTES]
-            ):
-                return
-        raise StoreError("the model was dropped from the store while it was being written")
+            chunk = data[start : start + _CHUNK_BYTES]
+            whole = self._write(scripts.PUT_CHUNK, keys, version, len(starts), number, chunk)
+        if not whole:
+            raise StoreError("the model was dropped from the store while it was being written")
 
     def get_bundle(self, version: str) -> bytes | None:
         count = int(self._read("HGET", "bundles", version) or 0)

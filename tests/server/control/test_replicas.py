@@ -1,16 +1,18 @@
 """Servers that share a store, and no other file, follow its wanted model."""
 
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
-from ckv_server.control.deployment import Deployment, Record, keep_copy
+from ckv_server.control.deployment import Deployment, Record, keep_copy, load_copy
+from ckv_server.errors import WrongState
 from ckv_store.base import open_store
 from collectivekv import ItemUpdate, ModelStatus
 from service_harness import ADMIN, NotStarted, Server, ckv, events_of, eventually, scored, small_bundle
+from valkey_harness import Valkey
 
 
 @pytest.fixture
@@ -75,3 +77,21 @@ def test_of_two_swaps_at_once_one_is_recorded(bundle, bundle_path, tmp_path):
         assert store.bundle_versions() == [bundle.version]
         with pytest.raises(InputError, match="changed while"):
             keep_copy(store, bundle_path, "0" * 16)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "valkey"])
+def test_a_damaged_copy_of_a_model_is_refused_and_then_replaced(bundle, bundle_path, tmp_path, kind):
+    with ExitStack() as stack:
+        location = tmp_path / "store" if kind == "sqlite" else stack.enter_context(Valkey()).url
+        store = stack.enter_context(closing(open_store(location)))
+        keep_copy(store, bundle_path, bundle.version)
+        sound = store.get_bundle(bundle.version)
+        places = [*range(0, 40, 3), len(sound) // 2, *range(len(sound) - 200, len(sound), 3)]
+        flipped = [sound[:at] + bytes([sound[at] ^ 0x49]) + sound[at + 1 :] for at in places]
+        for damaged in (b"", sound[:999], *flipped):
+            store.put_bundle(bundle.version, damaged)
+            assert store.get_bundle(bundle.version) == damaged
+            with suppress(InputError, WrongState):
+                assert load_copy(store, bundle.version).version == bundle.version
+            keep_copy(store, bundle_path, bundle.version)
+            assert load_copy(store, bundle.version).version == bundle.version

@@ -77,14 +77,12 @@ end
 -- KEYS: bundles, one bundle's chunks. ARGV: version, number of chunks, this one's number, its bytes.
 -- Returns whether the bundle is whole. One that never becomes so expires.
 local function put_chunk()
-  if call('HEXISTS', KEYS[1], ARGV[1]) == 0 then
-    call('HSET', KEYS[2], ARGV[3], ARGV[4])
-    if call('HLEN', KEYS[2]) < tonumber(ARGV[2]) then
-      call('EXPIRE', KEYS[2], 3600)
-      return 0
-    end
-    call('PERSIST', KEYS[2])
+  call('HSET', KEYS[2], ARGV[3], ARGV[4])
+  if call('HLEN', KEYS[2]) < tonumber(ARGV[2]) then
+    call('EXPIRE', KEYS[2], 3600)
+    return 0
   end
+  call('PERSIST', KEYS[2])
   call('HSET', KEYS[1], ARGV[1], ARGV[2])
   return 1
 end
