@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60  # After failing to follow a swap.
 _ROLL_CALL_SECONDS = 5  # Between them, during a rolling update.
 _LOOK_SECONDS = 0.25  # Between looks at the store, while warming.
-_USERS_AT_ONCE = 1000
 _CHANGES = {
     "start": "swapped model %s for %s, a new deployment",
     "load": "swapped model %s for %s",
@@ -221,9 +220,7 @@ class Swapper:
         except BaseException:
             control(lambda: scheduler.end_swap(serve=False))
             raise
-        recent = control(scheduler.end_swap)
-        for first in range(0, len(recent), _USERS_AT_ONCE):
-            scheduler.backlog.add(Reason.RECENT, recent[first : first + _USERS_AT_ONCE])
+        scheduler.backlog.add(Reason.RECENT, control(scheduler.end_swap))
 
     def _warming(self, deployment: Deployment) -> Iterator[bool]:
         """Lasts while users may be warmed. An immediate rollback hurries the swap, or calls it off."""

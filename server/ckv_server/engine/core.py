@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -176,6 +176,16 @@ class Engine:
             state.seen,
             state.trail,
         )
+
+    def extended(self, snapshot: Snapshot, tokens: Sequence[Token]) -> Snapshot | None:
+        """After those events, with no more rows than it must keep. None if the cache has no room for it."""
+        if tokens:
+            self.advance([Update("", snapshot, tokens, None, 0)])
+            if (state := self.cache.check_out("")) is None:
+                return None
+            snapshot = self.snapshot(state)
+            self.cache.release(state)
+        return replace(snapshot, records=snapshot.records.map(lambda rows: rows[-self.layout.kept_events :]))
 
     def can_add(self, state: UserState, tokens: Sequence[Token]) -> bool:
         return len(tokens) <= MAX_STEP_EVENTS and state.can_place(tokens, self._order)

@@ -77,6 +77,10 @@ class HistoryEncoder:
         """How many of a history's events get codes."""
         return min(events, self._layout.needed_events)
 
+    def reads_only_after(self, tokens: Sequence[Token], time: int) -> bool:
+        """Whether a history that ends with `tokens` owes no code or trail to events up to `time`."""
+        return len(tokens) >= self.reach > SPARE_EVENTS and tokens[-self.reach][0] > time
+
     def _records(self, tokens: Sequence[Token], pause: Pause) -> CacheRows:
         kept, columns = self._layout.kept_events, np.array(tokens, dtype=np.int64).T.copy()
         times, items = (torch.from_numpy(x).to(self._model.device) for x in (ticks(columns[0]), columns[1]))

@@ -5,6 +5,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
+from itertools import islice
+
+_USERS_AT_ONCE = 1000  # So that a long list holds up no other thread.
 
 
 class Reason(Enum):
@@ -35,13 +38,25 @@ class Backlog:
     def add(self, reason: Reason, user_ids: Iterable[str], most: int | None = None) -> None:
         """Beyond `most` users, those who have waited longest are dropped."""
         users = self._users[reason]
-        with self._changed:
-            for user_id in user_ids:
-                users[user_id] = None
-                users.move_to_end(user_id)
-            while most is not None and len(users) > most:
-                users.popitem(last=False)
-            self._changed.notify_all()
+        remaining = iter(user_ids)
+        while some := list(islice(remaining, _USERS_AT_ONCE)):
+            with self._changed:
+                for user_id in some:
+                    users[user_id] = None
+                    users.move_to_end(user_id)
+                while most is not None and len(users) > most:
+                    users.popitem(last=False)
+                self._changed.notify_all()
+
+    def add_behind(self, reason: Reason, user_ids: Iterable[str]) -> None:
+        """After everybody who is waiting, and in the order given."""
+        users = self._users[reason]
+        for user_id in user_ids:
+            with self._changed:
+                if user_id not in users:
+                    users[user_id] = None
+                    users.move_to_end(user_id, last=False)
+                    self._changed.notify_all()
 
     def discard(self, user_id: str) -> None:
         with self._changed:

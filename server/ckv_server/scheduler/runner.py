@@ -315,6 +315,8 @@ class ModelRunner:
         """Keeps and saves codes, unless they have been overtaken. If not `used`, they evict nobody."""
         if self.is_warm(user_id, used) or not self.catch_up(user_id, snapshot.state()):
             return
+        used = used or self._cache.get(user_id) is not None
+        self.forget(user_id)
         if self._saver.wants(snapshot.history_version):
             self._saver.offer(user_id, self.model.engine, snapshot)
         if used or self._cache.has_room(snapshot.state()):

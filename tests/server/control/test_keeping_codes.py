@@ -110,6 +110,18 @@ def test_after_a_retrain_the_users_who_were_resident_are_rebuilt_unasked(bundle,
         assert server.metric("ckv_cache_hits_total") == server.metric("ckv_cache_users") == len(USERS)
 
 
+def test_a_new_deployments_first_server_rebuilds_those_who_had_saved_codes(bundle_path, tmp_path):
+    (newer := small_bundle(1)).save(tmp_path / "newer")
+    fill(store := tmp_path / "store", [*USERS, "user-9"])
+    with Server(bundle_path, store) as server:
+        server.client().batch_recommend(map(RecommendRequest, USERS))
+    with Server(tmp_path / "newer", store) as first, Server(tmp_path / "newer", store) as second:
+        eventually(lambda: first.metric("ckv_saved_codes_total") >= len(USERS))
+        assert all(is_from(second.client().recommend(user), newer, history(user)) for user in USERS)
+        assert [server.metric("ckv_cache_rebuilds_total") for server in (first, second)] == [len(USERS), 0]
+        assert second.metric("ckv_cache_loads_total") == len(USERS)
+
+
 def test_a_prefetch_makes_the_next_request_a_hit(bundle, bundle_path, tmp_path):
     async def prefetch(users):
         async with AsyncClient(server.target) as client:

@@ -94,6 +94,7 @@ def test_a_swap_from_the_same_path_counts_new_items_and_can_be_rolled_back(bundl
             "model_version": newer.version,
             "previous_model_version": bundle.version,
             "warnings": [],
+            "encoder_version": newer.encoder_version,
         }
         misses = server.metric("ckv_cache_misses_total")
         assert_serves(client, newer, history)

@@ -9,11 +9,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ckv_models.cache_layout import CacheLayout
 from ckv_models.rules import Rules
+from ckv_server.control.retention import Retention
 from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import pool_bytes
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
@@ -60,6 +63,11 @@ class Worker:
 
     def follow(self):
         self.scheduler.follow_deletions(lambda action: action())
+
+    def expire(self, until, now=0):
+        return sum(
+            Retention(self.scheduler, lambda action: action(), self.saver, self.store).expire(until, now)
+        )
 
     def held(self):
         return {*dict(self.scheduler.model.engine.cache.residents()), *self.saver.pending_users()}
@@ -161,7 +169,7 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
                 world.live.add(user)
             elif chance < 0.09:
                 until = world.clock - 200_000 * SECOND
-                sum(worker.store.expire(until, 0))
+                worker.expire(until)
                 for user in set(USERS) - world.live:
                     world.arrivals[user] = [event for event in world.arrivals[user] if event.time > until]
             elif chance < 0.15 and (past := world.arrivals[user := rng.choice(USERS)]):
@@ -197,6 +205,44 @@ def test_every_answer_equals_the_forward_pass_over_the_acknowledged_events(locat
                     check(job, world.history(job.user_id, worker.store), model)
             assert worker.scheduler.model.engine.cache.nbytes <= worker.options.cache_bytes
     assert min(map(first.count, ("hits", "loads", "rebuilds", "evictions"))) >= 10
+
+
+@pytest.mark.parametrize("location", ["sqlite", "valkey"], indirect=True)
+def test_retention_keeps_the_codes_that_it_does_not_affect_and_forgets_the_seen_items(location):
+    def ask(worker, user, events=()):
+        worker.run([job := RecommendJob(user_id=user, events=events, wanted=RecommendParams(ITEMS), time=0)])
+        return job
+
+    bundle = small_bundle(kind="hstu", items=ITEMS, window=6)
+    model, reach = copy.deepcopy(bundle.model).double(), CacheLayout(bundle.config).needed_events
+    kept = {"far": reach + 9, "just": reach + 1, "edge": reach, "near": reach - 1, "raced": reach + 9}
+    with closing(Worker(bundle, location, 4)) as first, closing(Worker(bundle, location, 5)) as second:
+        histories = {user: [((5000 + n) * SECOND, n % 40) for n in range(kept[user])] for user in kept}
+        for user, history in histories.items():
+            old = [(n * SECOND, 40 + n % 20) for n in range(1200 if user == "far" else 30)]
+            events = [Event(user, f"item-{item}", time, str(time)) for time, item in old + history]
+            ask(second, user, events[:-3])
+            second.saver.flush()
+            ask(second, user, events[-3:])  # The saved codes are now behind.
+            if user != "far":
+                second.scheduler.runner.forget(user)
+        expire_user = first.store.expire_user
+
+        def race(user, until):
+            if user == "raced":
+                second.store.delete_events(user, [str(histories[user].pop(-5)[0])])
+            return expire_user(user, until)
+
+        first.store.expire_user = race
+        assert first.expire(4000 * SECOND, now=6000 * SECOND) == 1200 + 4 * 30
+        first.saver.flush()
+        rebuilt = []
+        for user, history in histories.items():
+            before = second.count("rebuilds")
+            check(ask(second, user), history, model)
+            rebuilt += [user] * int(second.count("rebuilds") - before)
+        assert rebuilt == ["near", "raced"] and not first.count("rebuilds")
+        assert first.scheduler.backlog.count(Reason.RECENT) == len(kept)
 
 
 def test_a_request_that_breaks_the_engine_fails_no_other(tmp_path):
