@@ -11,11 +11,9 @@ import sys
 import tempfile
 from dataclasses import replace
 from math import prod
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from ckv_kernels import ops
 from ckv_kernels.gpu import launch
@@ -23,12 +21,7 @@ from ckv_kernels.problems import random_problem
 from ckv_models.config import ClickConfig, ModelConfig, choose_codes
 from ckv_models.pool import Pool
 from ckv_server.engine.footprint import default_page_size
-
-H100 = SimpleNamespace(
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-)
+from pretend_gpu.launches import H100
 
 REFERENCE, DEFAULT = ModelConfig(10_000, width=256, layers=4, heads=4, window=2048), ModelConfig(3706)
 CLICK = replace(DEFAULT, kind="hstu", click=ClickConfig())

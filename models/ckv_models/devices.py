@@ -1,6 +1,7 @@
 """Choosing the device and the number of CPU threads."""
 
 import ctypes
+import gc
 import platform
 
 import torch
@@ -49,3 +50,13 @@ def keep_freed_memory() -> None:
 def prepare(device: str, threads: int | None) -> torch.device:
     use_threads(threads)
     return resolve_device(device)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Call it between dropping a large arena and making any tensor that will last.
+
+    torch keeps a freed block for reuse, and can no longer give it back once a tensor has been cut from it.
+    """
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()

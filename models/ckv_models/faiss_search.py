@@ -1,5 +1,6 @@
 """FAISS indexes. They are built from the weights and never read from a file, which could ask for anything."""
 
+import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from ckv_models.transfers import download
 
 GPU_MAX_K = 2048
 
@@ -37,27 +40,55 @@ def faiss_serves(vectors: Tensor) -> bool:
 
 
 class FlatIndex:
-    """Exact search on the vectors' device. On a GPU, one thread at a time may use it."""
+    """Exact search on the vectors' device, from any thread."""
 
     def __init__(self, vectors: Tensor, *, inner_product: bool) -> None:
         faiss, rows = load_faiss(), vectors.detach().cpu().numpy()
         metric = faiss.METRIC_INNER_PRODUCT if inner_product else faiss.METRIC_L2
         self._index = self._for_few = faiss.IndexFlat(rows.shape[1], metric)
         self._index.add(rows)
-        if vectors.is_cuda:
-            self._resources = faiss.StandardGpuResources()
-            self._resources.setTempMemory(64 << 20)
-            self._index = self._for_few = faiss.index_cpu_to_gpu(
-                self._resources, vectors.device.index, self._index
-            )
+        self._on_gpu = _GpuIndex(self._index, vectors.device) if vectors.is_cuda else None
+        if self._on_gpu:
+            del self._index, self._for_few
         elif inner_product and torch.equal(vectors, vectors.half().float()):
             # One or two queries wait on memory, not arithmetic, so they scan an fp16 copy.
             self._for_few = faiss.IndexScalarQuantizer(rows.shape[1], faiss.ScalarQuantizer.QT_fp16, metric)
             self._for_few.add(rows)
 
     def search(self, queries: Tensor, k: int) -> Found:
-        rows = queries.cpu().numpy()
-        return (self._for_few if len(rows) <= _FEW_QUERIES else self._index).search(rows, k)
+        if self._on_gpu:
+            scores, rows = download(*self._on_gpu.search(queries, k))
+            return scores.numpy(), rows.numpy()
+        return (self._for_few if len(queries) <= _FEW_QUERIES else self._index).search(queries.numpy(), k)
+
+    def nearest(self, queries: Tensor) -> Tensor:
+        """The best row for each query, which stays on the device. One with a NaN gets row 0."""
+        rows = self._on_gpu.search(queries, 1)[1] if self._on_gpu else self.search(queries, 1)[1]
+        return torch.as_tensor(rows)[:, 0].clamp(min=0)
+
+
+class _GpuIndex:
+    """It reads and writes torch's memory, in order with torch's default stream."""
+
+    def __init__(self, index: Any, device: torch.device) -> None:
+        faiss = load_faiss()
+        self._resources = faiss.StandardGpuResources()
+        self._resources.setTempMemory(64 << 20)
+        self._resources.setPinnedMemory(0)  # Otherwise 256 MiB, which only queries on the host can use.
+        self._resources.setDefaultNullStreamAllDevices()
+        self._index = faiss.index_cpu_to_gpu(self._resources, device.index, index)
+        self._lock = threading.Lock()  # FAISS aborts the process if two threads use one `resources`.
+
+    def search(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        faiss, queries = load_faiss(), queries.float().contiguous()
+        scores = queries.new_empty(len(queries), k)
+        rows = torch.empty_like(scores, dtype=torch.long)
+        source, target = (faiss.cast_integer_to_float_ptr(x.data_ptr()) for x in (queries, scores))
+        with self._lock:
+            self._index.search_c(
+                len(queries), source, k, target, faiss.cast_integer_to_idx_t_ptr(rows.data_ptr())
+            )
+        return scores, rows
 
 
 @dataclass(frozen=True)

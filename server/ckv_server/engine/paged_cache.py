@@ -2,13 +2,17 @@
 
 import copy
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.cache_layout import CacheLayout, CacheRows
 from ckv_models.errors import InputError
+from ckv_models.transfers import upload
+from ckv_server.engine.readback import Readback
 
 
 class PageAllocator:
@@ -47,6 +51,7 @@ class PagedKVCache:
         self.allocator = PageAllocator(pages)
         self.scratch_page = pages  # Nobody's: the padding rows of a batch write here.
         self._spare_pages = spare_pages
+        self._readback: Readback | None = None
         slots, sample = (pages + 1 + spare_pages) * page_size, layout.empty(0, device)
         self._stacked: Tensor | None = None  # All the layers' records, when they have one size.
         try:
@@ -66,14 +71,18 @@ class PagedKVCache:
         """The same memory, but it hands out the spare pages, which no user has. Keep one at a time."""
         view = copy.copy(self)
         view.allocator = PageAllocator(self._spare_pages, self.scratch_page + 1)
+        view._readback = None
         return view
 
     def write(self, pages: array, records: CacheRows) -> None:
         """Fills the pages from their first slot. On a GPU it does not wait for the copy."""
-        slots = self._slots(pages, len(records))
+        self.start_reads()
+        slots = upload(torch.from_numpy(self._slots(pages, len(records))), self.device)
         pairs = list(zip(self.records.tensors, records.tensors, strict=True))
         if self._stacked is not None and self._stacked.is_cuda:  # One transfer and one launch for all layers.
-            self._stacked.index_copy_(1, slots, self._upload(torch.stack(records.keys + records.values)))
+            self._stacked.index_copy_(
+                1, slots, upload(torch.stack(records.keys + records.values), self.device)
+            )
             del pairs[: len(self._stacked)]
         for target, source in pairs:
             if not source.numel():  # The keys of a shared code.
@@ -81,22 +90,31 @@ class PagedKVCache:
             if target.is_cpu:  # NumPy moves a record as one element, many times faster than torch does.
                 _as_elements(target)[slots.numpy()] = _as_elements(source.contiguous())
             else:
-                target.index_copy_(0, slots, self._upload(source))
+                target.index_copy_(0, slots, upload(source, self.device))
 
     def read(self, pages: array, count: int) -> CacheRows:
         """A copy, on the host."""
+        return self.read_later(pages, count)()
+
+    def read_later(self, pages: array, count: int) -> Callable[[], CacheRows]:
+        """The same, without waiting for a GPU. The pages may be given back at once."""
         slots = self._slots(pages, count)
-        return self.records.map(lambda held: held.index_select(0, slots).cpu())
+        if self.device.type == "cpu":
+            rows = self.records.map(lambda held: held.index_select(0, torch.from_numpy(slots)))
+            return lambda: rows
+        if self._readback is None or self._readback.started:
+            self._readback = Readback(self.records)
+        return self._readback.add(slots)
 
-    def _slots(self, pages: array, count: int) -> Tensor:
+    def start_reads(self) -> None:
+        """Whoever writes to `records` calls this first. All that `read_later` owes goes in one copy."""
+        if self._readback is not None:
+            self._readback.start()
+            self._readback = None
+
+    def _slots(self, pages: array, count: int) -> NDArray[np.int64]:
         starts = np.array(pages, np.int64)[:, None] * self.page_size
-        return self._upload(torch.from_numpy((starts + np.arange(self.page_size)).ravel()[:count]))
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        # torch keeps a pinned block out of reuse until the copy that reads it has run.
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
-        )
+        return (starts + np.arange(self.page_size)).ravel()[:count]
 
 
 def _as_elements(records: Tensor) -> np.ndarray:
