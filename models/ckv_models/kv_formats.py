@@ -99,7 +99,7 @@ class SharedFormat(CollectiveFormat):
 
 
 def format_of(block: Block, backend: ops.Backend, *, faiss: bool, expand: bool = False) -> KVFormat:
-    """With `faiss`, FAISS searches the pools where it can. One thread at a time may use the result."""
+    """With `faiss`, FAISS searches the pools where it can."""
     if isinstance(block.keys, Pool) and isinstance(block.values, Pool):
         kind = SharedFormat if block.shares_code else CollectiveFormat
         return kind(block.keys, block.values, block.config.heads, backend, faiss, expand)
@@ -110,6 +110,6 @@ def _faiss_router(pool: Pool) -> Router:
     indexes = [FlatIndex(rows, inner_product=False) for rows in pool.rows]
 
     def route(stage: int, vectors: Tensor) -> Tensor:
-        return torch.from_numpy(indexes[stage].search(vectors, 1)[1][:, 0]).clamp(min=0).to(vectors.device)
+        return indexes[stage].nearest(vectors)
 
     return route

@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
 from ckv_server.control.deployment import Deployment
+from ckv_server.control.device_watch import exit_if_device_fails
 from ckv_server.control.starting import starting_model, wanted_model
 from ckv_server.control.swaps import Swapper
 from ckv_server.control.upkeep import Upkeep
@@ -114,7 +115,8 @@ def run(
         )
         app = _App(*start, bundle_path, store, options, settings)
         del named, start  # So that a swap can free them.
-        uvloop.run(app.run(front, credentials))
+        with exit_if_device_fails(options.device):
+            uvloop.run(app.run(front, credentials))
 
 
 class _App:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from ckv_models.bundle import Bundle
+from ckv_models.devices import release_cached_memory
 from ckv_models.errors import InputError
 from ckv_server.control import roll_call
 from ckv_server.control.deployment import Deployment, Record, load_copy
@@ -185,6 +186,7 @@ class Swapper:
     def _prepared(self, bundle: Bundle) -> ServedModel:
         if (task := bundle.config.task) != (served := self._scheduler.model.bundle.config.task):
             raise InputError(f"a {task} model's scores mean something else than this {served} model's")
+        release_cached_memory(self._options.device)  # A refused model may have left an arena.
         old = self._scheduler.model
         same = bundle.encoder_version == old.encoder_version
         model = prepare_model(bundle, self._options, self._store, old.engine if same else None)
@@ -206,6 +208,7 @@ class Swapper:
             log.warning("%s", warning)
         self.deployment, self.encoder_version = deployment, model.encoder_version
         gc.collect()  # Cheap, since what was there at start-up is frozen.
+        release_cached_memory(self._options.device)
         return warnings
 
     def _replace_cache(self, runner: ModelRunner, deployment: Deployment) -> None:

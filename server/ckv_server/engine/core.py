@@ -1,7 +1,7 @@
 """The engine: brings users' codes up to date in batches, and returns their vectors."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -168,14 +168,14 @@ class Engine:
 
     def snapshot(self, state: UserState) -> Snapshot:
         """A copy of a resident state."""
+        return self.snapshot_later(state)()
+
+    def snapshot_later(self, state: UserState) -> Callable[[], Snapshot]:
+        """It is taken now, but a GPU is waited for only when the result is called."""
+        version, seen, trail = state.history_version, state.seen, state.trail
         recent = list(zip(state.recent_times, state.recent_items, strict=True))
-        return Snapshot(
-            state.history_version,
-            self.kv_cache.read(state.pages, state.held),
-            recent,
-            state.seen,
-            state.trail,
-        )
+        records = self.kv_cache.read_later(state.pages, state.held)
+        return lambda: Snapshot(version, records(), recent, seen, trail)
 
     def extended(self, snapshot: Snapshot, tokens: Sequence[Token]) -> Snapshot | None:
         """After those events, with no more rows than it must keep. None if the cache has no room for it."""
@@ -222,9 +222,11 @@ class Engine:
                 self.cache.release(state)
             else:
                 self.cache.check_in(update.user_id, state)
+        self.kv_cache.start_reads()  # Of users evicted just now, so that they arrive before the search does.
         return vectors
 
     def _step(self, batch: ForwardBatch) -> Tensor:
+        self.kv_cache.start_reads()
         if self.layout.columns.keys() - {TIME}:  # The forward pass stores the times itself.
             arrays = batch.slots, batch.items, batch.times
             slots, items, times = (torch.from_numpy(array).to(self.kv_cache.device) for array in arrays)

@@ -90,11 +90,13 @@ class HistoryEncoder:
 
 
 class _TorchPrefill:
-    """Runs the model itself, on any device. FAISS searches the pools."""
+    """Runs the model itself, on any device. On a CPU, FAISS searches the pools."""
 
     def __init__(self, model: SequenceModel, backend: Backend) -> None:
         self._model, self._layout = model, CacheLayout(model.config)
-        self._formats = [format_of(block, backend, faiss=True) for block in model.blocks]
+        self._formats = [
+            format_of(block, backend, faiss=model.device.type == "cpu") for block in model.blocks
+        ]
 
     def __call__(self, items: Tensor, times: Tensor, pause: Pause) -> CacheRows:
         kept = self._layout.kept_events

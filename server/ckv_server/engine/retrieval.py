@@ -12,6 +12,7 @@ from torch import Tensor
 from ckv_kernels.cpu.select import first_eligible
 from ckv_models.cache_layout import CacheRows
 from ckv_models.faiss_search import GPU_MAX_K, ApproximateIndex, FlatIndex, Found, SearchPlan, faiss_serves
+from ckv_models.transfers import download
 from ckv_server.engine.batch import Forward
 from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.self_check import SelfCheck
@@ -100,8 +101,8 @@ class ItemSearch:
         return (2 * wanted.k + _MARGIN) * self._items // max(1, len(wanted.allowed) - banned)
 
     def _product_top(self, queries: Tensor, depth: int) -> Found:
-        scores, items = (queries @ self._vectors.T).topk(depth)
-        return scores.float().cpu().numpy(), items.cpu().numpy()
+        scores, items = download(*(queries @ self._vectors.T).topk(depth))
+        return scores.float().numpy(), items.numpy()
 
     def _scan(self, query: Tensor, wanted: Filter) -> Ranking:
         if wanted.allowed is None:

@@ -2,7 +2,8 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 
@@ -42,6 +43,7 @@ class ModelRunner:
         self._cache, self._store, self._saver, self._metrics = model.engine.cache, store, saver, metrics
         self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
         self._deleted_while_warming: list[Marks] = []
+        self._reading: list[tuple[str, Callable[[], Snapshot]]] | None = None
 
     def warm(self, user_ids: list[str], goes_on: Callable[[], bool]) -> None:
         """Fills the cache while another model serves, so that the switch finds these users warm."""
@@ -182,7 +184,8 @@ class ModelRunner:
         Returns the jobs whose users turned out to need a rebuild.
         """
         try:
-            return self._answer(updates) if updates else []
+            with self._saving_together():
+                return self._answer(updates) if updates else []
         except Exception as error:
             if len(updates) > 1:
                 left = [pair for pair in updates.items() if pair[0].state is not RequestState.DONE]
@@ -326,10 +329,11 @@ class ModelRunner:
                 self._cache.evict_next(user_id)
 
     def save_unsaved(self, most: int) -> None:
-        for _ in range(min(most, len(self._unsaved))):
-            user_id, _ = self._unsaved.popitem(last=False)
-            if state := self._cache.peek(user_id):
-                self._save(user_id, state)
+        with self._saving_together():
+            for _ in range(min(most, len(self._unsaved))):
+                user_id, _ = self._unsaved.popitem(last=False)
+                if state := self._cache.peek(user_id):
+                    self._save(user_id, state)
 
     def save_residents(self, seconds: float) -> None:
         """For a shutdown. The most recently used go first."""
@@ -349,5 +353,20 @@ class ModelRunner:
         self._save(user_id, state)
 
     def _save(self, user_id: str, state: UserState) -> None:
-        if self._saver.wants(state.history_version):
+        if not self._saver.wants(state.history_version):
+            return
+        if self._reading is None:
             self._saver.offer(user_id, self.model.engine, self.model.engine.snapshot(state))
+        else:
+            self._reading.append((user_id, self.model.engine.snapshot_later(state)))
+
+    @contextmanager
+    def _saving_together(self) -> Iterator[None]:
+        """Codes leave a GPU in one copy, and are offered at the end. Nobody may be deleted within it."""
+        self._reading = []
+        try:
+            yield
+        finally:
+            reading, self._reading = self._reading, None
+            for user_id, snapshot in reading:
+                self._saver.offer(user_id, self.model.engine, snapshot())
