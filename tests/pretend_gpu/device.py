@@ -10,12 +10,14 @@ import torch
 unseen = torch._C.DisableTorchFunction
 """Within it, tensors are the plain CPU tensors that they really are."""
 
+_LARGE_BYTES = 32 << 20
+
 
 class Device:
     def __init__(self):
         self.counts = Counter()
         self.variants = set()  # Of Triton kernels. Each would be compiled at its first launch.
-        self.allocated = self.reserved = self.most_reserved = 0
+        self.capacity, self.reserved, self._held = float("inf"), 0, {}
         self.issued = self.finished = 0  # Asynchronous copies.
         self._queue, self._lock, self._thread = deque(), threading.RLock(), threading.local()
         self._spoiled = False
@@ -36,21 +38,24 @@ class Device:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
     def place(self, tensor):
-        """Freed memory stays reserved until `empty_cache`: the worst that torch's allocator can do."""
+        """A large block stays reserved until `empty_cache`: the worst that torch's allocator can do."""
         if not on_device(tensor):
             storage = tensor.untyped_storage()
+            if (size := storage.nbytes()) >= _LARGE_BYTES:
+                if self.reserved + size > self.capacity:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                self.reserved += size
             storage.place = "device"
-            self.allocated += storage.nbytes()
-            self.reserved += storage.nbytes()
-            self.most_reserved = max(self.most_reserved, self.reserved)
-            weakref.finalize(storage, self._free, storage.nbytes())
+            self._held[id(storage)] = size
+            weakref.finalize(storage, self._held.pop, id(storage))
         return tensor
 
-    def _free(self, size):
-        self.allocated -= size
+    @property
+    def allocated(self):
+        return sum(self._held.copy().values())
 
     def empty_cache(self):
-        self.reserved = self.allocated
+        self.reserved = sum(size for size in self._held.copy().values() if size >= _LARGE_BYTES)
 
     def enqueue(self, kind, finish):
         """A copy that has not happened until somebody waits for it, which calls `finish`."""
