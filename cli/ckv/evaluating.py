@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckv import options
-from ckv.bundles import read_log
 from ckv.options import PATH, report, table
 from ckv_models.errors import InputError
 from ckv_offline.data.moments import parse_moment
 from ckv_offline.files.options import ReadOptions
 
 if TYPE_CHECKING:
-    from ckv_offline.training.task import Summary
+    from ckv_models.bundle import Bundle
+    from ckv_offline.training.task import ItemFile, Summary
 
 _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
+
+_items = click.option(
+    "--items", type=PATH, help="A catalogue, whose new items are scored as a server that has it would."
+)
 
 
 @click.command()
@@ -38,6 +42,7 @@ _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
 @click.option(
     "--visits", is_flag=True, help="Test on whole baskets, even a bundle that predicts single rows."
 )
+@_items
 @options.device
 @options.threads
 @options.reading
@@ -51,6 +56,7 @@ def evaluate(
     max_drop: float,
     gate: bool,
     visits: bool,
+    items: Path | None,
     device: str,
     threads: int | None,
     reading: ReadOptions,
@@ -71,10 +77,18 @@ def evaluate(
     if old and task_of(old) is not task:
         raise InputError(f"a {task.name} model cannot be compared with a {task_of(old).name} model")
     how = Evaluation(k, cut, old, max_drop, visits)
-    result = task.evaluate(new, task.read(events, reading), chosen, how)
+    result = task.evaluate(new, task.read(events, reading, _catalogue(items, new)), chosen, how)
     report(result, _describe(result, task.summary(result, how)), as_json)
     if gate and not result["passed"]:
         raise SystemExit(_GATE_FAILED)
+
+
+def _catalogue(items: Path | None, bundle: "Bundle") -> "ItemFile | None":
+    from ckv_offline.training.task import ItemFile
+
+    if items and not bundle.content:
+        raise InputError("--items needs a next-item bundle that was trained with --items")
+    return ItemFile(items) if items else None
 
 
 def _describe(result: dict[str, Any], summary: "Summary") -> str:
@@ -125,6 +139,7 @@ def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
     "--at", metavar="TIME", help="Answer as of this time, from the events up to it.  [default: now]"
 )
 @click.option("--include-seen/--exclude-seen", default=None, help="[default: the bundle's rule]")
+@_items
 @options.device
 @options.threads
 @options.reading
@@ -136,6 +151,7 @@ def top_k(
     k: int,
     at: str | None,
     include_seen: bool | None,
+    items: Path | None,
     device: str,
     threads: int | None,
     reading: ReadOptions,
@@ -145,11 +161,12 @@ def top_k(
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
     from ckv_offline.insights.top_k import check_output, write_top_k
+    from ckv_offline.tasks.choice import task_of
 
     when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
     chosen, model = prepare(device, threads), Bundle.load(bundle).for_next_item("ckv top-k")
     check_output(out, events)
-    histories = read_log(events, reading)
+    histories = task_of(model).read(events, reading, _catalogue(items, model))
     histories = histories if at is None else histories.until(when)
     result = write_top_k(model, histories, out, chosen, k=k, time=when, include_seen=include_seen)
     text = (

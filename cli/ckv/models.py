@@ -57,6 +57,17 @@ log = logging.getLogger(__name__)
 @click.option("--keep-full", type=PATH, help="Also save the full-cache model that is distilled from.")
 @click.option("--warm-start", type=PATH, help="A bundle to start from, with its shape, code and rule.")
 @click.option(
+    "--refresh",
+    type=PATH,
+    help="A bundle to bring up to date but for its encoder, so that a swap keeps every user's codes.",
+)
+@click.option(
+    "--target-types",
+    metavar="A,B",
+    callback=lambda _, __, names: None if names is None else [name.strip() for name in names.split(",")],
+    help="The event types to predict. The others are only read.  [default: all]",
+)
+@click.option(
     "--retire-days", type=float, help="Leave out the items with no event in this many of the log's last days."
 )
 @click.option(
@@ -69,10 +80,14 @@ log = logging.getLogger(__name__)
 @click.option(
     "--split",
     type=click.Choice(["leave-one-out", "time"]),
-    help="What to hold out.  [default: time with --warm-start or --until, else leave-one-out]",
+    help="What to hold out.  [default: time with --warm-start, --refresh or --until, else leave-one-out]",
 )
 @click.option("--search", type=click.Choice(["soft", "hard"]), help="How sim picks events.  [default: soft]")
-@click.option("--items", type=PATH, help="For clicks: a file of items and their categories.")
+@click.option(
+    "--items",
+    type=PATH,
+    help="Items' tags, titles or vectors, from which to score new ones. For clicks, their categories.",
+)
 @click.option("--category-col", help="For clicks: the category column of --items, or else of EVENTS.")
 @click.option(
     "--context-cols",
@@ -88,6 +103,7 @@ def train(
     category_col: str | None,
     keep_full: Path | None,
     warm_start: Path | None,
+    refresh: Path | None,
     config: Path | None,
     device: str,
     threads: int | None,
@@ -103,8 +119,10 @@ def train(
     from ckv_offline.training.processes import join
     from ckv_offline.training.task import ItemFile
 
-    parent = Bundle.load(warm_start) if warm_start else None
-    task, settings = choose_task(config, parent, **flags)
+    if refresh and warm_start:
+        raise click.UsageError("give --refresh or --warm-start, not both")
+    parent = Bundle.load(start) if (start := refresh or warm_start) else None
+    task, settings = choose_task(config, parent, refresh=bool(refresh) or None, **flags)
     if reading.context_cols and task.name != "click":
         raise InputError("--context-cols needs --task click")
     chosen = join(prepare(device, threads))

@@ -49,13 +49,13 @@ _OPTIONS = (
 def reading(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the options, and passes the command one `ReadOptions` as `reading`.
 
-    A command with a `bundle` or `warm_start` parameter reads the file by that bundle's rule.
+    A command with a `bundle`, `warm_start` or `refresh` parameter reads the file by that bundle's rule.
     """
 
     @functools.wraps(command)
     def call(**values: Any) -> Any:
         given = {field.name: values.pop(field.name) for field in fields(ReadOptions) if field.name in values}
-        bundle = values.get("bundle") or values.get("warm_start")
+        bundle = values.get("bundle") or values.get("warm_start") or values.get("refresh")
         rules = Rules.peek(bundle) if isinstance(bundle, Path) else None
         own, other = (
             peek_click_context(p) if isinstance(p, Path) else None for p in (bundle, values.get("incumbent"))

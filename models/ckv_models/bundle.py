@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ckv_models.click_model import new_model
 from ckv_models.config import ModelConfig
+from ckv_models.content import ContentModel
 from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
 from ckv_models.faiss_search import SearchPlan
@@ -44,6 +45,7 @@ class Bundle:
     training: dict[str, Any] = field(default_factory=dict)  # How it was made. Never affects serving.
     search: SearchPlan | None = None  # None searches the items exactly.
     drift: DriftReference | None = None  # None gives the server no drift to report.
+    content: ContentModel | None = None  # None scores no item that training did not see.
 
     @property
     def config(self) -> ModelConfig:
@@ -96,16 +98,23 @@ class Bundle:
             raise InputError(f"{job} needs a next-item model, and the bundle holds a click model")
         return self
 
+    def as_trained(self, job: str) -> "Bundle":
+        """Itself, for a `job` that needs every item to be an input, with one vector."""
+        if self.config.outputs:
+            raise InputError(f"{job} cannot use a refresh; give it the bundle that the refresh started from")
+        return self
+
     def _files(self) -> dict[str, bytes]:
         tensors = {**self.model.state_dict(), _POPULARITY: self.popularity}
         tensors |= self.drift.tensors() if self.drift else {}
+        tensors |= self.content.tensors() if self.content else {}
         files = {
             _WEIGHTS: safetensors.torch.save({k: v.float().cpu().contiguous() for k, v in tensors.items()}),
             _ITEMS: json.dumps(self.item_ids).encode(),
         }
         manifest = {
             "format": FORMAT,
-            "format_version": 1 if self.config.suits_first_release else FORMAT_VERSION,
+            "format_version": 1 if self.config.suits_first_release and not self.content else FORMAT_VERSION,
             "model": self.config.to_dict(),
             "rules": asdict(self.rules),
             "search": self.search and asdict(self.search),
@@ -225,6 +234,7 @@ def _read(path: Path) -> Bundle:
         raise ValueError(f"{_ITEMS} does not list {config.output_items} distinct ids")
     tensors = safetensors.torch.load(files[_WEIGHTS])
     drift = DriftReference.take(tensors, config.width)
+    content_model = ContentModel.take(tensors, config.output_items, config.width)
     with torch.random.fork_rng(devices=[]):
         model = new_model(config)
     _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.output_items)})
@@ -241,7 +251,7 @@ def _read(path: Path) -> Bundle:
         bundle.search = SearchPlan(**search)
         if bundle.search.lists > config.output_items:
             raise ValueError("the search plan has more lists than there are items")
-    bundle.drift = drift
+    bundle.drift, bundle.content = drift, content_model
     bundle.version = manifest["model_version"]
     return bundle
 

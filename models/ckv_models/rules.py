@@ -82,6 +82,12 @@ class Rules:
             return None
 
 
+def plain_type(event_type: str) -> str:
+    """Without any label, and in lower case."""
+    match = _LABELLED_TYPE.fullmatch(event_type)
+    return (match[1] or "" if match else event_type).casefold()
+
+
 def peek_click_context(bundle: Path) -> tuple[str, ...] | None:
     """A click bundle's context columns, if any. None for another kind of bundle, or an unreadable one."""
     try:

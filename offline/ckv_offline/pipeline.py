@@ -26,8 +26,9 @@ def check_plan(settings: Settings, out: Path, keep_full: Path | None) -> None:
     if settings.kv == "collective":
         replace(config, codes=settings.layer_codes(config))
     destination = check_destination(out)
-    if keep_full and settings.recipe == "paper":
-        raise InputError("the paper's recipe makes no full model for --keep-full to save")
+    if keep_full and (settings.refresh or settings.recipe == "paper"):
+        job = "a refresh" if settings.refresh else "the paper's recipe"
+        raise InputError(f"{job} makes no full model for --keep-full to save")
     if keep_full:
         other = check_destination(keep_full)
         if other.is_relative_to(destination) or destination.is_relative_to(other):
@@ -49,18 +50,19 @@ def train_bundle(
         bundle.training["task"] = task.name
     if keep_full and leads():
         task.complete(bundle, data).save(keep_full)
-    if settings.kv == "collective" and not bundle.config.codes:
+    if settings.kv == "collective" and not (bundle.config.codes or settings.refresh):
         if parent:
             settings = replace(settings, codes=grown_codes(settings.codes, parent, bundle.config.items))
         bundle = compress(bundle, data, settings, device, checkpoints)
-    return _finish(task, bundle, data, out)
+    return _finish(task, task.catch_up(bundle, data, settings, device), data, out)
 
 
 def compress_bundle(
     full: Bundle, data: Dataset, settings: Settings, device: torch.device, out: Path
 ) -> Bundle:
     keep_freed_memory()
-    return _finish(task_of(full), compress(full, data, settings, device, Checkpoints(out)), data, out)
+    task, bundle = task_of(full), compress(full, data, settings, device, Checkpoints(out))
+    return _finish(task, task.catch_up(bundle, data, settings, device), data, out)
 
 
 def compress(
@@ -91,7 +93,9 @@ def compress(
     )
     record = {"settings": settings.record(), **asdict(trainer.progress), "full_validation": before}
     training = {**full.training, "collective": record}
-    return Bundle(trainer.best.cpu(), full.item_ids, full.popularity, full.rules, training)
+    return Bundle(
+        trainer.best.cpu(), full.item_ids, full.popularity, full.rules, training, content=full.content
+    )
 
 
 def _finish(task: Task, bundle: Bundle, data: Dataset, out: Path) -> Bundle:
@@ -114,6 +118,7 @@ def check_quality(
     task, record = task_of(full), compressed.training["collective"]
     ours, theirs = record["validation"][task.metric], record["full_validation"][task.metric]
     measured = f"validation {task.metric.upper()} is {ours:.4f}, against {theirs:.4f} with the full cache"
+    measured += ", on events that both have trained on" * bool(full.training.get("caught_up"))
     required = f"the required {100 * share:g}%{' of its lead over chance' * bool(task.chance)}"
     if ours >= theirs - (1 - share) * max(0.0, theirs - task.chance):
         return Gate("passed", f"{measured}: at least {required}")

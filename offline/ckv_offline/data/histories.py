@@ -1,9 +1,10 @@
 """Users' histories as flat arrays, and cases to predict from them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle, id_order
 from ckv_models.rules import Rules
 from ckv_offline.data.lengths import counting_up
+from ckv_store.events import ItemUpdate
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Histories:
     ends: NDArray[np.int64]
     rules: Rules = field(default_factory=Rules)  # Those that chose these events from the file.
     visits: bool = False  # Whether a user's events at one time are one visit. If not, each event is.
+    types: NDArray[np.uint8] | None = None  # Each event's place in `type_names`, if the log has types.
+    type_names: tuple[str, ...] = ()  # In lower case.
+    inputs: tuple[str, ...] = ()  # The types that a model tells apart. Any other is plain.
+    targets: tuple[str, ...] = ()  # The types to predict, or none for all. Others make no visit.
+    catalogue: Sequence[ItemUpdate] = ()  # What is known of items, which need not be among these.
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -35,17 +42,50 @@ class Histories:
         return np.repeat(self.starts, self.lengths) + counting_up(self.lengths)
 
     @cached_property
-    def visit_starts(self) -> NDArray[np.int64]:
-        """Where each visit begins in `items`, and then where the last one ends."""
+    def input_types(self) -> NDArray[np.uint8]:
+        if self.types is None or not self.inputs:
+            return np.zeros(len(self.items), np.uint8)
+        numbers = [self.inputs.index(name) + 1 if name in self.inputs else 0 for name in self.type_names]
+        return np.array(numbers, np.uint8)[self.types]
+
+    @cached_property
+    def numbers(self) -> NDArray[np.integer]:
+        """Each event as a model of just these items reads it."""
+        return (
+            self.items + len(self.item_ids) * self.input_types.astype(np.int64) if self.inputs else self.items
+        )
+
+    @cached_property
+    def wanted(self) -> NDArray[np.bool_] | None:
+        """Which events are to be predicted. None if all are."""
+        if self.types is None or not self.targets:
+            return None
+        return np.array([name in self.targets for name in self.type_names])[self.types]
+
+    @cached_property
+    def _all_visit_starts(self) -> NDArray[np.int64]:
         begins = np.ones(len(self.items) + 1, bool)
         if self.visits:
             begins[1:-1] = self.times[1:] != self.times[:-1]
             begins[self.starts] = begins[self.ends] = True
         return np.flatnonzero(begins)
 
+    @cached_property
+    def visit_starts(self) -> NDArray[np.int64]:
+        """Where each visit with something to predict begins in `items`, and then where `items` ends."""
+        starts = self._all_visit_starts
+        if self.wanted is None:
+            return starts
+        return starts[np.append(np.logical_or.reduceat(self.wanted, starts[:-1]), True)]
+
     def visit_numbers(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """How many visits begin before each position."""
-        return np.searchsorted(self.visit_starts, positions) if self.visits else positions
+        """How many of those begin before each position."""
+        each_event = not self.visits and self.wanted is None
+        return positions if each_event else np.searchsorted(self.visit_starts, positions)
+
+    def visit_start(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Of each of these events, which are to be predicted."""
+        return self.visit_starts[self.visit_numbers(positions + 1) - 1] if self.visits else positions
 
     @property
     def visit_counts(self) -> NDArray[np.int64]:
@@ -53,15 +93,21 @@ class Histories:
 
     def in_visits(self) -> "Histories":
         """A visit's events go in the order of their item ids, so that the rows' order is forgotten."""
-        if self.visits:
-            return self
-        grouped = replace(self, visits=True)
-        return replace(grouped, items=self.items[grouped.visit_order()])
+        return self if self.visits else replace(self, visits=True)._sorted()
+
+    def typed(self, inputs: Sequence[str] | None, targets: Sequence[str] | None) -> "Histories":
+        typed = replace(self, inputs=tuple(inputs or ()), targets=tuple(targets or ()))
+        return typed._sorted() if self.visits and inputs else typed
+
+    def _sorted(self) -> "Histories":
+        order = self.visit_order()
+        return replace(self, items=self.items[order], types=None if self.types is None else self.types[order])
 
     def visit_order(self) -> NDArray[np.intp]:
-        """The positions, with each visit's sorted by item id."""
-        visit = np.repeat(np.arange(len(self.visit_starts) - 1), np.diff(self.visit_starts))
-        return np.lexsort((id_order(self.item_ids)[self.items], visit))
+        """The positions, with each visit's sorted by item id and then by type."""
+        sizes = np.diff(self._all_visit_starts)
+        visit = np.repeat(np.arange(len(sizes)), sizes)
+        return np.lexsort((self.input_types, id_order(self.item_ids)[self.items], visit))
 
     def cases(self, users: NDArray[np.int64], visits: NDArray[np.int64]) -> "Cases":
         """The prediction of each of these visits' distinct items."""
@@ -71,12 +117,36 @@ class Histories:
             np.repeat(np.arange(len(visits)), sizes),
             np.repeat(begins, sizes) + counting_up(sizes),
         )
+        if self.wanted is not None:
+            case, targets = case[self.wanted[targets]], targets[self.wanted[targets]]
         distinct = np.sort(np.unique(case * len(self.item_ids) + self.items[targets], return_index=True)[1])
         return Cases(self, users[case[distinct]], targets[distinct])
 
     def read_by(self, bundle: Bundle) -> "Histories":
         """As a server of `bundle` would encode them."""
-        return (self.in_visits() if bundle.config.visits else self).known_to(bundle.item_index)
+        return self._for(bundle).known_to(bundle.item_index)
+
+    def numbered_by(self, bundle: Bundle, then: Sequence[str] = ()) -> "Histories":
+        """The same with every event kept, for an output head. The bundle's items come first."""
+        every_id = dict.fromkeys((*bundle.item_ids, *then, *self.item_ids))
+        return self._for(bundle).known_to({item_id: number for number, item_id in enumerate(every_id)})
+
+    def _for(self, bundle: Bundle) -> "Histories":
+        ordered = self.in_visits() if bundle.config.visits else self
+        return ordered.typed(bundle.config.types, bundle.training.get("target_types"))
+
+    def first_items(self, count: int) -> tuple["Histories", Callable[[NDArray[np.int64]], NDArray[np.int64]]]:
+        """Without the events on later items, and a function that says where positions then lie."""
+        if len(self.item_ids) <= count:
+            return self, lambda positions: positions
+        if count not in self._narrowed:
+            log, before = self._keeping(self.item_ids[:count], np.where(self.items < count, self.items, -1))
+            self._narrowed[count] = log, before.take
+        return self._narrowed[count]
+
+    @cached_property
+    def _narrowed(self) -> dict[int, Any]:
+        return {}
 
     def item_counts(self) -> NDArray[np.int64]:
         return np.bincount(self.items[self.positions()], minlength=len(self.item_ids))
@@ -97,19 +167,16 @@ class Histories:
     def known_to(self, item_index: dict[str, int]) -> "Histories":
         """The same histories in a model's item numbering, without the events it does not know."""
         numbering = np.array([item_index.get(item, -1) for item in self.item_ids], dtype=np.int32)
-        items = numbering[self.items]
+        return self._keeping(list(item_index), numbering[self.items])[0]
+
+    def _keeping(
+        self, item_ids: list[str], items: NDArray[np.int32]
+    ) -> tuple["Histories", NDArray[np.int64]]:
         known = items >= 0
         before = np.concatenate(([0], np.cumsum(known)))
-        return Histories(
-            self.user_ids,
-            list(item_index),
-            items[known],
-            self.times[known],
-            before[self.starts],
-            before[self.ends],
-            self.rules,
-            self.visits,
-        )
+        kept: dict[str, Any] = {"items": items[known], "times": self.times[known], "item_ids": item_ids}
+        kept |= {"starts": before[self.starts], "ends": before[self.ends]}
+        return replace(self, **kept, types=None if self.types is None else self.types[known]), before
 
     def items_in_use(self, first: Sequence[str] = ()) -> dict[str, int]:
         """A numbering for a model: `first`, and then the other items that these events name."""
@@ -143,8 +210,7 @@ class Cases:
 
     @cached_property
     def ends(self) -> NDArray[np.int64]:
-        log = self.histories
-        return log.visit_starts[log.visit_numbers(self.targets + 1) - 1] if log.visits else self.targets
+        return self.histories.visit_start(self.targets)
 
     @cached_property
     def firsts(self) -> NDArray[np.intp]:

@@ -20,6 +20,7 @@ VALIDATION_CASES = 2000
 _ENOUGH_VALIDATION_USERS = 500
 _FEWEST_NEW_USERS = 20
 _CASES_PER_USER = 10
+_MOST_HIDDEN = 0.6
 # Beyond users' last visits, one in this many may be held out. Baskets are fewer than single events.
 _MOST_OF_A_LOG, _MOST_OF_EVENTS, _MOST_OF_BASKETS = 7, 5, 3
 
@@ -111,10 +112,25 @@ def users_to_validate(users: int, one_in: int, enough: int = _ENOUGH_VALIDATION_
     return max(users // one_in, min(enough, (users + 1) // 2))
 
 
-def split_of(bundle: Bundle, histories: Histories) -> Split:
-    """The split that `bundle` was trained with, in its item numbering. A time split may have no test."""
+def split_of(bundle: Bundle, histories: Histories, whole: bool = False) -> Split:
+    """The split that `bundle` was trained with, in its item numbering. A time split may have no test.
+
+    `whole` keeps the events on items that a refresh added, which its encoder skips.
+    """
     histories = without_outliers(histories) if bundle.training.get("without_outliers") else histories
-    return Holdout.of(bundle).apply(histories.read_by(bundle))
+    log = (
+        histories.numbered_by(bundle).first_items(len(bundle.item_ids))[0]
+        if whole
+        else histories.read_by(bundle)
+    )
+    return Holdout.of(bundle).apply(log)
+
+
+def is_too_short_to_leave_out(histories: Histories) -> bool:
+    """Whether leave-one-out would hide most of what there is to learn, as in a log of short sessions."""
+    visits = histories.visit_counts
+    pairs = np.maximum(visits - 1, 0).sum()
+    return bool(2 * min((visits >= 3).sum(), HOLDOUT_USERS) > _MOST_HIDDEN * pairs)
 
 
 def cases_after(histories: Histories, time: int, max_users: int, first_events: bool = True) -> Cases:

@@ -15,13 +15,15 @@ from ckv_offline.files.categories import categories_in
 from ckv_offline.files.click_columns import context_in, with_carried_label
 from ckv_offline.files.columns import choose_columns
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.files.sql import Connection, scratch_database
+from ckv_offline.files.sql import Connection, literal, scratch_database
 from ckv_offline.files.staging import BY_RULE, REASONS, stage
 from ckv_offline.files.summary import Summary, summarise
 from ckv_offline.files.tables import explained, open_source
 from ckv_store.events import Event
 
 log = logging.getLogger(__name__)
+
+_TYPES = 255  # Rarer spellings count as no type.
 
 
 class EventFile:
@@ -55,10 +57,14 @@ class EventFile:
         with explained(self._path):
             users = sql("SELECT user_id, events FROM users ORDER BY number").fetchnumpy()
             item_ids = sql("SELECT item_id FROM items ORDER BY number").fetchnumpy()["item_id"]
+            found = sql(f"SELECT type FROM events GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT {_TYPES}")
+            spellings = [spelling for (spelling,) in found.fetchall()]
+            place = f"coalesce(list_position([{', '.join(map(literal, spellings))}], type), 0)::UTINYINT"
             events = sql(
-                "SELECT items.number AS item, coalesce(time, 0) AS moment FROM events"
+                f"SELECT items.number AS item, coalesce(time, 0) AS moment, {place} AS place FROM events"
                 f" JOIN users USING (user_id) JOIN items USING (item_id) ORDER BY users.number, {self._order}"
             ).fetchnumpy()
+        names, places = np.unique(["", *map(str.casefold, spellings)], return_inverse=True)
         ends = np.cumsum(users["events"])
         return Histories(
             users["user_id"].tolist(),
@@ -68,6 +74,8 @@ class EventFile:
             ends - users["events"],
             ends,
             self.rules,
+            types=places.astype(np.uint8)[events["place"]] if any(spellings) else None,
+            type_names=tuple(names.tolist()),
         )
 
     def impressions(self, category_col: str | None = None) -> Impressions:

@@ -9,6 +9,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -16,7 +17,8 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.files.sql import Connection, literal, scratch_database
-from ckv_offline.tasks.next_item.ranking import item_scores
+from ckv_offline.tasks.next_item.new_items import NewItems, with_new_items
+from ckv_offline.tasks.next_item.ranking import has_known_events, item_scores, widened
 
 _BATCH_USERS = 4096
 _BATCH_SCORES = 1 << 24
@@ -40,7 +42,7 @@ def write_top_k(
     include_seen: bool | None = None,
 ) -> dict[str, int]:
     """Answers at `time`, which a later event counts as. `out` is replaced only by a whole file."""
-    known = replace(histories, times=np.minimum(histories.times, time)).read_by(bundle)
+    known, new = with_new_items(bundle, replace(histories, times=np.minimum(histories.times, time)))
     include_seen = bundle.rules.include_seen if include_seen is None else include_seen
     rows = 0
     try:
@@ -55,7 +57,7 @@ def write_top_k(
             )
             for table, ids in (("users", known.user_ids), ("items", known.item_ids)):
                 _insert(connection, table, {"number": np.arange(len(ids)), "id": np.array(ids, dtype=object)})
-            for lists in _lists(bundle, known, device, k, time, include_seen):
+            for lists in _lists(bundle, known, new, device, k, time, include_seen):
                 _insert(connection, "lists", lists)
                 rows += len(lists["rank"])
             file = Path(staged, "top.parquet").absolute()
@@ -68,7 +70,8 @@ def write_top_k(
             file.replace(out)
     except (OSError, duckdb.Error) as error:
         raise InputError(f"cannot write {out}: {str(error).splitlines()[0]}") from error
-    return {"users": len(known.user_ids), "popular_users": int((known.lengths == 0).sum()), "rows": rows}
+    warm = has_known_events(bundle.model, known, known.starts, known.ends)
+    return {"users": len(known.user_ids), "popular_users": int((~warm).sum()), "rows": rows}
 
 
 def _insert(connection: Connection, table: str, columns: dict[str, NDArray]) -> None:
@@ -79,12 +82,20 @@ def _insert(connection: Connection, table: str, columns: dict[str, NDArray]) -> 
 
 @torch.no_grad()
 def _lists(
-    bundle: Bundle, histories: Histories, device: torch.device, k: int, time: int, include_seen: bool
+    bundle: Bundle,
+    histories: Histories,
+    new: NewItems | None,
+    device: torch.device,
+    k: int,
+    time: int,
+    include_seen: bool,
 ) -> Iterator[dict[str, NDArray]]:
-    model, items = bundle.model.to(device).eval(), len(bundle.item_ids)
-    shares = (bundle.fallback / bundle.fallback.sum().clamp(min=1)).to(device)
+    model, items = bundle.model.to(device).eval(), len(histories.item_ids)
+    shares = F.pad(
+        bundle.fallback / bundle.fallback.sum().clamp(min=1), (0, len(new.item_ids) if new else 0)
+    ).to(device)
     # Many items are equally popular, so those lists are picked by place, with ties to the lower number.
-    places = -(-shares).argsort(stable=True).argsort().float()
+    places = widened(-(-shares).argsort(stable=True).argsort().float()[None], histories)
     size = max(1, min(_BATCH_USERS, _BATCH_SCORES // items))
     for first in tqdm(range(0, len(histories.starts), size), "top-k", leave=False, disable=None):
         part = replace(
@@ -92,17 +103,17 @@ def _lists(
             starts=histories.starts[first : first + size],
             ends=histories.ends[first : first + size],
         )
-        warm = part.lengths > 0
+        warm = has_known_events(model, histories, part.starts, part.ends)
         cold, scores = torch.from_numpy(~warm).to(device), places.repeat(len(warm), 1)
         if warm.any():
             scores[~cold] = item_scores(
-                model, part, part.starts[warm], part.ends[warm], np.full(warm.sum(), time)
+                model, histories, part.starts[warm], part.ends[warm], np.full(warm.sum(), time), new
             )
         if not include_seen:
             users = np.repeat(np.arange(len(warm)), part.lengths)
             scores[torch.from_numpy(users), torch.from_numpy(part.items[part.positions()])] = -torch.inf
         best, chosen = scores.topk(min(k, items))
-        best[cold] = shares[chosen[cold]]
+        best[cold] = shares[chosen[cold].clamp(max=len(shares) - 1)].where(best[cold].isfinite(), -torch.inf)
         users, ranks = best.isfinite().cpu().numpy().nonzero()
         yield {
             "user": first + users,

@@ -61,5 +61,7 @@ def _with_only(parent: Bundle, live: set[str]) -> Bundle:
     model.load_state_dict(weights)
     item_ids = [parent.item_ids[row] for row in rows.tolist()]
     reduced = replace(parent, model=model.eval(), item_ids=item_ids, popularity=parent.popularity[rows])
+    if content := parent.content:
+        reduced.content = replace(content, known=content.known.take(rows))
     reduced.version = parent.version  # It stands for its parent in the record.
     return reduced

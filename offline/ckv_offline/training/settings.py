@@ -11,7 +11,7 @@ from ckv_models.config import MAX_HISTORY, LayerCode, ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.moments import parse_moment
-from ckv_offline.data.splits import HOLDOUT_USERS
+from ckv_offline.data.splits import HOLDOUT_USERS, is_too_short_to_leave_out
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.warm_start import inherited_settings
 
@@ -45,8 +45,13 @@ class Settings:
     layers: int = 2
     heads: int = 2
     window: int = 200
+    windows: list | None = None
     history: int | None = None
+    own_new_items: bool | None = None
     visits: bool | None = None
+    type_inputs: bool = True
+    target_types: list | None = None
+    refresh: bool = False
 
     seed: int = 0
     epochs: int = 40
@@ -57,7 +62,7 @@ class Settings:
     batch_events: int = 4096
     negatives: int = 1024
     holdout_users: int = HOLDOUT_USERS
-    split: str = "leave-one-out"
+    split: str | None = None
     until: str | None = None
     include_seen: bool | None = None
     keep_outliers: bool = False
@@ -82,7 +87,7 @@ class Settings:
             _check(name, getattr(self, name), get_args(hint) or (hint,))
         if self.kv not in ("collective", "full"):
             raise InputError(f"kv must be collective or full, not {self.kv!r}")
-        if self.split not in ("leave-one-out", "time"):
+        if self.split not in (None, "leave-one-out", "time"):
             raise InputError(f"split must be leave-one-out or time, not {self.split!r}")
         if self.recipe not in ("distill", "paper"):
             raise InputError(f"recipe must be distill or paper, not {self.recipe!r}")
@@ -96,6 +101,8 @@ class Settings:
             parse_moment(self.until, "until")
         if (self.history or 0) > MAX_HISTORY:
             raise InputError(f"history must be at most {MAX_HISTORY}, not {self.history}")
+        if not all(isinstance(name, str) and name for name in self.target_types or ()):
+            raise InputError(f"target_types must be a list of names, not {self.target_types!r}")
         if self.seed >= 2**63:
             raise InputError("seed must be below 2^63")
 
@@ -112,7 +119,11 @@ class Settings:
             raise InputError(f"--{min(foreign)} does not apply to the task {cls.task}; name another --task")
         if parent and chosen.get("recipe") == "paper":
             raise InputError("the paper's recipe trains from scratch, so it cannot start from a bundle")
+        if chosen.get("refresh") and not parent:
+            raise InputError("a refresh needs a bundle; pass --refresh BUNDLE")
         implied: dict[str, Any] = {"split": "time"} if "until" in chosen else {}
+        if (windows := chosen.get("windows")) and isinstance(windows, list):
+            implied["window"] = max(window if type(window) is int else 1 for window in windows)
         return cls(
             **implied
             | (inherited_settings(parent, cls.shape_of(parent.config), chosen) if parent else {})
@@ -122,7 +133,7 @@ class Settings:
     @classmethod
     def shape_of(cls, config: ModelConfig) -> dict[str, Any]:
         """The settings that a model's weights fix."""
-        return {"model": config.kind} | {
+        return {"model": config.kind, "windows": config.windows and list(config.windows)} | {
             n: getattr(config, n) for n in ("width", "layers", "heads", "window")
         }
 
@@ -130,19 +141,21 @@ class Settings:
         return asdict(self)
 
     def suited_to(self, histories: Histories) -> "Settings":
-        """Chooses the regularisation that was not set. Many items with few events each need far more."""
+        """Chooses what was not set. Many items with few events each need far more regularisation."""
         counts = histories.item_counts()
         items = int((counts > 0).sum())
         sparse = items > _SPARSE_ITEMS and counts.sum() < _SPARSE_EVENTS_PER_ITEM * items
         dropout, weight_decay = (0.5, 1.0) if sparse else (0.2, WEIGHT_DECAY)
         return replace(
             self,
+            split=self.split or ("time" if is_too_short_to_leave_out(histories) else "leave-one-out"),
             dropout=dropout if self.dropout is None else self.dropout,
             weight_decay=weight_decay if self.weight_decay is None else self.weight_decay,
         )
 
     def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
-        return ModelConfig(items, self.model, self.width, self.layers, self.heads, self.window, time_buckets)
+        shape = items, self.model, self.width, self.layers, self.heads, self.window, time_buckets
+        return ModelConfig(*shape, windows=tuple(self.windows) if self.windows else None)
 
     def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
         codes = self._layer_codes(config)

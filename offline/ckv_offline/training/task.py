@@ -66,7 +66,7 @@ class Task(ABC, Generic[Data, Chosen]):
 
     @abstractmethod
     def read(self, events: Path, reading: ReadOptions, items: ItemFile | None = None) -> Data:
-        """Only training has `items`."""
+        """A click model reads `items` only in training."""
 
     @abstractmethod
     def train(
@@ -87,6 +87,10 @@ class Task(ABC, Generic[Data, Chosen]):
     @abstractmethod
     def clearly_below(self, full: Bundle, compressed: Bundle, data: Data, share: float) -> bool:
         """Whether validation shows, beyond doubt, that less than `share` of the lead over chance is kept."""
+
+    def catch_up(self, bundle: Bundle, data: Data, settings: Chosen, device: torch.device) -> Bundle:
+        """Learns from what was held out only for validation."""
+        return bundle
 
     def complete(self, bundle: Bundle, data: Data) -> Bundle:
         """Adds the parts that are measured on the finished model."""

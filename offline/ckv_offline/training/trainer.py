@@ -52,6 +52,7 @@ class Trainer(Generic[Model, Batch]):
     The starting weights compete for best too. Each epoch has its own seed, so that a resumed run
     ends with the same weights as one that was never stopped. An objective that is a module has its own
     parameters trained and checkpointed too. `keep_last` is for objectives that give up accuracy on purpose.
+    `outputs_only` leaves alone all that a cache depends on.
 
     Several processes take the same steps as one, each with its share of every batch.
     """
@@ -67,8 +68,11 @@ class Trainer(Generic[Model, Batch]):
         *,
         learning_rate: float,
         keep_last: bool = False,
+        outputs_only: bool = False,
     ) -> None:
-        self._name, self._model, self._objective = name, model.requires_grad_(), objective
+        self._name, self._model, self._objective = name, model.requires_grad_(not outputs_only), objective
+        for parameter in model.output_parameters().values():
+            parameter.requires_grad_()
         self._settings, self._keep_last = settings, keep_last
         self._own = objective if isinstance(objective, nn.Module) else nn.Module()
         trained = nn.ModuleList([model, self._own])

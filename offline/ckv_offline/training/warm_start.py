@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ckv_kernels.layout import MAX_POOL_SIZE
 from ckv_models.bundle import Bundle
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _RARE_SHARE = 0.1
 _ONE_BYTE_POOL = 256
+_FIXED_IN_A_REFRESH = ("kv", "code", "budget", "codes", "history", "visits", "own_new_items", "retire_days")
+_REFRESH_EPOCHS = 4
 
 
 def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +28,12 @@ def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, 
         if chosen.get(name, value) != value:
             raise InputError(f"{name} is {value} in the bundle to start from, so it cannot be {chosen[name]}")
     inherited = {**shape, "include_seen": parent.rules.include_seen, "split": "time"}
+    if targets := parent.training.get("target_types"):
+        inherited["target_types"] = targets
+    if chosen.get("refresh"):
+        if fixed := [name for name in _FIXED_IN_A_REFRESH if name in chosen]:
+            raise InputError(f"a refresh cannot change {fixed[0]}; retrain with --warm-start")
+        inherited |= {"epochs": _REFRESH_EPOCHS, "patience": 2}
     if parent.config.codes and not chosen.keys() & {"code", "budget"}:
         inherited["codes"] = _codes_of(parent)
     return inherited
@@ -53,6 +62,11 @@ def _codes_of(parent: Bundle) -> list[dict[str, Any]]:
     return [asdict(replace(code, router="nearest")) for code in parent.config.codes or ()]
 
 
+def beside_the_rarest(vectors: Tensor, popularity: Tensor) -> Tensor:
+    rare = popularity[: len(vectors)].argsort(stable=True)[: max(1, int(_RARE_SHARE * len(vectors)))]
+    return vectors.cpu()[rare].mean(0)
+
+
 @torch.no_grad()
 def grown_model(parent: Bundle, config: ModelConfig, dropout: float) -> SequenceModel:
     """`parent`'s weights with a full cache. Each table has the parent's rows, and then any new ones.
@@ -60,9 +74,7 @@ def grown_model(parent: Bundle, config: ModelConfig, dropout: float) -> Sequence
     A new item starts beside the rarest known ones, so that it is not recommended before it is learned.
     """
     model, known = new_model(replace(config, codes=None), dropout), parent.model.state_dict()
-    items = parent.config.items
-    rare = parent.popularity[:items].argsort(stable=True)[: max(1, int(_RARE_SHARE * items))]
-    model.item_vectors.add_(parent.model.item_vectors.cpu()[rare].mean(0))
+    model.item_vectors.add_(beside_the_rarest(parent.model.item_vectors, parent.popularity))
     for name, weights in model.state_dict().items():
         if name in known:
             weights[tuple(map(slice, known[name].shape))] = known[name]

@@ -1,7 +1,6 @@
 """Expiring events. That changes a history's version, so codes that do not depend on them are carried over."""
 
 import time
-from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -68,7 +67,8 @@ class Retention:
             if current.model.encoder_version != runner.model.encoder_version:
                 return
             if snapshot := current.model.engine.extended(saved, tokens):
-                carried = replace(snapshot, history_version=after, seen=array("i", sorted(seen)))
+                known, past = current.model.engine.encoder.beside_codes(left, seen)
+                carried = replace(snapshot, history_version=after, seen=known, past=past)
                 current.adopt(user_id, carried, used=False)
 
         # Any other change to the history would have moved its version further.

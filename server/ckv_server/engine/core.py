@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ckv_kernels.ops import fastest_backend
 from ckv_models.bundle import Bundle, id_order
-from ckv_models.cache_layout import TIME, CacheLayout
+from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
 from ckv_server.engine.batch import ForwardBatch, gather_batch
@@ -22,15 +22,17 @@ from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.forward import choose_forward
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
-from ckv_server.engine.retrieval import NO_TRAIL, Filter, Items
+from ckv_server.engine.pasts import NO_PAST, Arrival, Past, Pasts, Token, known_only
+from ckv_server.engine.retrieval import Filter, Items
 from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
-from ckv_server.engine.state import Snapshot, Token, UserState
+from ckv_server.engine.state import Snapshot, UserState
 
 MAX_STEP_EVENTS = 32
 """The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
 
 _ONE_USERS_BOOKKEEPING = 1300
+_MOST_UNKNOWN_BYTES = 1 << 20  # A user with more, such as a bot that makes ids up, is never resident.
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class Update:
     start: (
         Hashable | Snapshot
     )  # The history version of the resident state, or a snapshot, or None for no history.
-    tokens: Sequence[Token]
+    tokens: Sequence[Arrival]
     history_version: Hashable  # Names the history after `tokens`.
     request_time: int
 
@@ -49,7 +51,20 @@ class Update:
 class Encoded(NamedTuple):
     row: int | None  # In the batch's vectors. None if the user has no event that the model knows.
     seen: Items
-    trail: NDArray[np.uint32] = NO_TRAIL
+    past: Past = NO_PAST
+    recent: Sequence[int] = ()  # The last few events' numbers, until the next step.
+
+    @property
+    def trail(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self.past.trail, np.uint32)
+
+
+def _visit_order(bundle: Bundle) -> list[int]:
+    types, places = (
+        bundle.config.type_count,
+        id_order(bundle.item_ids[: bundle.config.items]).astype(np.int64),
+    )
+    return list(np.concatenate([places * types + kind for kind in range(types)]).tolist())
 
 
 class Engine:
@@ -66,13 +81,16 @@ class Engine:
             model = copy.deepcopy(model).to(options.device, options.dtype)
         self.model = model.eval().requires_grad_(False)
         backend = options.backend or fastest_backend(options.device, options.dtype)
-        self._order = id_order(bundle.item_ids).tolist() if self.config.visits else None
+        self._order = _visit_order(bundle) if self.config.visits else None
+        self._pasts = Pasts(self.config, bundle.item_ids)
 
         page_size = options.page_size or default_page_size(self.config)
         page_bytes = page_size * self.layout.event_bytes
         pools = pool_bytes(model)
         most_pages = (self.layout.kept_events + MAX_STEP_EVENTS) // page_size + 2
-        host = _ONE_USERS_BOOKKEEPING + 4 * self.layout.history
+        host = (
+            _ONE_USERS_BOOKKEEPING + 4 * self.layout.history + 8 * min(self.layout.history, SPARE_EVENTS + 1)
+        )
         if options.cache_bytes < (least := pools + most_pages * page_bytes + host):
             raise InputError(
                 f"--cache-bytes must be at least {least} to hold this model's pools and one user"
@@ -86,7 +104,7 @@ class Engine:
         self.cache: UserCache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
         self.search = choose_search(bundle, model, backend, options)
         forward = choose_forward(model, self.kv_cache, options, backend, most_pages)
-        self.encoder = HistoryEncoder(model, backend, self._order, forward)
+        self.encoder = HistoryEncoder(model, backend, self._order, forward, self._pasts)
         self._forward = self.search.reading(forward, self.kv_cache)
 
     def take_cache(self, predecessor: "Engine") -> None:
@@ -125,45 +143,42 @@ class Engine:
         missing, or had another history version, or an event came too late for it, or there were too many."""
         results: list[Encoded | None] = []
         vectors: list[Tensor] = []
-        group: list[tuple[Update, UserState]] = []
-        rows, with_trails = 0, []
+        group: list[tuple[Update, UserState, list[Token]]] = []
+        rows = 0
         try:
             for update in updates:
-                if (state := self._starting_state(update)) is None:
+                tokens = known_only(update.tokens)
+                if (state := self._starting_state(update, tokens)) is None:
                     results.append(None)
                     continue
-                events = state.held + len(update.tokens)
-                group.append((update, state))
+                events = state.held + len(tokens)
+                group.append((update, state, tokens))
                 if not self.cache.grow(state, events):  # The cache is smaller than the batch.
                     vectors += self._run(group[:-1])
                     del group[:-1]
                     self.cache.grow(state, events)
                 if isinstance(update.start, Snapshot):
                     self.kv_cache.write(state.pages, update.start.records)
-                state.add_seen(self.seen(update.tokens))
-                found = Encoded(rows if events else None, np.frombuffer(state.seen, np.int32))
-                results.append(found)
+                state.add_seen(self.seen(tokens))
+                seen = np.frombuffer(state.seen, np.int32)
+                results.append(Encoded(rows if events else None, seen, state.past, state.recent_items))
                 rows += bool(events)
-                if self.layout.history:
-                    with_trails.append((len(results) - 1, found, state))
             vectors += self._run(group)
         except BaseException:
-            for update, state in group:
+            for update, state, _ in group:
                 if update.user_id is not None:
                     self.cache.drop(update.user_id)
                 self.cache.release(state)
             raise
-        for place, found, state in with_trails:
-            results[place] = Encoded(found.row, found.seen, np.frombuffer(state.trail, np.uint32))
         if not vectors:
             return self.model.item_vectors[:0], results
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
 
     def seen(self, tokens: Sequence[Token]) -> Sequence[Token]:
-        """An item that was passed over does not count as seen."""
-        if not self.config.non_clicks:
-            return tokens
+        """With items in place of numbers. An item that was passed over does not count as seen."""
         items = self.config.items
+        if not self.config.non_clicks:
+            return [(time, number % items) for time, number in tokens] if self.config.types else tokens
         return [(time, number % items) for time, number in tokens if number // items != Outcome.PASSED_OVER]
 
     def snapshot(self, state: UserState) -> Snapshot:
@@ -172,12 +187,12 @@ class Engine:
 
     def snapshot_later(self, state: UserState) -> Callable[[], Snapshot]:
         """It is taken now, but a GPU is waited for only when the result is called."""
-        version, seen, trail = state.history_version, state.seen, state.trail
+        version, seen, past = state.history_version, state.seen, state.past
         recent = list(zip(state.recent_times, state.recent_items, strict=True))
         records = self.kv_cache.read_later(state.pages, state.held)
-        return lambda: Snapshot(version, records(), recent, seen, trail)
+        return lambda: Snapshot(version, records(), recent, seen, past)
 
-    def extended(self, snapshot: Snapshot, tokens: Sequence[Token]) -> Snapshot | None:
+    def extended(self, snapshot: Snapshot, tokens: Sequence[Arrival]) -> Snapshot | None:
         """After those events, with no more rows than it must keep. None if the cache has no room for it."""
         if tokens:
             self.advance([Update("", snapshot, tokens, None, 0)])
@@ -187,10 +202,21 @@ class Engine:
             self.cache.release(state)
         return replace(snapshot, records=snapshot.records.map(lambda rows: rows[-self.layout.kept_events :]))
 
-    def can_add(self, state: UserState, tokens: Sequence[Token]) -> bool:
-        return len(tokens) <= MAX_STEP_EVENTS and state.can_place(tokens, self._order)
+    def can_add(self, state: UserState, events: Sequence[Arrival]) -> bool:
+        return bool(self._past_after(state, events, known_only(events)))
 
-    def _starting_state(self, update: Update) -> UserState | None:
+    def _past_after(self, state: UserState, events: Sequence[Arrival], known: list[Token]) -> Past | None:
+        """None if one step cannot add the events."""
+        if len(known) > MAX_STEP_EVENTS or not state.can_place(known, self._order):
+            return None
+        return (
+            self._pasts.after(state.past, events)
+            if self.layout.history or len(known) < len(events)
+            else state.past
+        )
+
+    def _starting_state(self, update: Update, tokens: list[Token]) -> UserState | None:
+        """With its past brought up to date, and its codes not yet."""
         state = None if update.user_id is None else self.cache.check_out(update.user_id)
         if state is None or state.history_version != update.start:
             if state is not None:
@@ -201,24 +227,25 @@ class Engine:
                 state = UserState()
             else:
                 return None
-        if self.can_add(state, update.tokens):
+        if past := self._past_after(state, update.tokens, tokens):
+            state.past = past
             return state
         self.cache.release(state)
         return None
 
-    def _run(self, group: list[tuple[Update, UserState]]) -> list[Tensor]:
+    def _run(self, group: list[tuple[Update, UserState, list[Token]]]) -> list[Tensor]:
         """Runs one step, then hands the group's states back to the cache."""
         users = [
-            (state, state.place(update.tokens, self._order, self.layout.history), update.request_time)
-            for update, state in group
-            if state.held or update.tokens
+            (state, state.place(tokens, self._order), update.request_time)
+            for update, state, tokens in group
+            if state.held or tokens
         ]
         vectors = [self._step(gather_batch(users, self.layout, self.kv_cache.page_size))] if users else []
-        for update, state in group:
+        for update, state, _ in group:
             state.history_version = update.history_version
             state.forget_old()
             self.cache.shrink(state, self.layout.kept_events)
-            if update.user_id is None:
+            if update.user_id is None or state.past.unknown_bytes > _MOST_UNKNOWN_BYTES:
                 self.cache.release(state)
             else:
                 self.cache.check_in(update.user_id, state)

@@ -1,7 +1,7 @@
 """Encodes a whole history at once: the slow path, for a user whose codes are not resident."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout, CacheRows
 from ckv_models.clock import ticks
 from ckv_models.kv_formats import Pair, format_of
 from ckv_models.sequence import SequenceModel
-from ckv_models.trail import trail
 from ckv_server.engine.batch import Forward
-from ckv_server.engine.state import Order, Snapshot, Token
+from ckv_server.engine.pasts import Arrival, Past, Pasts, Token, known_only
+from ckv_server.engine.state import Order, Snapshot
 
 Pause = Callable[[], object]
 """Called between the steps of an encoding. It may wait, to let other work go first, or raise."""
@@ -28,8 +28,8 @@ class History(NamedTuple):
     """The arguments of `HistoryEncoder`."""
 
     history_version: Hashable
-    tokens: Sequence[Token]
-    seen: Iterable[int]
+    tokens: Sequence[Arrival]
+    seen: Collection[int | str]  # Known items' numbers, and the others' ids.
 
 
 def no_pause() -> None:
@@ -40,10 +40,15 @@ class HistoryEncoder:
     """Touches neither the arena nor the cache, so it may run on a thread of its own."""
 
     def __init__(
-        self, model: SequenceModel, backend: Backend, order: Order = None, forward: Forward | None = None
+        self,
+        model: SequenceModel,
+        backend: Backend,
+        order: Order = None,
+        forward: Forward | None = None,
+        pasts: Pasts | None = None,
     ) -> None:
         """It uses the weights of `forward`, if that has laid them out for a CPU."""
-        self._order = order
+        self._order, self._pasts = order, pasts or Pasts(model.config, ())
         self._model, self._layout = model, CacheLayout(model.config)
         self._prefill = _choose_prefill(model, backend, forward)
         self.reach = max(self._layout.needed_events, self._layout.history)
@@ -52,33 +57,36 @@ class HistoryEncoder:
     def __call__(
         self,
         history_version: Hashable,
-        tokens: Sequence[Token],
-        seen: Iterable[int],
+        events: Sequence[Arrival],
+        seen: Collection[int | str],
         pause: Pause = no_pause,
         newest: int = 0,
     ) -> Snapshot:
-        """`tokens` are in time order. They include the last `reach`, in whole visits, or else all.
+        """`events` are in time order. They include the last `reach` known ones, in whole visits, or else all.
 
         With `newest`, only that many get codes, so the result may serve a partial reply and nothing else.
         """
+        tokens = known_only(events)
         if order := self._order:
             tokens = sorted(tokens, key=lambda token: (token[0], order[token[1]]))
-        past = array("I")
-        if self._layout.history and tokens:
-            times, items = np.array(tokens[-self._layout.history :], np.int64).T
-            past.frombytes(trail(items, times).tobytes())
         tokens = tokens[-self._layout.needed_events :][-newest:]
         records = self._records(tokens, pause) if tokens else self._layout.empty(0)
         return Snapshot(
-            history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), array("i", sorted(set(seen))), past
+            history_version, records, list(tokens[-SPARE_EVENTS - 1 :]), *self.beside_codes(events, seen)
         )
+
+    def beside_codes(self, events: Sequence[Arrival], seen: Collection[int | str]) -> tuple[array, Past]:
+        """A snapshot's `seen` and `past`."""
+        known = array("i", sorted({item for item in seen if not isinstance(item, str)}))
+        return known, self._pasts.whole(events, (item for item in seen if isinstance(item, str)))
 
     def work(self, events: int) -> int:
         """How many of a history's events get codes."""
         return min(events, self._layout.needed_events)
 
-    def reads_only_after(self, tokens: Sequence[Token], time: int) -> bool:
-        """Whether a history that ends with `tokens` owes no code or trail to events up to `time`."""
+    def reads_only_after(self, events: Sequence[Arrival], time: int) -> bool:
+        """Whether a history that ends with `events` owes no code or trail to those up to `time`."""
+        tokens = known_only(events)
         return len(tokens) >= self.reach > SPARE_EVENTS and tokens[-self.reach][0] > time
 
     def _records(self, tokens: Sequence[Token], pause: Pause) -> CacheRows:

@@ -7,6 +7,7 @@ from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
+from ckv_server.engine.pasts import Past
 from ckv_server.engine.state import UserState
 
 
@@ -36,7 +37,7 @@ def footprint(model: SequenceModel) -> Footprint:
         pages=array("i", range(pages)),
         recent_items=array("i", range(SPARE_EVENTS + 1)),
         seen=array("i", range(min(max(config.window, history), config.items))),
-        trail=array("I", range(history)),
+        past=Past(array("I", range(history)), array("q", range(min(history, SPARE_EVENTS + 1)))),
     )
     resident = pages * page_size * CacheLayout(config).event_bytes + state.host_bytes
     return Footprint(pool_bytes(model), resident, config.window * config.full_kv_bytes_per_event)

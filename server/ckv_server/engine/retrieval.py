@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckv_kernels.cpu.select import first_eligible
 from ckv_models.cache_layout import CacheRows
+from ckv_models.content import Candidates, ContentModel
 from ckv_models.faiss_search import GPU_MAX_K, ApproximateIndex, FlatIndex, Found, SearchPlan, faiss_serves
 from ckv_models.transfers import download
 from ckv_server.engine.batch import Forward
@@ -25,6 +26,14 @@ _SHORT_LIST = 2048  # An allow list up to this long is scored item by item.
 _MARGIN = 32  # A user's best-scoring items are more often seen ones than chance would have it.
 
 
+class NewItems(NamedTuple):
+    """A catalogue's items that the bundle lacks. Their numbers follow the bundle's."""
+
+    first: int
+    candidates: Candidates
+    model: ContentModel
+
+
 class Filter(NamedTuple):
     """Each array is sorted, without repeats. `allowed` None allows everything."""
 
@@ -33,7 +42,11 @@ class Filter(NamedTuple):
     excluded: Items = NO_ITEMS
     allowed: Items | None = None
     context: Mapping[str, str] | None = None  # The request's, for a click model.
-    trail: NDArray[np.uint32] = NO_TRAIL  # No filter, but the user's too: what a history head reads.
+    # The rest filters nothing, and is what scoring needs beside the user's vector.
+    trail: NDArray[np.uint32] = NO_TRAIL
+    unknown: Items = NO_ITEMS  # Today's number for each of the user's items that the encoder lacks.
+    new: NewItems | None = None
+    recent: Items = NO_ITEMS  # The user's newest known items, with which to compare new ones.
 
 
 class Ranking(NamedTuple):
@@ -71,6 +84,7 @@ class ItemSearch:
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         found: dict[int, Ranking] = {}
+        filters = [*map(self._own, filters)]
         depths = {row: self._likely_depth(wanted) for row, wanted in enumerate(filters)}
         for _ in range(2):
             if not (rows := [row for row, depth in depths.items() if depth <= GPU_MAX_K]):
@@ -88,9 +102,15 @@ class ItemSearch:
 
     def popular(self, wanted: Filter) -> Ranking:
         """Scores are each item's share of the training events."""
-        if (allowed := wanted.allowed) is not None and len(allowed) <= _SHORT_LIST:
+        if (allowed := self._own(wanted).allowed) is not None and len(allowed) <= _SHORT_LIST:
             return keep(*_rank(allowed, self._shares[allowed]), wanted)
         return keep(*self._by_popularity, wanted)
+
+    def _own(self, wanted: Filter) -> Filter:
+        """A filter may allow later items, which another search scores."""
+        if wanted.allowed is None:
+            return wanted
+        return wanted._replace(allowed=within(wanted.allowed, 0, self._items))
 
     def _likely_depth(self, wanted: Filter) -> int:
         banned = len(wanted.seen) + len(wanted.excluded)
@@ -119,6 +139,18 @@ def best_of(scores: Tensor, items: Tensor | None, wanted: Filter) -> Ranking:
     narrows = items is None and wanted.allowed is not None
     scores, best = scores.topk(len(scores) if narrows else min(_certain_depth(wanted), len(scores)))
     return keep((best if items is None else items[best]).cpu().numpy(), scores.float().cpu().numpy(), wanted)
+
+
+def within(items: Items, first: int, stop: int) -> Items:
+    return items[slice(*np.searchsorted(items, (first, stop)))]
+
+
+def merged(first: Ranking, second: Ranking, k: int) -> Ranking:
+    """An item that both list keeps its higher score."""
+    items, scores = np.concatenate((first.items, second.items)), np.concatenate((first.scores, second.scores))
+    order = np.argsort(-scores, kind="stable")
+    best = order[np.sort(np.unique(items[order], return_index=True)[1])[:k]]
+    return Ranking(items[best], scores[best])
 
 
 def _certain_depth(wanted: Filter) -> int:

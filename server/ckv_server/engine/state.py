@@ -6,17 +6,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ckv_models.cache_layout import SPARE_EVENTS, CacheRows
-from ckv_models.trail import short_trail
+from ckv_server.engine.pasts import NO_PAST, Past, Token
 
 # The state, its four arrays, its version, its id and its place in the cache, as measured on CPython 3.11.
 _FIXED_BYTES = 900
-_NO_TRAIL = array("I")
-
-Token = tuple[int, int]
-"""An event that the model knows: (time in Unix microseconds, item number). See also `click_outcomes`."""
 
 Order = Sequence[int] | None
-"""Each item's place among events at one time. None puts those in the order of their arrival."""
+"""Each event number's place among events at one time. None puts those in the order of their arrival."""
 
 
 @dataclass(slots=True)
@@ -29,13 +25,13 @@ class UserState:
     recent_times: array = field(default_factory=lambda: array("q"))  # The last SPARE_EVENTS + 1.
     recent_items: array = field(default_factory=lambda: array("i"))
     seen: array = field(default_factory=lambda: array("i"))  # Sorted, and from the whole history.
-    trail: array = field(default_factory=lambda: _NO_TRAIL)  # Like `seen`, it is replaced and never changed.
+    past: Past = NO_PAST
     charged: int = 0  # Host bytes that the cache has counted.
 
     @property
     def host_bytes(self) -> int:
-        words = len(self.pages) + 3 * len(self.recent_items) + len(self.seen) + len(self.trail)
-        return _FIXED_BYTES + 4 * words
+        words = len(self.pages) + 3 * len(self.recent_items) + len(self.seen)
+        return _FIXED_BYTES + 4 * words + self.past.nbytes
 
     def can_place(self, tokens: Sequence[Token], order: Order) -> bool:
         """False if an event is so late that the codes before it are gone."""
@@ -48,7 +44,7 @@ class UserState:
             order[self.recent_items[0]],
         )
 
-    def place(self, tokens: Sequence[Token], order: Order, history: int) -> int:
+    def place(self, tokens: Sequence[Token], order: Order) -> int:
         """Puts the events in time order, and returns how many of the newest to encode.
 
         That is at least one, since the newest event is the query. Call `forget_old` once they are read.
@@ -68,12 +64,6 @@ class UserState:
             items.insert(position, item)
             first = min(first, position)
         self.held += len(tokens)
-        if history and tokens:  # The event before the first new one has a new gap.
-            changed = short_trail(items[max(first - 1, 0) :], times[max(first - 1, 0) :])
-            kept = max(0, len(self.trail) + len(tokens) - len(changed))
-            self.trail = self.trail[max(0, kept + len(changed) - history) : kept] + array(
-                "I", changed[-history:]
-            )
         return len(times) - first
 
     def add_seen(self, tokens: Sequence[Token]) -> None:
@@ -95,7 +85,7 @@ class Snapshot:
     records: CacheRows
     recent: list[Token]
     seen: array
-    trail: array = field(default_factory=lambda: _NO_TRAIL)
+    past: Past = NO_PAST
 
     def state(self) -> UserState:
         """With no pages yet."""
@@ -105,5 +95,5 @@ class Snapshot:
             recent_times=array("q", [time for time, _ in self.recent]),
             recent_items=array("i", [item for _, item in self.recent]),
             seen=self.seen,
-            trail=self.trail,
+            past=self.past,
         )

@@ -42,6 +42,8 @@ class CatalogueService:
         return catalogue_pb2.UpdateItemsResponse()
 
     def _apply(self, updates: list[ItemUpdate]) -> None:
+        if content := self._scheduler.model.bundle.content:
+            content.check_vectors(updates)
         self._store.update_items(updates)
         self._scheduler.model.catalogue.refresh()
 
@@ -50,7 +52,7 @@ class CatalogueService:
         for item_id in self._parser.item_ids(request):
             tags, hidden, title, vector = model.catalogue.listing(item_id)
             item = reply.items.add(item_id=item_id, tags=tags, hidden=hidden, title=title)
-            item.known = item_id in model.index
+            item.known = item_id in model.catalogue.index
             item.vector.extend(unpack_vector(vector))
         check_reply(reply.ByteSize())
         return reply

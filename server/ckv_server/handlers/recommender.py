@@ -69,7 +69,7 @@ class RecommenderService:
     async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
         item_id, wanted = self._parser.similar(request)
         model = self._scheduler.model
-        item_ids, scores = await self._reads.run(partial(model.similar, item_id, wanted))
+        item_ids, scores = await self._reads.run(partial(model.replies.similar, item_id, wanted))
         items = [pb.ScoredItem(item_id=i, score=score) for i, score in zip(item_ids, scores, strict=True)]
         return pb.SimilarItemsResponse(items=items, model_version=model.version)
 

@@ -9,8 +9,9 @@ from time import perf_counter
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
 from ckv_server.engine.encoder import Pause, no_pause
-from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
-from ckv_server.engine.state import Snapshot, Token, UserState
+from ckv_server.engine.pasts import Arrival, known_only
+from ckv_server.engine.retrieval import Filter, Ranking
+from ckv_server.engine.state import Snapshot, UserState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.deadlines import Pace
 from ckv_server.scheduler.jobs import RecommendJob, RequestState
@@ -170,7 +171,7 @@ class ModelRunner:
         # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
         return replace(prepared, user_id=None) if tokens is None else prepared
 
-    def _tokens(self, start: HistoryVersion, advance: Advance) -> list[Token] | None:
+    def _tokens(self, start: HistoryVersion, advance: Advance) -> Sequence[Arrival] | None:
         """None unless appends lead from exactly that history to the store's."""
         if start == advance.before:
             return self.model.tokens(advance.actions)
@@ -201,7 +202,7 @@ class ModelRunner:
                 self._index.add(update.user_id)
         vectors, results = engine.advance(list(updates.values()))
         encoded = perf_counter()
-        missed, searched, filters = [], [], []
+        missed, searched, users, filters = [], [], [], []
         hits = 0
         for (job, update), result in zip(updates.items(), results, strict=True):
             if result is None:
@@ -218,14 +219,16 @@ class ModelRunner:
                 metrics.partial.inc()
             if result.row is None:
                 job.popular = True
-                self._fill(job, engine.search.popular(self._filter(job, result)))
+                self._fill(job, self.model.replies.popular(self._filter(job, result)), result)
                 metrics.sources["popular"].inc()
             else:
                 searched.append(job)
+                users.append(result)
                 filters.append(self._filter(job, result))
         if searched:
-            for job, ranking in zip(searched, engine.search.search(vectors, filters), strict=True):
-                self._fill(job, ranking)
+            rankings = self.model.replies.best(vectors, filters)
+            for job, ranking, user in zip(searched, rankings, users, strict=True):
+                self._fill(job, ranking, user)
             metrics.stages["model"].observe(encoded - began)
             metrics.stages["search"].observe(perf_counter() - encoded)
             metrics.batch_size.observe(len(searched))
@@ -236,14 +239,13 @@ class ModelRunner:
 
     def _filter(self, job: RecommendJob, user: Encoded) -> Filter:
         include_seen = self.model.bundle.rules.include_seen if job.include_seen is None else job.include_seen
-        wanted = self.model.filter(job.wanted, NO_ITEMS if include_seen else user.seen)
-        return wanted._replace(trail=user.trail) if len(user.trail) else wanted
+        return self.model.replies.filter(job.wanted, user, include_seen)
 
-    def _fill(self, job: RecommendJob, ranking: Ranking) -> None:
-        job.item_ids, job.scores = self.model.named(ranking)
+    def _fill(self, job: RecommendJob, ranking: Ranking, user: Encoded) -> None:
+        job.item_ids, job.scores = self.model.replies.named(ranking, user.past.unknown)
         job.model_version, job.prepared = self.model.version, None
         if job.ranks:
-            job.unscored = self.model.unknown_candidates(job.wanted)
+            job.unscored = self.model.replies.unscored(job.wanted, job.item_ids)
         job.move(RequestState.DONE)
 
     def load(self, jobs: list[RecommendJob]) -> None:
@@ -281,7 +283,7 @@ class ModelRunner:
         history = model.read_session(session) if user_id is None else model.read_user(user_id)
         if isinstance(history.history_version, HistoryVersion):
             self.pace.reading.record(perf_counter() - began, history.history_version.seq)
-        read, whole = perf_counter(), encoder.work(len(history.tokens))
+        read, whole = perf_counter(), encoder.work(len(known_only(history.tokens)))
         snapshot, partial = encoder(*history, timed_pause, newest), 0 < newest < whole
         ended = perf_counter() - paused
         self.pace.encoding.record(ended - read, newest if partial else whole)
@@ -289,7 +291,7 @@ class ModelRunner:
         self._metrics.rebuilds.inc(not partial)
         return snapshot, partial
 
-    def catch_up(self, user_id: str, state: UserState) -> tuple[list[Token], HistoryVersion] | None:
+    def catch_up(self, user_id: str, state: UserState) -> tuple[Sequence[Arrival], HistoryVersion] | None:
         """The events since that state, and the version they lead to. None if one step cannot add them."""
         version = state.history_version or HistoryVersion()
         assert isinstance(version, HistoryVersion)

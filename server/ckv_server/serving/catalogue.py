@@ -1,16 +1,24 @@
 """The store's catalogue, in one model's item numbers."""
 
+import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from ckv_server.engine.retrieval import NO_ITEMS, Items
+from ckv_models.bundle import Bundle
+from ckv_models.content import Candidates
+from ckv_server.engine.retrieval import NO_ITEMS, Items, NewItems
 from ckv_server.serving.params import Tags
 from ckv_store.base import Store
 from ckv_store.events import Listing
+
+log = logging.getLogger(__name__)
 
 _UNLISTED = Listing()
 _CACHED_FILTERS = 128
@@ -38,33 +46,37 @@ def _within(items: Items, others: Items) -> np.ndarray:
 
 
 class Masks:
-    """The known items that are hidden, and that have each tag. It never changes."""
+    """The items with a score that are hidden, and that have each tag, and the new ones. It never changes."""
 
-    def __init__(self, members: dict[str | None, Items]) -> None:
-        self.members = members  # None stands for the hidden ones.
+    def __init__(self, members: dict[str | None, Items], new: NewItems | None = None) -> None:
+        self.members, self.new = members, new  # None stands for the hidden ones.
         self.hidden = members.get(None, NO_ITEMS)
+        self.under = lru_cache(_CACHED_FILTERS)(partial(_under, members))
 
-    def under(self, tags: Tags) -> tuple[Items, Items | None]:
-        """The items excluded, and those allowed, or None if all the rest are."""
 
-        def having(names: Iterable[str]) -> list[Items]:
-            return [self.members.get(name, NO_ITEMS) for name in names]
+def _under(members: dict[str | None, Items], tags: Tags) -> tuple[Items, Items | None]:
+    """The items excluded, and those allowed, or None if all the rest are."""
 
-        needed = having(tags.all_of) + ([reduce(union, having(tags.any_of))] if tags.any_of else [])
-        return reduce(union, having(tags.none_of), self.hidden), reduce(
-            intersection, needed
-        ) if needed else None
+    def having(names: Iterable[str | None]) -> list[Items]:
+        return [members.get(name, NO_ITEMS) for name in names]
+
+    needed = having(tags.all_of) + ([reduce(union, having(tags.any_of))] if tags.any_of else [])
+    return reduce(union, having([None, *tags.none_of])), reduce(intersection, needed) if needed else None
 
 
 class Catalogue:
     """Any thread may read it while another refreshes it."""
 
-    def __init__(self, store: Store, item_index: dict[str, int]) -> None:
-        self._store, self._index = store, item_index
+    def __init__(self, store: Store, bundle: Bundle) -> None:
+        self._store, self._content, self._own = store, bundle.content, len(bundle.item_ids)
+        # Both only grow, by the new items. A reader may find numbers that its masks do not have yet.
+        self.index = dict(bundle.output_index) if bundle.content else bundle.output_index
+        self.item_ids = list(bundle.item_ids) if bundle.content else bundle.item_ids
+        self.longest_id = max(len(item_id.encode()) for item_id in self.item_ids)
         self._listings: dict[str, Listing] = {}
         self._version = 0
         self._refreshing = threading.Lock()
-        self._publish(Masks({}))
+        self.masks = Masks({})
         self.refresh()
 
     def listing(self, item_id: str) -> Listing:
@@ -87,29 +99,63 @@ class Catalogue:
                 version = page[0]
                 changes |= page[1]
             if changes:
-                self._publish(self._changed(changes))
+                new = self._new_items(changes)
+                self.masks = Masks(self._members(changes), new)
                 self._listings |= changes
                 self._version = version
 
-    def _changed(self, changes: dict[str, Listing]) -> Masks:
+    def _new_items(self, changes: dict[str, Listing]) -> NewItems | None:
+        content, held = self._content, self.masks.new
+        changed = {
+            item_id: each
+            for item_id, each in changes.items()
+            if self.index.get(item_id, self._own) >= self._own
+        }
+        if not (content and changed):
+            return held
+        for item_id in changed:
+            if item_id not in self.index:
+                self.item_ids.append(item_id)
+                self.index[item_id] = len(self.item_ids) - 1
+                self.longest_id = max(self.longest_id, len(item_id.encode()))
+        lengths = (0, 4 * content.vector_length)
+        if content.vector_length and (
+            odd := [i for i, each in changed.items() if len(each.vector) not in lengths]
+        ):
+            log.warning(
+                f"the vectors of {len(odd):,} new items, such as {odd[0]!r}, are not used: "
+                f"the model's have {content.vector_length} numbers"
+            )
+        rows = torch.tensor([self.index[item_id] - self._own for item_id in changed])
+        found = content.candidates(content.vocabulary.describe(list(changed.values())))
+        parts = zip(held.candidates if held else [each[:0] for each in found], found, strict=True)
+        count = len(self.item_ids) - self._own
+        return NewItems(
+            self._own, Candidates(*(_with_rows(old, count, rows, new) for old, new in parts)), content
+        )
+
+    def _members(self, changes: dict[str, Listing]) -> dict[str | None, Items]:
         joined: dict[str | None, list[int]] = defaultdict(list)
         left: dict[str | None, list[int]] = defaultdict(list)
         for item_id, listing in changes.items():
-            if (number := self._index.get(item_id)) is not None:
+            if (number := self.index.get(item_id)) is not None:
                 old, new = _groups(self.listing(item_id)), _groups(listing)
                 for group in old ^ new:
                     (joined if group in new else left)[group].append(number)
-        members = dict(self._masks.members)
+        members = dict(self.masks.members)
         for group in joined.keys() | left.keys():
             gained, lost = (np.array(sorted(side[group]), np.int32) for side in (joined, left))
             held = members.pop(group, NO_ITEMS)
             if len(held := union(np.delete(held, np.searchsorted(held, lost)), gained)):
                 members[group] = held
-        return Masks(members)
+        return members
 
-    def _publish(self, masks: Masks) -> None:
-        self._masks, self.hidden = masks, masks.hidden
-        self.under = lru_cache(_CACHED_FILTERS)(masks.under)
+
+def _with_rows(old: Tensor, count: int, rows: Tensor, new: Tensor) -> Tensor:
+    whole = old.new_zeros(count, max(old.shape[1], new.shape[1]))
+    whole[: len(old), : old.shape[1]] = old
+    whole[rows] = F.pad(new, (0, whole.shape[1] - new.shape[1]))
+    return whole
 
 
 def _groups(listing: Listing) -> set[str | None]:

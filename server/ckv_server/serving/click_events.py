@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckv_models.bundle import Bundle
 from ckv_models.click_outcomes import Outcome
-from ckv_server.engine.state import Token
+from ckv_server.engine.pasts import Token
 from ckv_store.base import Store
 from ckv_store.events import Action, Event, Tail
 

@@ -78,8 +78,9 @@ def _with_history(
     backbone = full.transformer_alone(window)
 
     def make(path: Path) -> None:
+        split = split_of(full, subject.log(artifacts))
         model = with_history_head(
-            backbone.model, history, split_of(full, subject.log(artifacts)), subject.settings.seed
+            backbone.model, history, split, subject.settings.seed, bool(full.config.own_new_items)
         )
         replace(full, model=model, training=full.training | {"backbone": full.version}).save(path)
 

@@ -22,7 +22,9 @@ _SAMPLED_EVENTS = 65_536
 def distiller(
     full: Bundle, data: Histories, codes: tuple[LayerCode, ...], settings: Settings
 ) -> NextItemTrainer:
-    split = split_of(full, data)
+    split = split_of(full.as_trained("compression"), data)
+    if full.training.get("caught_up"):  # The student would otherwise be judged on events that only it lacks.
+        split = replace(split, train=split.validation.histories)
     student = start_student(full.model, codes, split.train, settings)
     split = narrowed(full, student, split, settings)
     return student_trainer(full, student, split, settings, keep_last=settings.methods.trades_accuracy)

@@ -54,7 +54,7 @@ def _moments(
     """Over every event of a random span of each history. Users weigh the same, as they do in the server."""
     longest, width = min(model.config.window, _LONGEST_SPAN), model.config.width
     starts, ends = _random_spans(train, users, longest + 1, rng)
-    spans = replace(train, starts=starts, ends=ends)
+    spans = replace(train, starts=starts, ends=ends, targets=())
     mean, square = torch.zeros(width, dtype=torch.float64), torch.zeros(width, width, dtype=torch.float64)
     for batch in Epoch(spans, longest, _BATCH_EVENTS, rng, model.device):
         vectors = model(batch.items, batch.times, batch.target_times)[batch.real].double().cpu()

@@ -36,7 +36,8 @@ def held_out_cases(bundle: Bundle, histories: Histories) -> Cases:
 def own_cases(bundle: Bundle, histories: Histories) -> Cases:
     """Every test case of the bundle's own split, in the log's item numbering, for `Served` to answer."""
     holdout = Holdout.of(bundle)
-    return _cases(_ordered(histories, bundle, False), holdout, _own_cut(holdout), first_events=True)
+    histories = _ordered(_with_targets(histories, bundle), bundle, False)
+    return _cases(histories, holdout, _own_cut(holdout), first_events=True)
 
 
 def evaluate(
@@ -58,6 +59,7 @@ def evaluate(
     holdout, include_seen = Holdout.of(bundle), bundle.rules.include_seen
     after = _own_cut(holdout) if after is None else after
     visits = _tests_visits(histories, visits, bundle, incumbent)
+    histories = _with_targets(histories, bundle)
     cases = _cases(histories.in_visits() if visits else histories, holdout, after, first_events=True)
 
     def serve(model: Bundle) -> Served:
@@ -76,6 +78,7 @@ def evaluate(
         "users": len(np.unique(cases.users)),
         "cases": len(cases.firsts),
         "visits": visits,
+        "target_types": list(histories.targets) or None,
         "include_seen": include_seen,
         **served.facts("the bundle", after),
     }
@@ -100,9 +103,9 @@ def evaluate(
         return {"best": best, **{key: found[key] for key in ("difference", "interval_95", "verdict")}}
 
     result["counting"] = against_best(np.ones(len(cases), bool)) | {"tuned": rivals.tuned()}
-    result |= _slices(ranks, cases, served.scorable, k)
-    if served.scorable.any():
-        result["known_to_model"]["counting"] = against_best(served.scorable)
+    result |= _slices(ranks, cases, served, k)
+    if served.known.any():
+        result["known_to_model"]["counting"] = against_best(served.known)
     return result
 
 
@@ -110,7 +113,7 @@ def _compare(new: Tensor, old: Tensor, cases: Cases, k: int, max_drop: float) ->
     return compare(new, old, cases.users[cases.firsts], k, max_drop, cases.groups)
 
 
-def _slices(ranks: dict[str, Ranks], cases: Cases, known: NDArray[np.bool_], k: int) -> dict[str, Any]:
+def _slices(ranks: dict[str, Ranks], cases: Cases, served: Served, k: int) -> dict[str, Any]:
     """Items new to the user are ranked among new items, as for a request that leaves out seen ones."""
 
     def figures(chosen: NDArray[np.bool_], unseen: bool = False) -> dict[str, Any]:
@@ -123,13 +126,21 @@ def _slices(ranks: dict[str, Ranks], cases: Cases, known: NDArray[np.bool_], k: 
     return {
         "repeats": figures(repeats),
         "new_to_user": figures(~repeats, unseen=True),
-        "known_to_model": figures(known),
+        "known_to_model": figures(served.known),
+        "new_to_model": figures(~served.known),
         "by_history_length": {name: figures(chosen) for name, chosen in bands.items() if chosen.any()},
     }
 
 
 def band(low: float, high: float) -> str:
     return f"{low} or more" if np.isinf(high) else str(low) if high == low + 1 else f"{low} to {high - 1}"
+
+
+def _with_targets(histories: Histories, bundle: Bundle) -> Histories:
+    targets = bundle.training.get("target_types")
+    if targets and histories.types is None:
+        log.warning(f"warning: the bundle predicts {' and '.join(targets)}, and here no event has a type")
+    return histories.typed(None, targets)
 
 
 def _tests_visits(histories: Histories, asked: bool, *bundles: Bundle | None) -> bool:

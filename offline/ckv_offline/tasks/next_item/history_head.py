@@ -19,7 +19,7 @@ from ckv_offline.data.histories import Cases, Histories, Split
 from ckv_offline.data.lengths import counting_up
 from ckv_offline.data.trends import Trends
 from ckv_offline.metrics.ranks import gains
-from ckv_offline.tasks.next_item.ranking import trails_of, user_vectors
+from ckv_offline.tasks.next_item.ranking import has_known_events, trails_of, user_vectors
 
 _LONGEST_DEFAULT = 4096
 _TRAINING_CASES, _BLENDING_CASES, _AT_ONCE = 40_000, 3000, 64
@@ -43,16 +43,29 @@ def history_for(train: Histories) -> int:
     return min(max(64, 1 << int(enough - 1).bit_length()), _LONGEST_DEFAULT)
 
 
-def with_history_head(backbone: SequenceModel, history: int, split: Split, seed: int) -> SequenceModel:
+def meets_new_items_again(train: Histories) -> float:
+    """Of the last tenth's events, the share that repeat one of the user's items that is new in that tenth."""
+    positions = train.positions()
+    times, items = train.times[positions], train.items[positions]
+    late = times > np.quantile(times, 0.9)
+    new = late & ~np.isin(items, items[~late])
+    pairs = (np.repeat(np.arange(len(train.starts)), train.lengths) * len(train.item_ids) + items)[new]
+    return (len(pairs) - len(np.unique(pairs))) / max(1, late.sum())
+
+
+def with_history_head(
+    backbone: SequenceModel, history: int, split: Split, seed: int, own_new_items: bool = False
+) -> SequenceModel:
     torch.manual_seed(seed)
-    model = (
-        SequenceModel(replace(backbone.config, head="history", history=history)).eval().requires_grad_(False)
-    )
+    config = replace(backbone.config, head="history", history=history, own_new_items=own_new_items or None)
+    model = SequenceModel(config).eval().requires_grad_(False)
     model.load_state_dict(backbone.state_dict(), strict=False)
     head, rng, trends = model.output_head, np.random.default_rng(seed), Trends(split.train, TREND_DAYS)
     assert isinstance(head, HistoryHead)
     head.trends.copy_(torch.from_numpy(trends.now()))
-    _fit_network(model, head, _training_cases(split.train, rng), trends, rng)
+    cases = _training_cases(split.train, rng)
+    cases = cases.take(has_known_events(model, split.train, cases.starts, cases.ends))
+    _fit_network(model, head, cases, trends, rng)
     model.round_weights()
     _fit_blend(model, head, _thinned(split.validation, rng), trends, backbone)
     return model
@@ -69,9 +82,10 @@ class _Rows(NamedTuple):
 
 def _training_cases(train: Histories, rng: np.random.Generator) -> Cases:
     """Users are drawn by the square root of their visits, so that no heavy one decides the result."""
-    later = np.maximum(train.visit_counts - 1, 0)
+    firsts = train.visit_numbers(train.starts + 1)  # A user's very first event has no past.
+    later = np.maximum(train.visit_numbers(train.ends) - firsts, 0)
     users = np.repeat(np.arange(len(later)), later)
-    visits = train.visit_numbers(train.starts)[users] + 1 + counting_up(later)
+    visits = firsts[users] + counting_up(later)
     chosen = np.sort(np.argsort(rng.exponential(size=len(users)) * later[users] ** 0.5)[:_TRAINING_CASES])
     return train.cases(users[chosen], visits[chosen])
 
@@ -86,13 +100,13 @@ def _as_of_then(
     """A few cases' numbers, own items, the trends of their time, and their targets' [cases, items] shares."""
     log, firsts = cases.histories, cases.firsts
     sizes = np.diff(firsts, append=len(cases))
-    at_once = max(1, min(_AT_ONCE, (1 << 22) // model.config.items))
+    at_once = max(1, min(_AT_ONCE, (1 << 22) // model.config.output_items))
     for group, then in trends.before(log.times[cases.targets[firsts]]):
         for some in np.array_split(group, -(-len(group) // at_once)):
             own = head.own(trails_of(model, log, cases.starts[firsts[some]], cases.ends[firsts[some]]))
             rows = np.repeat(np.arange(len(some)), sizes[some])
             targets = cases.targets[firsts[some][rows] + counting_up(sizes[some])]
-            wanted = np.zeros((len(some), model.config.items), np.float32)
+            wanted = np.zeros((len(some), model.config.output_items), np.float32)
             wanted[rows, log.items[targets]] = 1 / sizes[some][rows]
             yield some, own, torch.from_numpy(then), torch.from_numpy(wanted)
 

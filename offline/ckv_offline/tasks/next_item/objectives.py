@@ -82,7 +82,7 @@ def _vectors(
     model: SequenceModel, batch: TrainingBatch, columns: Tensor, cache: KVTransform | None
 ) -> _Vectors:
     hidden = model(batch.items, batch.times, batch.target_times, cache=cache).flatten(0, 1)
-    items = model.embedding(torch.cat((batch.targets, columns)))
+    items = F.embedding(torch.cat((batch.targets, columns)), model.output_head.item_vectors)
     return _Vectors(hidden.index_select(0, batch.sources), *items.split([len(batch.targets), len(columns)]))
 
 

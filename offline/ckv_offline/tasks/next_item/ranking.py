@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,6 +23,9 @@ _MOST_OUTPUTS = 4096  # Of one pass over a history.
 
 Positions = NDArray[np.int64]
 
+Added = Callable[[Tensor, Tensor, Histories, Positions, Positions], Tensor]
+"""Given scores, the users' vectors and their spans, the scores with those of a catalogue's new items."""
+
 
 class Ranks(NamedTuple):
     served: Tensor  # Under the rule on seen items.
@@ -32,10 +36,12 @@ class Ranks(NamedTuple):
 def user_vectors(
     model: SequenceModel, histories: Histories, starts: Positions, ends: Positions, request_times: Positions
 ) -> Tensor:
-    """The model's output after each non-empty span of events, over its whole receptive field.
+    """The model's output after each span of events, over its whole receptive field.
 
-    Spans that follow one another in a history share a pass over it.
+    Each span has an item that the encoder knows. Spans that follow one another share a pass over the history.
     """
+    histories, placed = histories.first_items(model.config.items)
+    starts, ends = placed(starts), placed(ends)
     device, field = model.device, model.config.receptive_field
     vectors = model.item_vectors.new_zeros(len(ends), model.config.width)
     steps = np.diff(ends, prepend=0)
@@ -53,7 +59,7 @@ def user_vectors(
         places = order[np.searchsorted(group, run[members], sorter=order)], -1 - back[members]
         asked = np.zeros((len(group), back[members].max() + 1), np.int64)
         asked[places] = request_times[members]
-        arrays = histories.items[positions], ticks(histories.times[positions]), ticks(asked), valid
+        arrays = histories.numbers[positions], ticks(histories.times[positions]), ticks(asked), valid
         items, times, when, real = (torch.from_numpy(array).to(device) for array in arrays)
         vectors[torch.from_numpy(members)] = model(items, times, when, valid=real, outputs=asked.shape[1])[
             places
@@ -63,33 +69,79 @@ def user_vectors(
 
 def trails_of(model: SequenceModel, histories: Histories, starts: Positions, ends: Positions) -> Trails:
     """What the model's head reads of each span, if anything."""
-    if not (length := model.config.history):
+    config = model.config
+    if not config.history:
         return ()
-    spans = map(slice, np.maximum(starts, ends - length), ends)
-    return [trail(histories.items[span], histories.times[span]) for span in spans]
+    if not config.own_new_items:
+        histories, placed = histories.first_items(config.items)
+        starts, ends = placed(starts), placed(ends)
+    spans = list(map(slice, np.maximum(starts, ends - config.history), ends))
+    if not config.types:
+        return [trail(histories.items[span], histories.times[span]) for span in spans]
+    items, types, count = histories.items, histories.input_types, config.type_count
+    return [trail(items[span] * count + types[span], histories.times[span]) for span in spans]
+
+
+def has_known_events(
+    model: SequenceModel, histories: Histories, starts: Positions, ends: Positions
+) -> NDArray:
+    """Without one, a user gets popular items."""
+    _, placed = histories.first_items(model.config.items)
+    return placed(ends) > placed(starts)
+
+
+def widened(scores: Tensor, histories: Histories) -> Tensor:
+    """With a column for each of the log's items, so that those without a score are never recommended."""
+    lacking = len(histories.item_ids) - scores.shape[1]
+    return F.pad(scores, (0, lacking), value=-torch.inf) if lacking > 0 else scores
 
 
 @torch.no_grad()
 def item_scores(
-    model: SequenceModel, histories: Histories, starts: Positions, ends: Positions, request_times: Positions
+    model: SequenceModel,
+    histories: Histories,
+    starts: Positions,
+    ends: Positions,
+    request_times: Positions,
+    added: Added | None = None,
 ) -> Tensor:
     """[spans, items]"""
     vectors = user_vectors(model, histories, starts, ends, request_times)
-    return model.output_head.scores(vectors, trails_of(model, histories, starts, ends))
+    return _scores(model, vectors, histories, starts, ends, added)
+
+
+def _scores(
+    model: SequenceModel,
+    vectors: Tensor,
+    log: Histories,
+    starts: Positions,
+    ends: Positions,
+    added: Added | None,
+) -> Tensor:
+    scores = widened(model.output_head.scores(vectors, trails_of(model, log, starts, ends)), log)
+    return added(scores, vectors, log, starts, ends) if added else scores
 
 
 @torch.no_grad()
-def ranks_by(model: SequenceModel, cases: Cases, include_seen: bool, context: int | None = None) -> Ranks:
-    """`context` hides all but that many of the newest events from the model."""
+def ranks_by(
+    model: SequenceModel,
+    cases: Cases,
+    include_seen: bool,
+    context: int | None = None,
+    added: Added | None = None,
+) -> Ranks:
+    """`context` hides from the model all that precedes so many of the events that it knows."""
     histories, asked = cases.histories, cases.firsts
-    ends = cases.ends[asked]
-    starts = cases.starts[asked] if context is None else np.maximum(cases.starts[asked], ends - context)
+    starts, ends = cases.starts[asked], cases.ends[asked]
+    if context is not None:
+        known = np.flatnonzero(histories.items < model.config.items)
+        starts = np.maximum(starts, known[np.maximum(np.searchsorted(known, ends) - context, 0)])
     vectors = user_vectors(model, histories, starts, ends, histories.times[cases.targets[asked]])
 
     def scores(some: slice) -> Tensor:
-        return model.output_head.scores(vectors[some], trails_of(model, histories, starts[some], ends[some]))
+        return _scores(model, vectors[some], histories, starts[some], ends[some], added)
 
-    return _ranks(scores, cases, include_seen)
+    return ranks_of(scores, cases, include_seen)
 
 
 def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool) -> Tensor:
@@ -97,10 +149,11 @@ def model_ranks(model: SequenceModel, cases: Cases, include_seen: bool) -> Tenso
 
 
 def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Ranks:
-    return _ranks(lambda some: popularity.repeat(some.stop - some.start, 1), cases, include_seen)
+    scores = widened(popularity[None], cases.histories)
+    return ranks_of(lambda some: scores.repeat(some.stop - some.start, 1), cases, include_seen)
 
 
-def _ranks(scores_of: Callable[[slice], Tensor], cases: Cases, include_seen: bool) -> Ranks:
+def ranks_of(scores_of: Callable[[slice], Tensor], cases: Cases, include_seen: bool) -> Ranks:
     """`scores_of` is given some of the cases, and the ranks are of each case's targets."""
     served, unseen = [], []
     for part in case_parts(cases):

@@ -23,9 +23,9 @@ _RESCORE_COST = 60  # Items that a probe scans in the time that one candidate ta
 
 def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
     """Gives a bundle with a large catalogue an approximate index, if one reaches the target recall."""
-    if bundle.config.items < MIN_ITEMS:
+    if len(bundle.item_ids) < MIN_ITEMS:
         return bundle
-    log.info("search: calibrating an approximate index of %d items", bundle.config.items)
+    log.info("search: calibrating an approximate index of %d items", len(bundle.item_ids))
     known, model = histories.read_by(bundle), bundle.model.cpu()
     users = np.random.default_rng(0).permutation(np.flatnonzero(known.lengths))[:_USERS]
     queries = user_vectors(

@@ -1,6 +1,7 @@
-"""Answers cases as a server would: unknown items are skipped, and no history means popular items."""
+"""Answers cases as a server would: the encoder skips unknown items, and no history means popular items."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,49 +13,51 @@ from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.splits import Holdout
-from ckv_offline.tasks.next_item.ranking import Ranks, popularity_ranks, ranks_by
+from ckv_offline.tasks.next_item.new_items import with_new_items
+from ckv_offline.tasks.next_item.ranking import Ranks, has_known_events, popularity_ranks, ranks_by
 
 log = logging.getLogger(__name__)
 
 
 class Served:
     def __init__(
-        self, bundle: Bundle, cases: Cases, device: torch.device, order: Histories | None = None
+        self,
+        bundle: Bundle,
+        cases: Cases,
+        device: torch.device,
+        order: Histories | None = None,
     ) -> None:
         """`order` is the cases' log, if the bundle reads each visit's events in another order."""
         self._bundle, self._model, self._log = bundle, bundle.model.to(device), order or cases.histories
         targets = cases.targets
         if self._log.visits and not np.array_equal(self._log.items, cases.histories.items):
             targets = self._log.visit_order()[targets]
-        known = np.array([item in bundle.item_index for item in self._log.item_ids])[self._log.items]
-        self.scorable = known[targets]
-        self._unknown_events = int((~known).sum())
-        if not known.any():
+        log, self._added = with_new_items(bundle, self._log)
+        self._cases = Cases(replace(log, targets=()), cases.users, targets)
+        outputs = len(bundle.item_ids) + (len(self._added.item_ids) if self._added else 0)
+        self.known = log.items[targets] < len(bundle.item_ids)
+        self.scorable = log.items[targets] < outputs
+        self._unknown_events = int((log.items >= bundle.config.items).sum())
+        if self._unknown_events == len(log.items):
             raise InputError(f"nothing to evaluate: model {bundle.version} knows none of the log's items")
-        self._cases = Cases(
-            self._log.known_to(bundle.item_index),
-            cases.users[self.scorable],
-            np.cumsum(known)[targets[self.scorable]] - 1,
-        )
 
     def popular(self) -> Ranks:
         """By the items' training events."""
         return self._ranks(self._bundle.popularity, np.zeros(len(self._cases), bool), None)
 
     def ranks(self, context: int | None = None) -> Ranks:
-        return self._ranks(self._bundle.fallback, self._cases.ends > self._cases.starts, context)
+        cases = self._cases
+        warm = has_known_events(self._model, cases.histories, cases.starts, cases.ends)
+        return self._ranks(self._bundle.fallback, warm, context)
 
     def _ranks(self, popularity: Tensor, warm: np.ndarray, context: int | None) -> Ranks:
-        include_seen, places = self._bundle.rules.include_seen, np.flatnonzero(self.scorable)
-        ranks = torch.full((2, len(self.scorable)), torch.inf, dtype=torch.float64)
+        include_seen = self._bundle.rules.include_seen
+        ranks = torch.full((2, len(warm)), torch.inf, dtype=torch.float64)
         if warm.any():
-            ranks[:, places[warm]] = torch.stack(
-                ranks_by(self._model, self._cases.take(warm), include_seen, context)
-            )
+            found = ranks_by(self._model, self._cases.take(warm), include_seen, context, self._added)
+            ranks[:, warm] = torch.stack(found)
         if not warm.all():
-            ranks[:, places[~warm]] = torch.stack(
-                popularity_ranks(popularity, self._cases.take(~warm), include_seen)
-            )
+            ranks[:, ~warm] = torch.stack(popularity_ranks(popularity, self._cases.take(~warm), include_seen))
         return Ranks(*ranks)
 
     def facts(self, name: str, after: int | None) -> dict[str, Any]:

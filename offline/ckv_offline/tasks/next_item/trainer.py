@@ -35,15 +35,17 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
         learning_rate: float,
         include_seen: bool,
         keep_last: bool = False,
+        outputs_only: bool = False,
     ) -> None:
-        super().__init__(name, model, objective, settings, learning_rate=learning_rate, keep_last=keep_last)
+        how = {"keep_last": keep_last, "outputs_only": outputs_only}
+        super().__init__(name, model, objective, settings, learning_rate=learning_rate, **how)
         self._split, self._include_seen = split, include_seen
 
     def _batches(self, rng: np.random.Generator) -> Epoch:
         train, model = self._split.train, self._model
         tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
         tokens = min(self._settings.batch_events, tokens)
-        return Epoch(train, model.config.window, tokens, rng, model.device)
+        return Epoch(train, model.config.window, tokens, rng, model.device, model.config.items)
 
     def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:
         share = batch.rows(processes.own_part(len(batch.items)))

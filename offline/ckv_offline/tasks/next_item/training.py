@@ -2,6 +2,7 @@
 
 import logging
 import time
+import zlib
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,15 +14,18 @@ from ckv_models.clock import buckets_to_cover
 from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_models.sequence import SequenceModel
-from ckv_offline.data.histories import Cases, Histories
+from ckv_offline.data.histories import Cases, Histories, Split
 from ckv_offline.data.moments import parse_moment, show_moment
 from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.splits import VALIDATION_CASES, Holdout
 from ckv_offline.data.visits import Ties
+from ckv_offline.tasks.next_item.content_model import check_catalogue
 from ckv_offline.tasks.next_item.doubts import warn_of_doubts
-from ckv_offline.tasks.next_item.history_head import history_for, with_history_head
+from ckv_offline.tasks.next_item.event_types import with_types
+from ckv_offline.tasks.next_item.history_head import history_for, meets_new_items_again, with_history_head
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss
+from ckv_offline.tasks.next_item.refresh import refresh
 from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.retirement import retire
@@ -31,6 +35,8 @@ from ckv_offline.training.warm_start import grown_model, warm_start_record
 
 log = logging.getLogger(__name__)
 
+_NEW_REPEATS = 0.02
+
 
 def train(
     histories: Histories,
@@ -39,10 +45,36 @@ def train(
     checkpoints: Checkpoints | None = None,
     parent: Bundle | None = None,
 ) -> Bundle:
-    whole = _as_visits(histories, settings, parent)
+    if histories.catalogue:
+        check_catalogue(histories)
+    whole = with_types(_as_visits(histories, settings, parent), settings, parent)
     histories = whole if settings.keep_outliers else without_outliers(whole, announce=True)
-    outliers = {} if histories is whole else {"without_outliers": True}
-    holdout, settings = _holdout(histories, settings, parent), settings.suited_to(histories)
+    asked, settings = settings.split, settings.suited_to(histories)
+    if settings.split == "time" and not asked:
+        log.info("train: histories are so short that no test is held out; --split changes that")
+    holdout = _holdout(histories, settings, parent)
+    if parent and settings.refresh:
+        bundle, split = refresh(parent, histories, holdout, settings, device, checkpoints)
+    else:
+        bundle, split = _train(histories, holdout, settings, device, checkpoints, parent)
+    record = {
+        "events": whole.fingerprint(),
+        **holdout.record(),
+        "last_time": _last_time(split.validation, holdout.new_after),
+        **({} if histories is whole else {"without_outliers": True}),
+        **({"target_types": list(whole.targets)} if whole.targets else {}),
+    }
+    return replace(bundle, training=record | bundle.training)
+
+
+def _train(
+    histories: Histories,
+    holdout: Holdout,
+    settings: Settings,
+    device: torch.device,
+    checkpoints: Checkpoints | None,
+    parent: Bundle | None,
+) -> tuple[Bundle, Split]:
     assert settings.dropout is not None
     past = histories.until(holdout.until)
     item_index, parent = retire(
@@ -59,23 +91,17 @@ def train(
         f"dropout {settings.dropout:g}, weight decay {settings.weight_decay:g}"
     )
     lineage = warm_start_record(parent, len(item_index))
-    job = job_identity(whole, replace(settings, history=None)) | lineage  # The head comes afterwards.
-    record: dict[str, Any] = {
-        "events": job["events"],
-        **holdout.record(),
-        "last_time": _last_time(split.validation, holdout.new_after),
-        "repeat_share": repeats,
-        **lineage,
-        **outliers,
-    }
+    # The head comes afterwards.
+    job = job_identity(histories, replace(settings, history=None, own_new_items=None)) | lineage
+    job |= {"types": zlib.crc32(histories.types.data)} if histories.types is not None else {}
+    record: dict[str, Any] = {"repeat_share": repeats, **lineage}
 
     torch.manual_seed(settings.seed)
     pooled = settings.recipe == "paper"
-    backbone: dict[str, Any] = {"visits": histories.visits or None, "head": None, "history": None}
+    backbone: dict[str, Any] = {"visits": histories.visits or None, "types": histories.inputs or None}
     if parent:
-        model = grown_model(
-            parent, replace(parent.config, items=len(item_index), **backbone), settings.dropout
-        )
+        config = replace(parent.config.without_head(), items=len(item_index), outputs=None, **backbone)
+        model = grown_model(parent, config, settings.dropout)
     else:
         buckets = _time_buckets(split.train) if settings.model == "hstu" else 1
         config = settings.model_config(len(item_index), buckets)
@@ -97,7 +123,8 @@ def train(
     model = trainer.best
     if history := _history(settings, parent, split.train, include_seen and repeats > REPEAT_THRESHOLD):
         log.info(f"train: fitting a head to each user's last {history:,} events; --history changes that")
-        model = with_history_head(model, history, split, settings.seed).to(device)
+        own_new_items = _own_new_items(settings, split.train)
+        model = with_history_head(model, history, split, settings.seed, own_new_items).to(device)
         _, figures = trainer.judge(model)
         log.info(f"train: validation NDCG@10 is {figures['ndcg@10']:.4f} with it")
         record["collective" if pooled else "full"] |= {
@@ -113,7 +140,9 @@ def train(
         include_seen,
         bool(parent),
     )
-    return Bundle(model.cpu(), list(item_index), popularity, rules, record)
+    return Bundle(
+        model.cpu(), list(item_index), popularity, rules, record, content=parent.content if parent else None
+    ), split
 
 
 def _as_visits(histories: Histories, settings: Settings, parent: Bundle | None) -> Histories:
@@ -139,6 +168,17 @@ def _history(settings: Settings, parent: Bundle | None, train: Histories, repeat
     return max(history_for(train), settings.window) if repeats or parent else 0
 
 
+def _own_new_items(settings: Settings, train: Histories) -> bool:
+    if settings.own_new_items is not None:
+        return settings.own_new_items
+    if found := (share := meets_new_items_again(train)) >= _NEW_REPEATS:
+        log.info(
+            f"train: {share:.0%} of the newest events repeat an item that is itself new, so users' own items "
+            "are recommended even if the model lacks them; own_new_items in the config file changes that"
+        )
+    return bool(found)
+
+
 def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) -> Holdout:
     until = None if settings.until is None else parse_moment(settings.until, "until")
     if until is not None and not histories.times.any():
@@ -146,6 +186,7 @@ def _holdout(histories: Histories, settings: Settings, parent: Bundle | None) ->
     if until is not None and until < (first := int(histories.times.min())):
         raise InputError(f"--until {settings.until} is before the log's first event, at {show_moment(first)}")
     seen_until = parent.training.get("last_time") if parent else None
+    assert settings.split
     return Holdout(settings.split, settings.holdout_users, until, seen_until, VALIDATION_CASES)
 
 

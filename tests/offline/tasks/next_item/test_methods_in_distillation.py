@@ -16,7 +16,7 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.pipeline import compress
 from ckv_offline.research.ablations.run import ABLATIONS
 from ckv_offline.tasks.next_item.activations import sample_activations
-from ckv_offline.tasks.next_item.batches import pieces_at
+from ckv_offline.tasks.next_item.batches import Pieces
 from ckv_offline.tasks.next_item.compression import start_student
 from ckv_offline.tasks.next_item.methods.tail_clip import clip_private
 from ckv_offline.tasks.next_item.methods.user_choice import chosen_users, pool_gradients
@@ -113,7 +113,7 @@ def test_sketches_keep_the_geometry_of_each_users_pool_gradient(student, objecti
     exact = []
     for user in users[:, None]:
         lengths = np.minimum(log.lengths[user] - 1, SMALL.window)
-        loss = objective(student, pieces_at(log, log.ends[user] - 1 - lengths, lengths, CPU))
+        loss = objective(student, Pieces(log, CPU).at(log.ends[user] - 1 - lengths, lengths))
         exact.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, rows)]))
     exact = torch.stack(exact)
     sketches = torch.cat([pool_gradients(student, objective, log, users, seed) for seed in range(40)], 1)

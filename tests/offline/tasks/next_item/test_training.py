@@ -125,7 +125,7 @@ def test_a_degenerate_log_still_gives_a_sound_bundle(tmp_path, model, users, inc
     "users, until, message",
     [
         ({"u": "pq", "v": "p"}, None, "too small"),
-        ({"u": "pqr"}, None, "too small"),
+        ({"u": "p", "v": "q"}, None, "too small"),
         ({"u": "pqrs"}, "2001-01-01", "before the log's first event"),
         ({"u": [(item, -START) for item in "pqrs"]}, "2001-01-01", "needs a log with times"),
     ],

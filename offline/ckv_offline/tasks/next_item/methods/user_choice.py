@@ -13,7 +13,7 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.lengths import group_by_length
-from ckv_offline.tasks.next_item.batches import TrainingBatch, pieces_at
+from ckv_offline.tasks.next_item.batches import Pieces, TrainingBatch
 from ckv_offline.tasks.next_item.objectives import Distillation
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.processes import from_leader
@@ -70,9 +70,9 @@ def pool_gradients(
     signs = {pool: torch.randn_like(pool.rows).sign() for pool in pools}
     projection = torch.randn(width, _SKETCH, device=device) / _SKETCH**0.5
     lengths = np.minimum(train.lengths[users] - 1, model.config.window)
-    sketches = torch.zeros(len(users), _SKETCH)
+    sketches, pieces = torch.zeros(len(users), _SKETCH), Pieces(train, device)
     for group in group_by_length(lengths, _BATCH_EVENTS):
-        batch = pieces_at(train, train.ends[users[group]] - 1 - lengths[group], lengths[group], device)
+        batch = pieces.at(train.ends[users[group]] - 1 - lengths[group], lengths[group])
         sketches[group] = (_signed_gradients(model, objective, batch, signs) @ projection).cpu()
     return sketches
 

@@ -1,0 +1,190 @@
+"""Fitting the content model to a trained one, whose own scores stay as they are.
+
+A ridge regression estimates an item's output weights from its features. Each item then plays a new one, with
+the estimate of a regression that never saw it, and the blend is fitted to the validation cases by likelihood.
+So new items together get about the share of the probability that items like them earn.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ckv_models.bundle import Bundle
+from ckv_models.content import BLEND, ContentModel, Described, Vocabulary, term_keys, unit_vectors
+from ckv_models.errors import InputError
+from ckv_offline.data.histories import Cases, Histories
+from ckv_offline.data.splits import split_of
+from ckv_offline.tasks.next_item.new_items import pasts_of
+from ckv_offline.tasks.next_item.ranking import has_known_events, user_vectors
+from ckv_store.events import ItemUpdate
+
+log = logging.getLogger(__name__)
+
+_TERMS, _DIRECTIONS = 1 << 16, 128
+_REGRESSED_ITEMS, _FOLDS, _RIDGE, _ITERATIONS = 100_000, 5, 1.0, 30
+_CASES, _RIVALS, _SCORES_AT_ONCE = 4000, 128, 1 << 20
+_NEW_SHARE = 0.1  # Of the catalogue, in the likelihood. The blend hardly depends on it.
+_PRIOR_CASES = 0.01
+
+
+@torch.no_grad()
+def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
+    """From the log's catalogue, or else from the features that the bundle inherited."""
+    if histories.catalogue:
+        vocabulary, known = _described(bundle.item_ids, histories.catalogue)
+    elif bundle.content:
+        vocabulary, rows = (
+            bundle.content.vocabulary,
+            (0, 0, 0, len(bundle.item_ids) - len(bundle.content.known.terms)),
+        )
+        known = Described(*(F.pad(each, rows) for each in bundle.content.known))
+    else:
+        return bundle
+    trained, counts = bundle.model.output_head.item_vectors.cpu(), bundle.popularity.numpy()
+    features, rng = _matrix(vocabulary, known), np.random.default_rng(0)
+    trust = np.log1p(counts) * (np.argsort(np.argsort(-counts, kind="stable")) < _REGRESSED_ITEMS)
+    trust = (trust / trust[trust > 0].mean()).astype(np.float32)
+    mean = torch.from_numpy(trust / trust.sum()) @ trained
+    offsets, fold, estimates = (
+        (trained - mean).numpy(),
+        rng.integers(_FOLDS, size=len(counts)),
+        trained.clone(),
+    )
+    for number in range(_FOLDS):
+        unseen = features[fold == number] @ _ridge(features, offsets, trust * (fold != number))
+        estimates[fold == number] = mean + torch.from_numpy(unseen)
+    outputs = torch.from_numpy(_ridge(features, offsets, trust)).split(
+        [len(vocabulary.keys), known.vectors.shape[1]]
+    )
+    error = (estimates - trained).square().sum(1).mean()
+    content = ContentModel(vocabulary, known, outputs[0], outputs[1], mean, error, torch.zeros(BLEND))
+    cases = split_of(bundle, histories, whole=True).validation
+    explained = 1 - float(error) / float(np.square(offsets).sum(1).mean())
+    log.info(f"train: tags, titles and vectors explain {max(explained, 0):.0%} of the items' weights")
+    return replace(bundle, content=replace(content, blend=_blend(bundle, content, estimates, cases, rng)))
+
+
+def _described(item_ids: list[str], catalogue: Sequence[ItemUpdate]) -> tuple[Vocabulary, Described]:
+    by_id = {item.item_id: item for item in catalogue}
+    items = [by_id.get(item_id) or ItemUpdate(item_id) for item_id in item_ids]
+    counts = Counter(key for item in items for key in term_keys(item))
+    kept = sorted(
+        key for key, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[: _TERMS - 1]
+    )
+    idf = [0.0, *(np.log((1 + len(items)) / (1 + counts[key])) + 1 for key in kept)]
+    centre, directions = torch.zeros(0), torch.zeros(0, 0)
+    if packed := [item.vector for item in items if item.vector]:
+        sample = unit_vectors(packed[:: 1 + len(packed) // 20_000])
+        centre = sample.mean(0)
+        directions = torch.linalg.eigh((sample - centre).T @ (sample - centre)).eigenvectors[:, -_DIRECTIONS:]
+    vocabulary = Vocabulary(torch.tensor([0.0, *kept]), torch.tensor(idf).float(), centre, directions)
+    return vocabulary, vocabulary.describe(items)
+
+
+def check_catalogue(histories: Histories) -> None:
+    """Before training, which it would otherwise fail after."""
+    wanted = set(histories.item_ids)
+    described = sum(i.item_id in wanted and bool(i.tags or i.title or i.vector) for i in histories.catalogue)
+    if not described:
+        raise InputError(
+            "--items gives none of the log's items a tag, a title or a vector; the log's ids are like "
+            f"{histories.item_ids[0]!r}, and the file's like {histories.catalogue[0].item_id!r}"
+        )
+    log.info(f"--items describes {described:,} of the log's {len(wanted):,} items")
+
+
+def _matrix(vocabulary: Vocabulary, items: Described) -> scipy.sparse.csr_array:
+    rows = np.arange(len(items.terms)).repeat(items.terms.shape[1])
+    values = vocabulary.weights(items.terms).flatten().numpy()
+    terms = scipy.sparse.csr_array(
+        (values, (rows, items.terms.flatten().numpy())), (len(items.terms), len(vocabulary.keys))
+    )
+    terms.eliminate_zeros()
+    return scipy.sparse.hstack((terms, scipy.sparse.csr_array(items.vectors.numpy())), "csr", np.float32)
+
+
+def _ridge(features: scipy.sparse.csr_array, targets: NDArray, trust: NDArray) -> NDArray[np.float32]:
+    """By conjugate gradients, for all the columns at once."""
+    features, weighted = features[trust > 0], (features.T * trust).tocsr()[:, trust > 0]
+    residual = weighted @ targets[trust > 0]
+    solution, direction, size = np.zeros_like(residual), residual, np.square(residual).sum(0)
+    for _ in range(_ITERATIONS):
+        moved = weighted @ (features @ direction) + _RIDGE * direction
+        step = size / ((direction * moved).sum(0) + 1e-30)
+        solution, residual = solution + step * direction, residual - step * moved
+        size, before = np.square(residual).sum(0), size
+        direction = residual + size / (before + 1e-30) * direction
+    return solution.astype(np.float32)
+
+
+def _blend(
+    bundle: Bundle, content: ContentModel, estimates: Tensor, cases: Cases, rng: np.random.Generator
+) -> Tensor:
+    model, head, histories = bundle.model, bundle.model.output_head, cases.histories
+    chosen = np.isin(cases.groups, rng.permutation(len(cases.firsts))[:_CASES])
+    cases = cases.take(chosen & has_known_events(model, histories, cases.starts, cases.ends))
+    starts, ends, items = cases.starts[cases.firsts], cases.ends[cases.firsts], len(estimates)
+    users = user_vectors(model, histories, starts, ends, histories.times[cases.targets[cases.firsts]])
+    new, vectors = content.candidates(content.known)._replace(outputs=estimates), head.search_vectors()
+    generator, parts = torch.Generator().manual_seed(0), []
+    for some in np.array_split(
+        np.arange(len(ends)), min(len(ends), 1 + len(ends) * items // _SCORES_AT_ONCE)
+    ):
+        wanted, fresh = torch.zeros(len(some), items), torch.ones(len(some), items)
+        mine = np.isin(cases.groups, some)
+        wanted[cases.groups[mine] - some[0], histories.items[cases.targets[mine]]] = 1
+        for row, case in enumerate(some):
+            fresh[row, histories.items[starts[case] : ends[case]]] = 0
+        wanted = F.normalize(wanted * fresh, p=1)
+        base = (head.search_queries(users[some]) @ vectors.T).cpu()
+        evidence = content.evidence(
+            users[some], pasts_of(bundle.config, histories, starts[some], ends[some]), new
+        )
+        likely = [evidence[0].softmax(1), *(F.normalize(x.clamp(min=0) ** 4, p=1) for x in evidence[3::2])]
+        chances = (
+            (_RIVALS / 4 * (torch.stack(likely).sum(0) + 1 / items)).clamp(max=1).masked_fill(wanted > 0, 1)
+        )
+        chances *= fresh * (wanted.sum(1, keepdim=True) > 0)
+        row, item = (torch.rand(chances.shape, generator=generator) < chances).nonzero().T
+        inputs = torch.column_stack([each.expand(-1, items)[row, item] for each in evidence])
+        rivals = (base + fresh.log()).logsumexp(1)[row]
+        parts.append((row + int(some[0]), inputs, rivals, chances[row, item], wanted[row, item]))
+    return _maximise(len(ends), *map(torch.cat, zip(*parts, strict=True)))
+
+
+def _maximise(
+    cases: int, case: Tensor, inputs: Tensor, rivals: Tensor, chances: Tensor, wanted: Tensor
+) -> Tensor:
+    """Each item is new with a small chance. `rivals` is the log sum of the known items' odds."""
+    start = F.one_hot(torch.tensor(0), BLEND).double()
+    if not wanted.any():
+        return start.float()
+    inputs, constant = inputs.double(), torch.arange(BLEND) == 2
+    shift, scale = inputs.mean(0) * ~constant, 1 / (inputs.std(0, correction=0) + 0.02 + constant)
+    margin, inputs = inputs @ start - rivals, (inputs - shift) * scale
+    odds, change = (
+        np.log(_NEW_SHARE / (1 - _NEW_SHARE)) - chances.log(),
+        torch.zeros_like(start, requires_grad=True),
+    )
+    optimizer = torch.optim.LBFGS([change], max_iter=80, line_search_fn="strong_wolfe")
+
+    @torch.enable_grad()
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        scores = margin + inputs @ change
+        total = scores.new_zeros(cases).index_add(0, case, (scores + odds).clamp(max=200).exp()).log1p()
+        value = total.sum() / _NEW_SHARE - scores @ wanted.double() + _PRIOR_CASES * change.square().sum()
+        (value / cases).backward()
+        return value / cases
+
+    optimizer.step(loss)
+    change = change.detach() * scale
+    return (start + change - constant * (change @ shift)).float()
