@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # The Triton that this torch's CUDA build brings, as in the GPU image. Its CPU build asks for none.
 TRITON = $(if $(filter torch==2.13.0,$(TORCH)),'triton==3.7.1; sys_platform == "linux"')
 
-.PHONY: demo test test-long test-vllm install lint freeze proto bench gpu
+.PHONY: demo test test-long test-vllm install lint freeze proto bench gpu gpu-wheels
 
 demo: install
 	$(BIN)/ckv demo
@@ -81,19 +81,14 @@ docs/benchmarks/%.json:
 	.venv-rectools/bin/pip install --quiet '$(TORCH)' 'rectools[torch]'
 	touch $@
 
-# The GPU tests and benchmarks. It installs nothing: $(PYTHON) must have torch, Triton, Numba,
-# safetensors, click, grpcio, tqdm and pytest. FAISS is used if it has a GPU build.
+# The GPU's tests, benchmarks and demo, in under ten minutes. It changes no environment; see docs/gpu.md.
 OUT ?= build/gpu
-GPU_BENCH = $(PYTHON) -m ckv bench --device cuda --seconds 1 --json
-gpu: export PYTHONPATH := cli:kernels:loadtest:models:offline:plugin:proto:server:store
 gpu:
-	mkdir -p $(OUT)
-	$(GPU_BENCH) attention --batch 256 > $(OUT)/attention.json
-	$(PYTHON) -m pytest -q tests/gpu
-	$(GPU_BENCH) step --batch 256 > $(OUT)/step.json
-	$(GPU_BENCH) rank > $(OUT)/rank.json
-	$(GPU_BENCH) memory --users 1000000 > $(OUT)/memory.json
-	cat $(OUT)/*.json
+	$(PYTHON) tests/gpu_run.py $(OUT) $(PARTS)
+
+# What `make gpu` needs on a machine that has no package index.
+gpu-wheels:
+	$(PYTHON) tests/gpu_run.py --fetch-wheels
 
 # An old generator, in an environment of its own: newer ones emit stubs that demand the newest protobuf.
 proto: .venv-proto/.installed

@@ -65,6 +65,7 @@ def _start(job: dict[str, Any]) -> Any:
         skip_tokenizer_init=True,
         enable_prefix_caching=True,
         enforce_eager=on_cpu,
+        attention_backend=None if on_cpu else "TRITON_ATTN",  # See `limits.check_backend`.
         dtype="float32" if on_cpu else "auto",  # A CPU is slow at fp16 products.
         max_logprobs=job["k"],
         max_num_seqs=job["batch"],

@@ -2,6 +2,7 @@
 
 import vllm
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 from ckv_models.errors import InputError
 
@@ -13,7 +14,11 @@ _ALIBI_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN", "ROCM_ATTN", "ROCM_A
 
 def check_backend(name: str) -> None:
     fault = f"the attention backend {name}; add --attention-backend TRITON_ATTN"
-    _refuse("an exported SASRec", {fault: name not in _ALIBI_BACKENDS})
+    # On Hopper, vLLM plans each batch for FlashAttention 3, and then fails, since ALiBi needs version 2.
+    on_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    _refuse(
+        "an exported SASRec", {fault: name not in _ALIBI_BACKENDS or (name == "FLASH_ATTN" and on_hopper)}
+    )
 
 
 def check_model_settings(config: VllmConfig) -> None:

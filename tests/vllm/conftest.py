@@ -11,6 +11,7 @@ os.environ |= {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Another engine then costs two seconds, and not thirty.
+    "VLLM_USE_V2_MODEL_RUNNER": "0",  # As the docs say. The other runner needs a GPU.
     "VLLM_CACHE_ROOT": f"{sys.prefix}/cache/vllm",
     "NUMBA_CACHE_DIR": f"{sys.prefix}/cache/numba",  # vLLM pins another Numba than .venv has.
 }

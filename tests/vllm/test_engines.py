@@ -1,8 +1,11 @@
 """Restarts, other models and settings, and what is refused at start-up."""
 
 import json
+import os
+import re
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,7 +13,8 @@ import pytest
 from vllm import EngineArgs, ModelRegistry
 
 from ckv_models.errors import InputError
-from ckv_vllm.limits import check_connector_settings, check_model_settings
+from ckv_vllm import bench_peer
+from ckv_vllm.limits import check_backend, check_connector_settings, check_model_settings
 from releases.answers import history_in
 from releases.frozen import SETS, recorded, unpack
 from vllm_harness import SETTINGS, asking, engine_logprobs, gap, history, loaded, logprobs
@@ -97,6 +101,30 @@ def test_a_backend_that_ignores_alibi_is_refused(site):
         pytest.raises(InputError, match="--attention-backend"),
     ):
         site.serve(max_num_seqs=2)
+
+
+def test_flash_attention_is_refused_on_hopper_alone():
+    def on(capability):
+        gpu = mock.Mock(is_cuda=lambda: True, is_device_capability=lambda asked: asked == capability)
+        return mock.patch("ckv_vllm.limits.current_platform", gpu)
+
+    with on(90), pytest.raises(InputError, match="FLASH_ATTN; add --attention-backend TRITON_ATTN"):
+        check_backend("FLASH_ATTN")
+    with on(80):
+        check_backend("FLASH_ATTN")
+
+
+def test_the_docs_and_the_benchmark_ask_a_gpu_for_what_is_tested():
+    docs = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
+    [(variable, value, backend)] = re.findall(
+        r"^(\w+)=(\w+) vllm serve .*--attention-backend (\w+)", docs, re.M
+    )
+    assert variable == "VLLM_USE_V2_MODEL_RUNNER" and os.environ[variable] == value
+    job = dict.fromkeys(["users", "window", "k", "batch", "full_kv_bytes_per_event"], 1)
+    with mock.patch("vllm.LLM") as started:
+        bench_peer._start(job | {"device": "cuda", "model": "model"})
+    assert EngineArgs(attention_backend=backend).attention_backend == "TRITON_ATTN"
+    assert started.call_args.kwargs["attention_backend"] == backend
 
 
 def test_another_connector_beside_ours_is_refused(site):
