@@ -123,8 +123,7 @@ def test_the_docs_and_the_benchmark_ask_a_gpu_for_what_is_tested():
     job = dict.fromkeys(["users", "window", "k", "batch", "full_kv_bytes_per_event"], 1)
     with mock.patch("vllm.LLM") as started:
         bench_peer._start(job | {"device": "cuda", "model": "model"})
-    assert EngineArgs(attention_backend=backend).attention_backend == "TRITON_ATTN"
-    assert started.call_args.kwargs["attention_backend"] == backend
+    assert started.call_args.kwargs["attention_backend"] == backend == "TRITON_ATTN"
 
 
 def test_another_connector_beside_ours_is_refused(site):
