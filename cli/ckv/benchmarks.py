@@ -23,9 +23,12 @@ _NAMES = (
     "scaling",
     "workers",
     "resume",
+    "cold",
+    "partial",
+    "refresh",
 )
-_TRAINED = ("step", "serve", "capacity")
-_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0}
+_TRAINED = ("step", "serve", "capacity", "partial")
+_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "cold": 20.0, "refresh": 5.0}
 
 
 @click.command()

@@ -46,6 +46,7 @@ async def offer(transport: Transport, traffic: Traffic, rate: float, duration: f
         else:
             tally.record_reply(due - began, time.perf_counter() - due)
             tally.popular += answer.source == pb.SOURCE_POPULAR
+            tally.partial += answer.partial
 
     began, cpu = time.perf_counter(), time.process_time()
     due, end = began, began + duration

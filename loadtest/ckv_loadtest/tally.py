@@ -15,7 +15,7 @@ _LATE_MS = 5.0
 class Tally:
     def __init__(self, rate: float, duration: float) -> None:
         self.rate, self.duration = rate, duration
-        self.sent = self.unsent = self.popular = 0
+        self.sent = self.unsent = self.popular = self.partial = 0
         self.errors: Counter[str] = Counter()
         self.elapsed = duration  # Until the last reply, if that came later.
         self.cpu_share = 0.0
@@ -64,6 +64,7 @@ class Tally:
             "achieved_rate": succeeded / self.elapsed,
             "requests": self.sent,
             "errors": self.errors.total(),
+            "partial_replies": self.partial,
             "errors_by_code": dict(self.errors),
             **latencies,
             "generator_lag_p99_ms": lag_ms,
@@ -88,6 +89,11 @@ class Tally:
             warnings.append(
                 f"{self.popular} replies were the popularity fallback, which does not run the model; "
                 "does the server's model know the items in --events?"
+            )
+        if self.partial:
+            warnings.append(
+                f"{self.partial} replies were partial: their users were cold, and the model read only their "
+                "newest events so as to meet the timeout"
             )
         return warnings
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,10 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
+from ckv_store.base import open_store
+from ckv_store.events import Event
+
+_EVENTS_PER_WRITE = 10_000
 
 
 def full_window_histories(config: ModelConfig, users: int) -> Histories:
@@ -49,6 +53,13 @@ def start_server(bundle: Bundle, directory: Path, *flags: str) -> LocalServer:
     bundle.save(directory / "model")
     with on_core(0):
         return LocalServer(directory / "model", directory / "store", "--log-level", "warning", *flags)
+
+
+def store_histories(traffic: Traffic, directory: Path) -> None:
+    """Straight into the store of `start_server`, so that no server has met these users."""
+    with closing(open_store(directory / "store")) as store:
+        for request in traffic.histories(_EVENTS_PER_WRITE):
+            store.append([Event(event.user_id, event.item_id) for event in request.events])
 
 
 async def saturate(transport: Transport, traffic: Traffic, callers: int, seconds: float) -> Tally:

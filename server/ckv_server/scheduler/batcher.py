@@ -221,6 +221,8 @@ class Batcher:
                 job.error = failure
                 if isinstance(job, RecommendJob):
                     self._forecast.remove(job, lane)
+                    if job.newest and job.state is RequestState.REBUILDING:  # Even that was too late.
+                        self._scheduler.warm_later(job)
                 self.admission.put(job, queue_for(job.weight))
                 if job.user_id is not None:
                     self._stalled_users.remove(job.user_id)

@@ -21,7 +21,7 @@ _PREPARED = (RequestState.LOADED, RequestState.REBUILT)
 
 
 class Scheduler:
-    """One thread owns it. Others may call `run_background` and `follow_deletions`, and read `model`."""
+    """One thread owns it. Others may call `run_background`, `warm_later` and `follow_deletions`."""
 
     def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
         self._store, self._saver, self._metrics = store, saver, metrics
@@ -91,7 +91,11 @@ class Scheduler:
             job.move(RequestState.REBUILT)
             return
         self.runner.rebuild(job)
-        if job.partial and job.user_id is not None:
+        if job.partial:
+            self.warm_later(job)
+
+    def warm_later(self, job: RecommendJob) -> None:
+        if job.user_id is not None:
             self.backlog.add(Reason.PARTIAL, [job.user_id], _MOST_OWED)
 
     def follow_deletions(self, control: Callable[[Callable[[], object]], object]) -> None:

@@ -172,6 +172,19 @@ def test_a_full_lane_refuses_only_callers_without_a_deadline(rig_with):
     assert rig.ask("u", 1000 * HOUR).partial
 
 
+def test_a_user_whose_caller_gave_up_before_the_partial_reply_is_warmed_too(rig):
+    rig.add("held", "u")
+    rig.gate.clear()
+    rig.submit("held", HOUR)
+    eventually(lambda: rig.reads)
+    job = rig.submit("u", HOUR)
+    eventually(lambda: job.newest)
+    job.abandoned = True
+    rig.gate.set()
+    rig.warm(2)
+    assert sorted(rig.residents()) == ["held", "u"] and not job.item_ids
+
+
 def test_a_long_session_is_cut_too(rig):
     job = rig.ask(None, HOUR, session=[Event("", f"item-{item}", n) for n, item in enumerate(HISTORY)])
     assert job.partial and rig.is_from(job, HISTORY[-NEWEST:]) and len(job.item_ids) == ITEMS - len(HISTORY)
