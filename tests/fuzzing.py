@@ -1,6 +1,5 @@
 """Seeded mutation of bytes. With LONG_TRIALS=1 a fuzz test gets ten minutes of CPU. FUZZ_SEED varies it."""
 
-import itertools
 import os
 import random
 import time
@@ -14,13 +13,15 @@ _EDGES = [0, 1, 2, 15, 16, 17, 18, 127, 128, 255, 256, 4096, 2**15, 2**31 - 1, 2
 
 
 def rounds(quick):
-    """Yields a generator for each round, seeded by the round so that a failure can be had again alone."""
+    """Yields a generator for each round, seeded by the round so that FUZZ_FROM can repeat a failure."""
     end = time.process_time() + 600 if LONG else 0
-    for number in itertools.count():
-        if number >= quick and time.process_time() >= end:
-            print(f"\n{number:,} inputs")
-            return
-        yield random.Random(f"{os.environ.get('FUZZ_SEED', 0)}/{number}")
+    number = first = int(os.environ.get("FUZZ_FROM", 0))
+    try:
+        while number < first + quick or time.process_time() < end:
+            yield random.Random(f"{os.environ.get('FUZZ_SEED', 0)}/{number}")
+            number += 1
+    finally:
+        print(f"\nrounds {first:,} to {number:,}, after {time.process_time():.0f} s of CPU")
 
 
 def mutated(rng, data):

@@ -31,6 +31,7 @@ _OPTIONS = (
     click.option("--item-col", help="The item column."),
     click.option("--time-col", help="The time column. With none, row order is time order."),
     click.option("--time-format", help="s, ms, us, ns, iso, excel, or a pattern such as '%d/%m/%Y %H:%M'."),
+    click.option("--zone-col", help="The column with each time's zone or offset. With none, times are UTC."),
     click.option("--order-col", help="A numeric column that orders events with the same time."),
     click.option("--type-col", help="The event type column."),
     click.option(

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ckv_models.errors import InputError
-from ckv_offline.files.columns import MISSING, as_text
+from ckv_offline.files.columns import as_text
 from ckv_offline.files.lists import as_list, is_written
-from ckv_offline.files.names import USUAL_NAMES, plain, usual
+from ckv_offline.files.names import MISSING, USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, scratch_database
 from ckv_offline.files.tables import Table, explained, first_rows, open_source

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ckv_models.errors import InputError
-from ckv_offline.files.columns import MISSING, as_text, find_column
+from ckv_offline.files.columns import as_text, find_column
 from ckv_offline.files.lists import as_list
-from ckv_offline.files.names import USUAL_NAMES, usual
+from ckv_offline.files.names import MISSING, USUAL_NAMES, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal, scratch_database, trimmed
 from ckv_offline.files.tables import Table, explained, open_source

@@ -7,15 +7,26 @@ from dataclasses import dataclass, field
 
 from ckv_models.errors import InputError
 from ckv_offline.files.lists import OWN_ROWS, is_written, open_lists, separator_in
-from ckv_offline.files.names import HISTORY, USUAL_NAMES, VISITOR, holding, label_name, plain, steps, usual
-from ckv_offline.files.options import ReadOptions as ReadOptions
+from ckv_offline.files.names import (
+    HISTORY,
+    MISSING,
+    USUAL_NAMES,
+    VISITOR,
+    ZONE,
+    holding,
+    label_name,
+    plain,
+    steps,
+    usual,
+)
+from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, number_as_text, trimmed
 from ckv_offline.files.tables import Sample, Table, first_rows
+from ckv_offline.files.times import LOCAL_TIME
 
 EXPORTED = ["user_id", "item_id", "timestamp", "event_type", "event_id"]
 """A file with just these columns came from a store, so its ids are exact and its event ids are real."""
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-")
 PLACEHOLDERS = (*MISSING, "(not set)", "<na>", "undefined", "unknown", "anonymous", "guest", "-1")
 _DATE = r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b|\d{4}-\d\d-\d\dT|.*[A-Za-z]{3}.*\b\d{4}\b.*\d:\d\d).*"
 _EPOCH_OR_COMPACT = r"([3-9]\d{8}|\d{10,19})([.,]\d+)?|(19|20)\d\d(0\d|1[0-2])[0-3]\d"
@@ -24,6 +35,7 @@ _AMAZON_ITEM, _AMAZON_USER = r"B[0-9A-Z]{9}|\d{9}[\dX]", r"A[0-9A-Z]{8,}"
 _VERB = r"(page_?)?(view|click|buy|purchase|like|star|read|play|watch|order|(add_?to_?)?cart)(s|e?d)?|pv|fav"
 _NO_ID = rf"(?i:{_VERB})|-?\d+\.\d*[1-9]\d*"
 _LESSER = ("sessionid", "session", "userpseudoid", "customer", "aid", "nextitem", "movie", "product")
+_ELSEWHERE = re.compile(r"(?!(Etc/)?(UTC|GMT)$)([A-Za-z]+/\w|[A-Z]{2,4}T\b|(UTC|GMT)?[-+]?[0:]*[1-9])")
 _LABEL = r"-?(\d|10)([.,]\d+)?|(?i:true|false)"
 
 
@@ -69,6 +81,13 @@ def choose_columns(connection: Connection, table: Table, options: ReadOptions) -
         if not (dates := usual(free, ("eventdate", "date", "day"))):
             raise InputError(f"{roles['time']} holds only times of day; name the dates with --time-col")
         roles["date"] = dates[0]
+    if "time" in roles and "zone" not in named and not re.search("(?i)utc|gmt", roles["time"]):
+        zones = [n for n in free if re.fullmatch(ZONE, plain(n)) and any(map(_ELSEWHERE.match, sample[n]))]
+        if zones and any(re.fullmatch(LOCAL_TIME, cell) for cell in sample[roles["time"]]):
+            raise InputError(
+                f"{roles['time']} has times without a zone; pass {flag('zone', zones[0])} if they are local "
+                "times, or --zone-col none if they are UTC"
+            )
     _choose_label(chosen, table, options)
     table.require(roles["user"], roles.get("time", roles["user"]))
     for role, name in roles.items():

@@ -23,14 +23,8 @@ _KNOWN = {name for names in USUAL_NAMES.values() for name in names}
 _IDS = {*USUAL_NAMES["user"], *USUAL_NAMES["item"]}
 
 
-@dataclass(frozen=True)
-class Delimited:
-    query: str
-    has_header: bool
-
-
-def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited:
-    """Cells are text, and an empty one is NULL."""
+def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> tuple[str, bool]:
+    """The query, and whether there is a header. Cells are text, and an empty one is NULL."""
     csv.field_size_limit(LONGEST_ROW)
     with open_text(path, gzipped) as file:
         sample = whole_lines(file)
@@ -46,13 +40,13 @@ def read_delimited(path: Path, gzipped: bool, options: ReadOptions) -> Delimited
     text = _Text(path, gzipped, separator, quoting)
     if options.user_per_line:
         source = text.lines(skip=1 if options.header else 0)
-        return Delimited(f"SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM {source}", True)
+        return f"SELECT cells[1] AS user_id, unnest(cells[2:]) AS item_id FROM {source}", True
     first, has_header = _find_header(path, rows, options)
     heads = [row[0] for row in rows if len(row) == 1 and re.fullmatch(r".*:|\[.*\]", row[0])]
     if not has_header and (len(heads) > 1 or any(re.fullmatch(r"\w*\d:", head) for head in heads)):
         raise InputError(f"lines such as {heads[0]!r} head blocks in {path}; put that id on each of its rows")
     names = _column_names(rows[first]) if has_header else _positions(path, rows[first:])
-    return Delimited(text.table(names, skip=first + has_header), has_header)
+    return text.table(names, skip=first + has_header), has_header
 
 
 @dataclass(frozen=True)
@@ -73,10 +67,10 @@ class _Text:
 
     def table(self, names: list[str], skip: int) -> str:
         """One cell more than `names` is read, since a row that fills it has its cells out of place."""
-        width, spaced = len(names), self.separator == " "
+        width, mark, spaced = len(names), self.separator, self.separator == " "
         cells = [f"cells[{i + 1}]" if spaced else f"c{i}" for i in range(width + 1)]
-        message = f"a row has more than {width} cells; quote the cell that holds a {self.separator!r} in: "
-        row = f"concat_ws({literal(self.separator)}, {', '.join(cells)})"
+        message = f"a row has more than {width} cells; name them all in a header, or quote any {mark!r} in: "
+        row = f"concat_ws({literal(mark)}, {', '.join(cells)})"
         selected = (f"{cell} AS {identifier(name)}" for cell, name in zip(cells, names, strict=False))
         source = self.lines(skip) if spaced else self._scan(width + 1, skip)
         return f"""SELECT {", ".join(selected)} FROM {source}

@@ -41,10 +41,13 @@ class EventFile:
             [(skip,)] = connection.sql("SELECT mode(skip) FROM rows").fetchall()
             why = f": its rows are skipped ({REASONS[skip - 1]})" if skip else ""
             raise InputError(f"{path} holds no events{why}")
+        self._number_ids("events")
+
+    def _number_ids(self, view: str, prefix: str = "") -> None:
         for role in ("user", "item"):
-            connection.execute(
-                f"CREATE TABLE {role}s AS SELECT {role}_id, count(*) AS events,"
-                f" (row_number() OVER (ORDER BY {role}_id) - 1)::INTEGER AS number FROM events GROUP BY 1"
+            self._connection.execute(
+                f"CREATE OR REPLACE TABLE {prefix}{role}s AS SELECT {role}_id, count(*) AS events,"
+                f" (row_number() OVER (ORDER BY {role}_id) - 1)::INTEGER AS number FROM {view} GROUP BY 1"
             )
 
     @cached_property
@@ -90,17 +93,15 @@ class EventFile:
                 "CREATE OR REPLACE VIEW shown AS SELECT * FROM rows"
                 f" WHERE skip = 0 OR (skip = {len(REASONS)} AND labelled)"
             )
-            ids = {}
-            for role in ("user", "item"):
-                self._connection.execute(
-                    f"CREATE OR REPLACE TABLE shown_{role}s AS SELECT {role}_id,"
-                    f" (row_number() OVER (ORDER BY {role}_id) - 1)::INTEGER AS {role} FROM shown GROUP BY 1"
-                )
-                ids[role] = sql(f"FROM shown_{role}s ORDER BY 2").fetchnumpy()[f"{role}_id"].tolist()
+            self._number_ids("shown", "shown_")
+            user_ids, item_ids = (
+                sql(f"FROM shown_{role}s ORDER BY number").fetchnumpy()[f"{role}_id"].tolist()
+                for role in ("user", "item")
+            )
             rows = sql(
-                f"SELECT shown_users.user, item, {'time' if timed else 'row'} AS time, skip = 0 AS counts,"
-                " labelled, row FROM shown JOIN shown_users USING (user_id) JOIN shown_items USING (item_id)"
-                f" ORDER BY 1, {self._order}"
+                f"""SELECT u.number AS user, i.number AS item, {"time" if timed else "row"} AS time,
+                    skip = 0 AS counts, labelled, row FROM shown JOIN shown_users u USING (user_id)
+                JOIN shown_items i USING (item_id) ORDER BY 1, {self._order}"""
             ).fetchnumpy()
             categories = categories_in(
                 self._connection, self._table, self._columns.roles["item"], category_col
@@ -110,9 +111,7 @@ class EventFile:
         context = {
             name: Labels(values, numbers[columns["row"]]) for name, (values, numbers) in by_row.items()
         }
-        found = Impressions.from_rows(
-            ids["user"], ids["item"], columns, self.rules, categories, timed, context
-        )
+        found = Impressions.from_rows(user_ids, item_ids, columns, self.rules, categories, timed, context)
         if found.clicked.all():
             raise InputError(
                 f"every labelled row of {self._path} is a click, as the rule counts {self.rules.describe()}; "

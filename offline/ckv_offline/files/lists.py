@@ -1,5 +1,6 @@
 """Lists in cells, native or written as text, and the view that gives each of their items a row."""
 
+import html
 import re
 from dataclasses import replace
 
@@ -13,7 +14,9 @@ SURE_LIST = r"""(?s)\[\s*(["'].*["']|\d+(,\s*\d+)+)?\s*\]"""
 """Text that is a list even among cells that are not. `[deleted]` and `(not set)` are ids."""
 _BRACKETED = r"(?s)\[.*\]|\(.*\)|\{.*\}"
 _RECORDS = r"""^(\[\s*)?\{\s*["'][^"']*["']\s*:|^\[\s*\(|\s\.\.\.,?\s|datetime\.date"""
+_ESCAPE = r"""\\[^'"]"""  # DuckDB would read Python's \xa0 as xa0.
 _PLURAL = re.compile(r"(?i)(item|product|id)s$|(seq|sequence|list|basket|history)(:|$)")
+_BARE_WORD = r"(?i)(?!(the|of|and|for|with|in|to|on|de|la)$)\w[-\w./:]*|"
 _TARGETS = (*USUAL_NAMES["item"], "targetitem", "targetitemid", "target")
 OWN_ROWS = "write one row for each event"
 
@@ -27,7 +30,7 @@ def is_written(cells: list[str]) -> bool:
 
 def separator_in(name: str, cells: list[str], likely: bool = False) -> str | None:
     """What parts cells such as `N1 N2 N3`. Unlike titles, lists of ids vary in length or order."""
-    filled, likely = [cell for cell in cells if cell], likely or bool(_PLURAL.search(name))
+    filled, likely = [html.unescape(cell) for cell in cells if cell], likely or bool(_PLURAL.search(name))
     if not likely and all(re.fullmatch(r"\d\d?(,\d{3})+|\d{1,3}(,\d{3})?|\d+,0", cell) for cell in filled):
         return None  # A spreadsheet's numbers.
     for mark in "|;, ":
@@ -36,10 +39,20 @@ def separator_in(name: str, cells: list[str], likely: bool = False) -> str | Non
         places = {(part.strip(), i) for parts in split for i, part in enumerate(parts[:50])}
         moved = len(places) > 1.2 * len(dict(places))
         ids = mark in "|;" or all(re.search(r"\d|^$", part) for parts in lists for part in parts)
-        telling = (moved and (ids or mark != " ")) or (ids and len(set(map(len, split))) > 1)
+        telling = (moved and (ids or mark != " " or _are_bare_words(lists, places))) or (
+            ids and len(set(map(len, split))) > 1
+        )
         if lists and (likely or (telling and 4 * len(lists) >= len(filled))):
             return mark
     return None
+
+
+def _are_bare_words(lists: list[list[str]], places: set[tuple[str, int]]) -> bool:
+    """Titles recur whole, have small words and punctuation, and keep most words in one place."""
+    words = [word for parts in lists for word in parts]
+    bare = sum(not re.fullmatch(_BARE_WORD, word) for word in words) <= 0.02 * len(words)
+    long = [tuple(parts) for parts in lists if len(parts) > 2]
+    return bare and len(set(long)) >= 0.8 * len(long) and len(places) > 1.35 * len(dict(places))
 
 
 def as_list(column: str, name: str, bracketed: bool, mark: str | None) -> str:
@@ -48,13 +61,15 @@ def as_list(column: str, name: str, bracketed: bool, mark: str | None) -> str:
     inner = rf"regexp_replace({text}[2:-2], '(np\.\w+|Timestamp)\(([^,)]*)[^)]*\)', '\2', 'g')"
     commas = rf"""if(regexp_full_match({inner}, '[-+\d\s.e]*'),
         regexp_replace({inner}, '(\S)\s+', '\1,', 'g'), regexp_replace({inner}, '''\s+''', ''',''', 'g'))"""
-    message = literal(f"{name} holds records, or a list cut short, as text; save it as JSON or Parquet: ")
+    message = literal(f"{name} holds records, escapes or a list cut short, as text; save it as JSON: ")
+    refusal = f"error({message} || {text}[:60])"
     whole = f"regexp_full_match({text}, {literal(_BRACKETED if bracketed else SURE_LIST)})"
     return f"""CASE WHEN nullif({text}, 'set()') IS NULL THEN []
         WHEN NOT {whole} AND NOT regexp_matches({text}, '^[[] *(["''{{]|[0-9]+,)')
             THEN {f"string_split({text}, {literal(mark)})" if mark else f"[{text}]"}
-        WHEN NOT {whole} OR regexp_matches({text}, {literal(_RECORDS)}) THEN error({message} || {text}[:60])
+        WHEN NOT {whole} OR regexp_matches({text}, {literal(_RECORDS)}) THEN {refusal}
         WHEN json_valid({text}) AND {text} <> '{{}}' THEN from_json({text}, '["VARCHAR"]')
+        WHEN regexp_matches(replace({text}, '\\\\', ''), {literal(_ESCAPE)}) THEN {refusal}
         ELSE ('[' || rtrim({commas}, ', ') || ']')::VARCHAR[] END"""
 
 

@@ -20,7 +20,9 @@ USUAL_NAMES = {
     "label": ("label", "isclick", "clicked", "click", "rating", "overall"),
     "order": ("timeframe",),
 }
+MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-")
 HISTORY = re.compile(r"(?i)^hist(ory|_|$)|history$|^prev(ious)?_?items|(item|_id)s?_?(list|seq(uence)?)(:|$)")
+ZONE = r".*(timezone|(utc|gmt)offset).*|.*tz(name|id|offset|info)?|zone"
 VISITOR = r".*(pseudo|anon|anonymous|cookie|device|distinct|visitor|session|user|client)(id)?"
 _STEP = (
     r"(order|visit|event|hit|action|interaction|click|play|session|basket|trip|step|sort|seq|sequence)"

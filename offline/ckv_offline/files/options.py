@@ -16,6 +16,7 @@ class ReadOptions:
     event_id_col: str | None = None
     label_col: str | None = None
     order_col: str | None = None
+    zone_col: str | None = None
     time_format: str | None = None
     separator: str | None = None
     list_separator: str | None = None
@@ -34,5 +35,5 @@ class ReadOptions:
         return self.needs_label or self.min_label is not None
 
     def named_columns(self) -> dict[str, str]:
-        roles = ("user", "item", "time", "type", "event_id", "label", "order")
+        roles = ("user", "item", "time", "zone", "type", "event_id", "label", "order")
         return {role: given for role in roles if (given := getattr(self, f"{role}_col"))}

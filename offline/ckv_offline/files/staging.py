@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from ckv_models.errors import InputError
 from ckv_models.rules import LABELLED_TYPE, Rules
-from ckv_offline.files.columns import EXPORTED, MISSING, Columns, as_text, flag
+from ckv_offline.files.columns import EXPORTED, Columns, as_text, flag
 from ckv_offline.files.lists import OWN_ROWS, SURE_LIST
+from ckv_offline.files.names import MISSING
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal
-from ckv_offline.files.times import coarse_times, read_times
+from ckv_offline.files.times import coarse_times, in_zones, read_times
 from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
 
 REASONS = (
@@ -42,8 +43,10 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Sta
     times = read_times(connection, columns.roles["time"], options.time_format) if timed else None
     if options.time_format and "time" not in columns.roles:
         raise InputError("--time-format was given, but no time column was found; name it with --time-col")
+    moment = times.sql if times else "NULL::BIGINT"
     if times and (name := columns.roles["time"]):
         notes += coarse_times(connection, name, columns.table.types[name].id)
+        moment = in_zones(connection, columns.roles["zone"], moment) if "zone" in columns.roles else moment
     types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
     counted = ", ".join(literal(t) for t in ("", *types) if rules.event_types and rules.counts_type(t))
     least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
@@ -74,7 +77,7 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Sta
             (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
             coalesce(label_name = {literal(rules.label or "")} AND isfinite(value), false) AS labelled,
             label <> '' AND NOT coalesce(isfinite(value), false) AS bad_label
-        FROM (SELECT *, {times.sql if times else "NULL::BIGINT"} AS moment, {number} AS value FROM cells)"""
+        FROM (SELECT *, {moment} AS moment, {number} AS value FROM cells)"""
     )
     _check(connection, columns, notes)
     _check_choices(connection, columns, options, f"type IN ({counted})" if counted else "true", notes)
@@ -89,27 +92,26 @@ def _copy_cells(connection: Connection, columns: Columns) -> None:
     """
     roles, exact = columns.roles, ("user", "item", "event_id")
     text = {role: as_text(columns.table, name, role in exact) for role, name in roles.items()}
-    if "date" in roles:
-        text["time"] = f"{text['date']} || ' ' || {text['time']}"
     missing = ", ".join(map(literal, MISSING))
+    if date := text.get("date"):
+        text["time"] = f"if(lower({date}) IN ({missing}), NULL, {date} || ' ' || {text['time']})"
     steps = ", ".join(f"TRY_CAST({identifier(name)} AS DOUBLE)" for name in columns.steps)
     steps = f"[{steps}]" if steps else "NULL::BOOLEAN"
-    time, label, order = (text.get(role, "NULL::VARCHAR") for role in ("time", "label", "order"))
+    others = (text.get(role, "NULL::VARCHAR") for role in ("time", "zone", "label", "order"))
     ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
     groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
     own = "label" in roles
     name = literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"
     value = f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"
     connection.execute(
-        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id, steps,
+        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id, steps, zone,
             if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
             TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
             labelled AND NOT {own} AS carried, {name} AS label_name, {value} AS label
         FROM (SELECT *,
                 if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
-            FROM (SELECT row_number() OVER () - 1, {", ".join(ids)}, {time}, {label}, {order},
-                {steps} FROM source)
-            AS given (row, user_id, item_id, kind, event_id, time, label, tie, steps))"""
+            FROM (SELECT row_number() OVER () - 1, {", ".join((*ids, *others, steps))} FROM source)
+            AS given (row, user_id, item_id, kind, event_id, time, zone, label, tie, steps))"""
     )
     if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
         raise InputError(f"{roles['order']} holds no numbers to order by; pass another --order-col, or none")

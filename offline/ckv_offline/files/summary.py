@@ -8,7 +8,7 @@ from ckv_offline.files.columns import PLACEHOLDERS, Columns
 from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.staging import REASONS, Staged
 
-_ROLES = ("user", "item", "date", "time", "order", "type", "label", "event_id")
+_ROLES = ("user", "item", "date", "time", "zone", "order", "type", "label", "event_id")
 _1973 = 10**14
 _DAY = 86_400 * 10**6
 
@@ -57,6 +57,11 @@ def summarise(connection: Connection, columns: Columns, staged: Staged) -> Summa
     [(first, last)] = sql("SELECT min(time), max(time) FROM events").fetchall()
     types = sql("SELECT type, count(*) FROM rows WHERE type <> '' GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 10")
     notes = [*columns.notes, *staged.notes, *_odd_ids(connection)]
+    [(spaced, example)] = sql(
+        "SELECT count(*), min(item_id) FROM items WHERE contains(item_id, ' ')"
+    ).fetchall()
+    if 2 * spaced >= items:
+        notes.append(f"{example[:60]!r} is taken as one item; if it is a list, pass --list-separator space")
     if staged.time_kind and last < _1973:
         notes.append("all times are before 1973, so they may be counters; their order is kept")
     if staged.time_kind and last > time.time() * 1e6 + _DAY:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
@@ -16,7 +17,7 @@ from duckdb.sqltypes import DuckDBPyType
 from ckv_models.errors import InputError
 from ckv_offline.files.delimited import read_delimited
 from ckv_offline.files.folders import list_parts, partitions
-from ckv_offline.files.names import USUAL_NAMES, plain, usual
+from ckv_offline.files.names import MISSING, USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal, number_as_text, one_file
 
@@ -39,7 +40,7 @@ _UNREAD = {
     rb'(?!(?s:.*)\n\{)\{(\s*"[^"]*":\s*\[[^]{]*\],){12}': f"JSON by key; {_RECORDS}",
     rb'\[\s*\[|\[\s*["\d][^\n]*,[^\n]*\]\r?\n\[': f"JSON arrays without names; {_RECORDS}",
 }
-_SAMPLE_ROWS, _IDS = 2000, (*USUAL_NAMES["user"], *USUAL_NAMES["item"])
+_SAMPLE_ROWS, _MOST_SCANS, _IDS = 2000, 3, (*USUAL_NAMES["user"], *USUAL_NAMES["item"])
 
 Sample = dict[str, list[str]]
 
@@ -81,9 +82,18 @@ def make_source(connection: Connection, table: Table) -> Table:
 
 
 def first_rows(connection: Connection, table: Table) -> Sample:
-    rows = connection.sql(f"SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '') FROM source LIMIT {_SAMPLE_ROWS}")
-    filled = [row for row in rows.fetchall() if sum(map(bool, row)) > 1]
-    return {name: [row[i] for row in filled] for i, name in enumerate(table.columns)}
+    """And, for columns that are empty in all of those, the first rows in which they are not."""
+    cells, rows = "(SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '') FROM source)", list[tuple[str, ...]]()
+    wanted, missing = "true", ", ".join(map(literal, MISSING))
+    for _ in range(_MOST_SCANS):
+        found = connection.sql(f"FROM {cells} WHERE {wanted} LIMIT {_SAMPLE_ROWS}").fetchall()
+        rows += [row for row in found if sum(map(bool, row)) > 1]
+        sample = {name: [row[i] for row in rows] for i, name in enumerate(table.columns)}
+        empty = [i for i, column in enumerate(sample.values(), 1) if {*map(str.lower, column)} <= {*MISSING}]
+        if len(found) < _SAMPLE_ROWS or not empty:
+            break
+        wanted = " OR ".join(f"lower(#{i}) NOT IN ({missing})" for i in empty)
+    return sample
 
 
 def _file(connection: Connection, path: Path, options: ReadOptions) -> Table:
@@ -94,8 +104,8 @@ def _file(connection: Connection, path: Path, options: ReadOptions) -> Table:
         return _flat(connection, _json(connection, path, gzipped), "json")
     if re.search(rb'^\{".*":.*\}\r?\n\{"', start, re.MULTILINE):
         raise InputError(f"{path} has text before its JSON records; remove it")
-    text = read_delimited(path, gzipped, options)
-    return replace(_flat(connection, text.query, "delimited"), has_header=text.has_header)
+    query, has_header = read_delimited(path, gzipped, options)
+    return replace(_flat(connection, query, "delimited"), has_header=has_header)
 
 
 def _folder(connection: Connection, folder: Path, options: ReadOptions) -> Table:
@@ -180,17 +190,12 @@ def _json(connection: Connection, path: Path, gzipped: bool) -> str:
     return f"FROM read_json({file}, records = true, columns = {{{columns}}})"
 
 
-def _as_written(kind: DuckDBPyType) -> str:
+def _as_written(kind: Any) -> str:
     if kind.id == "struct":
-        return f"STRUCT({', '.join(f'{identifier(n)} {_as_written(_type(t))}' for n, t in kind.children)})"
+        return f"STRUCT({', '.join(f'{identifier(n)} {_as_written(t)}' for n, t in kind.children)})"
     if kind.id == "list":
-        return f"{_as_written(_type(kind.children[0][1]))}[]"
+        return f"{_as_written(kind.children[0][1])}[]"
     return "DOUBLE" if kind.id == "double" else "VARCHAR"
-
-
-def _type(child: object) -> DuckDBPyType:
-    assert isinstance(child, DuckDBPyType)
-    return child
 
 
 def _flat(connection: Connection, query: str, format: str) -> Table:
@@ -201,12 +206,12 @@ def _flat(connection: Connection, query: str, format: str) -> Table:
     return Table(f"SELECT {', '.join(columns.values())} FROM ({query})", format, types=types)
 
 
-def _fields(name: str, sql: str, kind: DuckDBPyType) -> Iterator[tuple[str, str, DuckDBPyType]]:
+def _fields(name: str, sql: str, kind: Any) -> Iterator[tuple[str, str, DuckDBPyType]]:
     """A nested field becomes a column such as `user.id`, and in a list of records, a column of lists."""
     if kind.id == "struct":
         for key, child in kind.children:
-            yield from _fields(f"{name}.{key}", f"struct_extract({sql}, {literal(key)})", _type(child))
-    elif kind.id == "list" and (record := _type(kind.children[0][1])).id == "struct":
+            yield from _fields(f"{name}.{key}", f"struct_extract({sql}, {literal(key)})", child)
+    elif kind.id == "list" and (record := kind.children[0][1]).id == "struct":
         for path, inner, leaf in _fields(name, "record", record):
             yield path, f"list_transform({sql}, lambda record: {inner})", duckdb.list_type(leaf)
     else:

@@ -25,6 +25,8 @@ _ISO = r"if(regexp_matches(time, '^\d{4}[-/]'), epoch_us(TRY_CAST(time AS TIMEST
 _ZONE = r"(?i)\d:\d\d(?:\.\d+)? ?(?:[ap]m )?([a-z]{2,5})(?: \d{4})?$"
 _CLEAR_ZONES = ("AM", "PM", "UTC", "GMT", "EST", "MST", "PST", "HST", "WET", "CET", "MET", "EET", "JST")
 _OTHER_ZONES = {"EDT": -4, "MDT": -6, "PDT": -7, "WEST": 1, "CEST": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
+LOCAL_TIME = r"[^:]*\d:\d\d(:\d\d[.,\d]*)?( ?[AaPp][Mm])?( \d{4})?|(19|20)\d{10}(\d\d)?"
+_BY_OFFSET = r"^(?:UTC|GMT)?([-+])(0?\d|1[0-4])(?::?(00|30|45))?$"
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 
 # Dates with their punctuation as spaces, and without a weekday, an ordinal's ending or a zone.
@@ -50,6 +52,18 @@ def read_times(connection: Connection, column: str, time_format: str | None) -> 
     if time_format in (None, "iso") or str(time_format).endswith(("%z", "%Z", "%Z %Y")):
         _settle_zones(connection, column)
     return _given(connection, time_format) if time_format else _found(connection, column)
+
+
+def in_zones(connection: Connection, column: str, moment: str) -> str:
+    """SQL for `moment`, with each local time read in its row's `zone`. An empty zone makes it unreadable."""
+    local, offset = f"regexp_full_match(time, '{LOCAL_TIME}')", f"regexp_extract(zone, '{_BY_OFFSET}', "
+    named = f"SELECT name FROM pg_timezone_names() WHERE contains(name, '/') OR name IN {_CLEAR_ZONES}"
+    unclear = f"FROM cells WHERE {local} AND zone <> '' AND {offset}0) = '' AND zone NOT IN ({named}) LIMIT 1"
+    for (zone,) in connection.sql(f"SELECT zone {unclear}").fetchall():
+        raise InputError(f"{column} has the zone {zone[:40]!r}; write one such as Europe/London, or +01:00")
+    minutes = f"({offset}1) || '1')::BIGINT * (60 * {offset}2)::BIGINT + ('0' || {offset}3))::BIGINT)"
+    return f"""CASE WHEN NOT {local} THEN {moment} WHEN {offset}0) <> '' THEN {moment} - {minutes} * 60000000
+        WHEN zone <> '' THEN epoch_us(timezone(zone, make_timestamp({moment}))) END"""
 
 
 def coarse_times(connection: Connection, column: str, kind: str) -> list[str]:

@@ -105,6 +105,7 @@ def test_lists_of_one_length_or_of_words_are_asked_about_too(log, cells):
         ("[deleted]", "(Hey, You)", "Song", "Other", "More"),
         ("{0A-1}", "{0A-2}"),
         ("1,234", "987"),
+        ("Salt &amp; Pepper", "Oil"),
         ("artist 1|track 1", "artist 2|track 2"),
     ],
 )
@@ -134,6 +135,7 @@ def test_a_history_beside_its_next_item_counts_each_event_once(log, rows):
         (table("[1 2 3 ... 8 9]", T, pair="[{}]"), {}, "a list cut short"),
         (table("[{'id': 1}, {'id': 2}]", T, pair="[{}]"), {}, "holds records"),
         ("user\titem\nann\t[(1, 5), (2, 6)]\n", {}, "holds records"),
+        ("user\titem\nann\t['a\\xa0b', 'c']\n", {}, "escapes"),
         ("user\titem\nann\t{3,1,{2}\n", {}, "'[3,1,{2]' can't be cast"),
         ("user\titem\nann\t[1, 2]\nbo\t[3, 4\n", {}, "a list cut short"),
         ("user\titem\nann\t[[1, 2], [3]]\n", {}, "has the list"),
@@ -165,3 +167,18 @@ def test_lists_that_cannot_be_opened_rightly_are_refused(log, content, options, 
 def test_any_ids_survive_being_printed_as_a_list(log, items, printed):
     log.write('user,item\nann,"{}"\n'.format(printed(items).replace('"', '""'))).read()
     assert [event.item_id for event in log.events] == items
+
+
+@pytest.mark.parametrize("cells", [("milk bread eggs", "bread milk"), ("Milk Tea", "Tea Milk")])
+def test_words_under_a_singular_name_are_asked_about(log, cells):
+    log.write("user,item\nann,{}\nbo,{}\n".format(*cells))
+    assert log.follow() == [{"ann": cells[0], "bo": cells[1]}] * 2
+    log.read(list_separator="space")
+    assert [event.item_id for event in log.events] == " ".join(cells).split()
+
+
+def test_words_that_may_be_a_title_stay_whole_with_a_note(log):
+    titles = ("Green Tea", "Tea Pot", "Coffee", "Pot of Green Tea", "Tea for the Pot")
+    log.write("user,item\n" + "".join(f"ann,{title}\n" for title in titles)).read()
+    assert tuple(event.item_id for event in log.events) == titles
+    assert "'Green Tea' is taken as one item; if it is a list, pass --list-separator space" in log.notes

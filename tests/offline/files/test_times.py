@@ -129,3 +129,64 @@ def test_times_that_have_been_32_bit_floats_are_read_as_held_with_a_warning(log,
     log.write(f"SELECT 1 AS user, t AS item, {time} AS ts FROM {rows}").read()
     assert ("32-bit float" in log.notes) == coarse
     assert not coarse or log.events[0].time == 1717164288 * 10**6
+
+
+def minutes(log):
+    return [(event.time // 10**6 - 1_714_521_600) // 60 for event in log.events]  # Of 1 May 2024.
+
+
+@pytest.mark.parametrize(
+    "header, rows",
+    [
+        ("time,timezone", ("2024-05-01 09:00:00,America/New_York", "2024-05-01 14:00:00,Europe/Berlin")),
+        ("time,utc_offset", ("2024-05-01T09:00,-04:00", "2024-05-01T17:30,+0530")),
+        ("date,time,User TZ", ("1 May 2024,9:00 AM,UTC-4", "1 May 2024,9:00 PM,JST")),
+        ("ts,context.timezone", ("20240501090000,US/Eastern", "20240501120000,UTC")),
+        ("time,tz", ("2024-05-01 09:00:00,America/New_York", "2024-05-01 12:00:00+00:00,Asia/Tokyo")),
+    ],
+)
+def test_local_times_beside_a_zone_are_asked_about(log, header, rows):
+    log.write("user,item,{}\nann,later,{}\nann,sooner,{}\n".format(header, *rows))
+    assert log.follow() == [{"ann": "sooner later"}, {"ann": "later sooner"}]
+    log.read(zone_col=header.split(",")[-1])
+    assert minutes(log) == [12 * 60, 13 * 60]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "user,item,time,timezone\nann,a,2024-05-01T12:00:00Z,Asia/Tokyo\n",
+        "user,item,time,timezone\nann,a,2024-05-01 14:00:00+02:00,Asia/Tokyo\n",
+        "user,item,time,timezone\nann,a,1714564800,Asia/Tokyo\n",
+        "user,item,time,timezone\nann,a,2024-05-01 12:00:00,UTC\n",
+        "user,item,time,tz,zone\nann,a,2024-05-01 12:00:00,+00:00,garden\n",
+        "user,item,time (UTC),timezone\nann,a,2024-05-01 12:00:00,Asia/Tokyo\n",
+        "SELECT 1 AS user, 2 AS item, TIMESTAMPTZ '2024-05-01 12:00:00Z' AS ts, 'Asia/Tokyo' AS tz",
+    ],
+)
+def test_a_zone_beside_times_that_are_not_local_changes_nothing(log, content):
+    log.write(content).read()
+    assert minutes(log) == [12 * 60]
+
+
+@pytest.mark.parametrize("zone", ["BST", "120", "Mars/Olympus", "+25:00"])
+def test_an_unclear_zone_is_refused(log, zone):
+    log.write(f"user,item,time,tz\nann,a,2024-05-01 12:00:00,{zone}\n")
+    assert "--zone-col tz" in log.refusal()
+    assert f"has the zone {zone!r}" in log.refusal(zone_col="tz")
+
+
+@pytest.mark.parametrize("blank", ["", "NULL"])
+def test_times_that_begin_after_the_first_rows_are_found(log, blank):
+    def write(header, untimed, times):
+        rows = [f"u{n % 9},i{n},{untimed}\n" for n in range(2100)]
+        rows += [f"ann,{item},{time}\n" for item, time in zip("ba", times, strict=True)] * 1100
+        return log.write(header + "".join(rows))
+
+    expected = {"ann": " ".join("a" * 1100 + "b" * 1100)}
+    timed, untimed = write("user,item,seen\n", blank, (1714564802, 1714564801)).follow()
+    assert timed == expected and untimed["ann"].startswith("b a b")
+    clocks = ("2024-05-01,12:00:02", "2024-05-01,12:00:01")
+    assert write("user,item,date,time\n", f"{blank},{blank}", clocks).read() == expected
+    write("", blank, (1714564802, 1714564801))
+    assert log.read() == expected if blank else "name them all in a header" in log.refusal()
