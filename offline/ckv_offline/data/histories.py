@@ -169,6 +169,10 @@ class Histories:
         numbering = np.array([item_index.get(item, -1) for item in self.item_ids], dtype=np.int32)
         return self._keeping(list(item_index), numbering[self.items])[0]
 
+    def keeping(self, events: NDArray[np.bool_]) -> tuple["Histories", NDArray[np.int64]]:
+        """Only those events, and how many of them precede each position."""
+        return self._keeping(self.item_ids, np.where(events, self.items, -1))
+
     def _keeping(
         self, item_ids: list[str], items: NDArray[np.int32]
     ) -> tuple["Histories", NDArray[np.int64]]:

@@ -22,6 +22,11 @@ class Trends:
         # A few events from a wrong clock must not make all the others look old.
         self._times = np.minimum(self._times, np.quantile(self._times, 0.999, method="higher"))
 
+    @property
+    def span(self) -> float:
+        """In microseconds, but for the few earliest events."""
+        return float(self._times[-1] - self._times[len(self._times) // 1000])
+
     def now(self) -> NDArray[np.float32]:
         """[items, half-lives]"""
         return _relative(self._counts(0, len(self._items)))

@@ -26,6 +26,8 @@ _FILES = {
     "ml-1m": ("ratings.dat", ReadOptions()),
     "lastfm-100": ("events.parquet", ReadOptions()),
     "online-retail": ("events.parquet", ReadOptions(event_types=("buy",))),
+    "retailrocket": ("events.parquet", ReadOptions()),
+    "beauty-titles": ("events.parquet", ReadOptions()),
     "amazon-beauty": ("Beauty.txt", ReadOptions(user_per_line=True)),
 }
 _CODE = ("kv", "code", "budget", "codes")  # A bundle's own codes are compared instead.
@@ -33,6 +35,7 @@ _DISTILLING = ("distill_epochs", "distill_learning_rate", "distill_dropout", "te
 _PAPER = ("peak_weight", "balance_weight")
 _TRAINING = (
     *("model", "width", "layers", "heads", "window", "history", "visits"),
+    *("windows", "type_inputs", "target_types"),
     *("epochs", "learning_rate", "dropout", "weight_decay", "split", "until"),
 )
 

@@ -3,7 +3,7 @@
 from ckv_offline.research.quality.cells import Result, Results, table
 
 _DATA = {"online-retail": "Online Retail, next visit", "lastfm-100": "Last.fm, next track"}
-_COUNTING = ("recent_popularity", "own_counts", "own_successors")
+COUNTING = ("recent_popularity", "own_counts", "own_successors")
 _RIVALS = {
     "long-head": "Full cache, the default window",
     "short-full": "Full cache, a short window",
@@ -13,11 +13,11 @@ _RIVALS = {
 _TRAIL_BYTES = 4
 
 
-def _ndcg(figures: Result, name: str = "model") -> str:
+def ndcg(figures: Result, name: str = "model") -> str:
     return f"{figures[name]['ndcg@10']:.4f}"
 
 
-def _gain(found: Result, base: float) -> str:
+def gain(found: Result, base: float) -> str:
     spread = (
         " ({:+.1%} to {:+.1%})".format(*(end / base for end in found["interval_95"]))
         if found["interval_95"]
@@ -41,9 +41,9 @@ def _counting(results: Results) -> str:
         [
             title,
             f"{ours['cases']:,}",
-            *(_ndcg(ours, name) for name in _COUNTING),
-            *(_ndcg(bare), _ndcg(ours, "incumbent"), f"**{_ndcg(ours)}**"),
-            _gain(ours["counting"], ours[ours["counting"]["best"]]["ndcg@10"]),
+            *(ndcg(ours, name) for name in COUNTING),
+            *(ndcg(bare), ndcg(ours, "incumbent"), f"**{ndcg(ours)}**"),
+            gain(ours["counting"], ours[ours["counting"]["best"]]["ndcg@10"]),
         ]
         for title, ours, bare in _defaults(results)
     ]
@@ -57,10 +57,10 @@ def _slices(results: Results) -> str:
             title,
             name,
             f"{ours[key]['cases']:,}",
-            max(_ndcg(ours[key], n) for n in _COUNTING),
-            _ndcg(bare[key]),
-            _ndcg(ours[key]),
-            _gain(found, ours[key][found["best"]]["ndcg@10"]) if (found := ours[key].get("counting")) else "",
+            max(ndcg(ours[key], n) for n in COUNTING),
+            ndcg(bare[key]),
+            ndcg(ours[key]),
+            gain(found, ours[key][found["best"]]["ndcg@10"]) if (found := ours[key].get("counting")) else "",
         ]
         for title, ours, bare in _defaults(results)
         for key, name in (
@@ -91,14 +91,14 @@ def _windows(results: Results) -> str:
         full, bare = (results.get(f"{subject}/{variant}") for variant in ("full", "no-head"))
         if "/lastfm" in name and full and bare:
             sizes = (f"{each['resident_bytes_per_user']:,}" for each in (full, ours))
-            kept = _gain(ours["comparison"], full["model"]["ndcg@10"])
+            kept = gain(ours["comparison"], full["model"]["ndcg@10"])
             rows.append(
                 [
                     f"{ours['window']:,}",
                     f"{ours['history']:,}",
-                    _ndcg(bare),
-                    _ndcg(full),
-                    _ndcg(ours),
+                    ndcg(bare),
+                    ndcg(full),
+                    ndcg(ours),
                     kept,
                     *sizes,
                 ]
@@ -123,8 +123,8 @@ def _rivals(results: Results) -> str:
             f"{r['window']:,}",
             f"{r['window'] * r['bytes_per_event']:,}",
             f"{r['history'] * _TRAIL_BYTES:,}",
-            _ndcg(r),
-            _ndcg(r["new_to_user"]),
+            ndcg(r),
+            ndcg(r["new_to_user"]),
         ]
         for title, r in found
         if r

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from ckv_models.bundle import Bundle
-from ckv_models.heads.history import TREND_DAYS, HistoryHead
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Histories, Split
 from ckv_offline.data.splits import Holdout, split_of
-from ckv_offline.data.trends import Trends
+from ckv_offline.tasks.next_item.history_head import learn_from
 from ckv_offline.tasks.next_item.objectives import Distillation, SoftmaxLoss
 from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.settings import Settings
@@ -20,7 +19,7 @@ from ckv_offline.training.settings import Settings
 log = logging.getLogger(__name__)
 
 _EPOCHS = 2
-_REPLAYED = 2  # Older events, for each held-out one.
+_CONTEXT = 32  # Older events, before each user's held-out ones.
 
 
 class _Unjudged(NextItemTrainer):
@@ -45,7 +44,7 @@ def caught_up(bundle: Bundle, data: Histories, settings: Settings, device: torch
     log.info(f"train: learning from the {held.sum():,} newest events too, which were held out")
     newest = replace(
         past,
-        starts=np.where(held > 0, np.maximum(past.starts, train.ends - _REPLAYED * held - 16), past.ends),
+        starts=np.where(held > 0, np.maximum(past.starts, train.ends - _CONTEXT), past.ends),
     )
     model = SequenceModel(bundle.config, settings.distill_dropout)
     model.load_state_dict(bundle.model.state_dict())
@@ -65,8 +64,8 @@ def caught_up(bundle: Bundle, data: Histories, settings: Settings, device: torch
         )
         trainer.run(_EPOCHS, anneal=True)
         model = trainer.best.cpu()
-    if isinstance(head := model.output_head, HistoryHead):
-        scored, _ = past.first_items(len(bundle.item_ids))
-        head.trends.copy_(torch.from_numpy(Trends(scored, TREND_DAYS).now()))
+    if bundle.config.history:
+        torch.manual_seed(settings.seed)
+        learn_from(past, model.eval().requires_grad_(False), np.random.default_rng(settings.seed))
     training = bundle.training | {"caught_up": True}
     return replace(bundle, model=model.eval().requires_grad_(False), popularity=popularity, training=training)

@@ -30,6 +30,8 @@ _LIKELY = [
     for n in ("followed the newest visit", "soon after the last few", "count, by 50 events")
 ]
 _OTHER_RIVALS = 128
+_STALEST = 0.1  # Of the time that the log spans.
+_HEAVIEST_CASE = 10.0
 _NO_PAST = 1e-6
 _COLDEST = 0.05  # A temperature of zero or less would lose the transformer's order of the items.
 _HOPELESS = 1e-3  # A target's chance hardly counts below this, since it is far from any reply.
@@ -60,15 +62,23 @@ def with_history_head(
     config = replace(backbone.config, head="history", history=history, own_new_items=own_new_items or None)
     model = SequenceModel(config).eval().requires_grad_(False)
     model.load_state_dict(backbone.state_dict(), strict=False)
-    head, rng, trends = model.output_head, np.random.default_rng(seed), Trends(split.train, TREND_DAYS)
+    head, rng = model.output_head, np.random.default_rng(seed)
     assert isinstance(head, HistoryHead)
-    head.trends.copy_(torch.from_numpy(trends.now()))
-    cases = _training_cases(split.train, rng)
-    cases = cases.take(has_known_events(model, split.train, cases.starts, cases.ends))
-    _fit_network(model, head, cases, trends, rng)
-    model.round_weights()
+    trends = learn_from(split.train, model, rng)
     _fit_blend(model, head, _thinned(split.validation, rng), trends, backbone)
     return model
+
+
+def learn_from(train: Histories, model: SequenceModel, rng: np.random.Generator) -> Trends:
+    """Sets the head's trends and trains its network. The blend stays as it is."""
+    head, trends, cases = model.output_head, Trends(train, TREND_DAYS), _training_cases(train, rng)
+    assert isinstance(head, HistoryHead)
+    head.trends.copy_(torch.from_numpy(trends.now()))
+    _fit_network(
+        model, head, cases.take(has_known_events(model, train, cases.starts, cases.ends)), trends, rng
+    )
+    model.round_weights()
+    return trends
 
 
 class _Rows(NamedTuple):
@@ -90,6 +100,13 @@ def _training_cases(train: Histories, rng: np.random.Generator) -> Cases:
     return train.cases(users[chosen], visits[chosen])
 
 
+def _case_weights(cases: Cases) -> np.ndarray:
+    """What NDCG@10 gives for all of a case's targets, each in first place. So large baskets weigh more."""
+    sizes = np.bincount(cases.groups)
+    ideal = np.cumsum(1 / np.log2(np.arange(2, 12)))[np.minimum(sizes, 10) - 1]
+    return np.minimum(sizes / ideal, _HEAVIEST_CASE)
+
+
 def _thinned(cases: Cases, rng: np.random.Generator) -> Cases:
     return cases.take(np.isin(cases.groups, rng.permutation(len(cases.firsts))[:_BLENDING_CASES]))
 
@@ -97,11 +114,15 @@ def _thinned(cases: Cases, rng: np.random.Generator) -> Cases:
 def _as_of_then(
     model: SequenceModel, head: HistoryHead, cases: Cases, trends: Trends
 ) -> Iterator[tuple[np.ndarray, Own, Tensor, Tensor]]:
-    """A few cases' numbers, own items, the trends of their time, and their targets' [cases, items] shares."""
+    """A few cases' numbers, own items, trends, and their targets' [cases, items] shares.
+
+    A served model's trends are as old as the model, so these are of a while before each case.
+    """
     log, firsts = cases.histories, cases.firsts
     sizes = np.diff(firsts, append=len(cases))
     at_once = max(1, min(_AT_ONCE, (1 << 22) // model.config.output_items))
-    for group, then in trends.before(log.times[cases.targets[firsts]]):
+    ages = np.random.default_rng(0).random(len(firsts)) * _STALEST * trends.span
+    for group, then in trends.before(log.times[cases.targets[firsts]] - ages.astype(np.int64)):
         for some in np.array_split(group, -(-len(group) // at_once)):
             own = head.own(trails_of(model, log, cases.starts[firsts[some]], cases.ends[firsts[some]]))
             rows = np.repeat(np.arange(len(some)), sizes[some])
@@ -140,14 +161,16 @@ def _fit_network(
     head.shift.copy_(rows.inputs.mean(0))
     head.scale.copy_(1 / (rows.inputs.std(0, correction=0) + 0.1))
     rows.inputs.sub_(head.shift).mul_(head.scale)
-    sizes = rows.case.unique_consecutive(return_counts=True)[1].numpy()
+    present, sizes = (each.numpy() for each in rows.case.unique_consecutive(return_counts=True))
+    weights = _case_weights(cases)[present]
     firsts, network = np.cumsum(sizes) - sizes, head.network.requires_grad_()
     steps = min(_STEPS, 30 * len(sizes) // _BATCH_CASES + 50)
-    optimizer = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=0.01)
+    optimizer = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=steps, pct_start=0.1)
+    drawn = rng.choice(len(sizes), (steps, _BATCH_CASES), p=weights / weights.sum())
     with torch.enable_grad():
-        for _ in range(steps):
-            batch = rng.integers(len(sizes), size=_BATCH_CASES)
+        for step in range(steps):
+            batch = drawn[step]
             case = torch.from_numpy(np.repeat(np.arange(_BATCH_CASES), sizes[batch]))
             places = torch.from_numpy(firsts[batch][case] + counting_up(sizes[batch]))
             odds = network(rows.inputs.index_select(0, places))[:, 0]
@@ -166,8 +189,9 @@ def _fit_blend(
     log, firsts = cases.histories, cases.firsts
     asked = log.times[cases.targets[firsts]]
     vectors = user_vectors(backbone, log, cases.starts[firsts], cases.ends[firsts], asked).cpu()
-    own_parts, other_parts = [], []
+    own_parts, other_parts, weights = [], [], _case_weights(cases)
     for some, own, then, wanted in _as_of_then(model, head, cases, trends):
+        wanted *= torch.from_numpy(weights[some, None] / weights.mean())
         case, products, at = (
             torch.from_numpy(some),
             vectors[some] @ head.item_vectors.T,
