@@ -48,6 +48,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
         "kv_bytes_per_event": config.kv_bytes_per_event,
         "full_kv_bytes_per_event": config.full_kv_bytes_per_event,
         "kv_ratio": ratio,
+        "scores_new_items": bool(bundle.content),
         "history_bytes_per_event": 4 * bool(config.history),
         **asdict(sizes),
         "model": config.to_dict(),
@@ -61,10 +62,22 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     extras = "\n  predicts the next visit, as a set" * bool(config.visits)
     if config.history:
         extras += f"\n  scores a user's own items over their last {config.history:,} events, at 4 bytes each"
+    extras += ", even those that it lacks" * bool(config.own_new_items)
+    if config.types:
+        extras += f"\n  tells {', '.join(config.types)} from other events"
+    if targets := bundle.training.get("target_types"):
+        extras += f"\n  predicts {' and '.join(targets)}"
+    if config.outputs:
+        extras += (
+            f"\n  is a refresh, and scores {config.outputs - config.items:,} items that its encoder skips"
+        )
+    if content := bundle.content:
+        vectors = f" and vectors of {content.vector_length} numbers" * bool(content.vector_length)
+        extras += f"\n  scores a catalogue's new items, from {len(content.vocabulary.keys) - 1:,} tags and words{vectors}"
     held = "a full window" + " and history" * bool(config.history)
     text = f"""\
 {path}: model {bundle.version}, encoder {bundle.encoder_version}
-  {kind}, width {config.width}, {layers}, {config.heads} heads, window {config.window}, \
+  {kind}, width {config.width}, {layers}, {config.heads} heads, window {"/".join(map(str, config.windows or [config.window]))}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
   counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}{extras}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \

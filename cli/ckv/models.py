@@ -62,6 +62,11 @@ log = logging.getLogger(__name__)
     help="A bundle to bring up to date but for its encoder, so that a swap keeps every user's codes.",
 )
 @click.option(
+    "--retrain-days",
+    type=click.FloatRange(0),
+    help="Make --refresh a --warm-start if the encoder's newest event is this old.",
+)
+@click.option(
     "--target-types",
     metavar="A,B",
     callback=lambda _, __, names: None if names is None else [name.strip() for name in names.split(",")],
@@ -104,6 +109,7 @@ def train(
     keep_full: Path | None,
     warm_start: Path | None,
     refresh: Path | None,
+    retrain_days: float | None,
     config: Path | None,
     device: str,
     threads: int | None,
@@ -118,10 +124,15 @@ def train(
     from ckv_offline.tasks.choice import choose_task
     from ckv_offline.training.processes import join
     from ckv_offline.training.task import ItemFile
+    from ckv_offline.training.warm_start import is_retrain_due
 
     if refresh and warm_start:
         raise click.UsageError("give --refresh or --warm-start, not both")
+    if retrain_days is not None and not refresh:
+        raise click.UsageError("--retrain-days needs --refresh")
     parent = Bundle.load(start) if (start := refresh or warm_start) else None
+    if parent and retrain_days is not None and is_retrain_due(parent, retrain_days):
+        refresh = None
     task, settings = choose_task(config, parent, refresh=bool(refresh) or None, **flags)
     if reading.context_cols and task.name != "click":
         raise InputError("--context-cols needs --task click")

@@ -98,6 +98,14 @@ class Vocabulary:
         return {key: place for place, key in enumerate(self.keys.long().tolist())}
 
 
+def with_rows(old: Tensor, count: int, rows: Tensor, new: Tensor) -> Tensor:
+    """A copy with `count` rows, of which those are replaced. It is padded with zeros."""
+    whole = old.new_zeros(count, max(old.shape[1], new.shape[1]))
+    whole[: len(old), : old.shape[1]] = old
+    whole[rows] = F.pad(new, (0, whole.shape[1] - new.shape[1]))
+    return whole
+
+
 def unit_vectors(packed: Sequence[bytes]) -> Tensor:
     """In float64 on the way, where no square overflows."""
     values = np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1).astype(np.float64)

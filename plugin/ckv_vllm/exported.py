@@ -14,6 +14,7 @@ from torch import Tensor
 from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
+from ckv_models.sequence import SequenceModel
 from ckv_vllm import ARCHITECTURE, MODEL_TYPE
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,18 @@ def export(bundle: Bundle, path: Path) -> Bundle:
             "which ranks repeats worse than `ckv serve` does; --history 0 trains such a model to evaluate"
         )
         bundle = bundle.transformer_alone()
+    if bundle.as_trained("exporting to vLLM").config.windows:
+        raise InputError(
+            "vLLM cannot run layers with windows of their own; serve the bundle with `ckv serve`"
+        )
+    if bundle.config.types or bundle.content:
+        log.warning("warning: in vLLM every event is a plain one, and no new item has a score")
+        config = replace(bundle.config, types=None)
+        model = SequenceModel(config).eval().requires_grad_(False)
+        model.load_state_dict(bundle.model.state_dict(), strict=False)
+        if bundle.config.types:  # The plain type's vector joins where this bias does.
+            model.blocks[0].output.bias += bundle.model.type_vectors[0] * config.width**0.5
+        bundle = replace(bundle, model=model, content=None)
     if (head := bundle.config.head_name) != "dot":
         raise InputError(f"vLLM can run only the dot-product head, not the {head} head")
     weights = {name: tensor.float().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}

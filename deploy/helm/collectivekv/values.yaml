@@ -81,6 +81,7 @@ serviceMonitor:
 retraining:
   enabled: false
   schedule: "0 3 * * *"  # In UTC.
+  retrainDays: 28  # Until the encoder is this old the job is a refresh, which keeps all codes. 0 always retrains.
   testHours: 3  # The newest events, on which the two models are compared.
   maxDrop: 0.05
   trainArgs: []

@@ -1,6 +1,7 @@
 """Starting from an earlier bundle, on a log that may have new items."""
 
 import logging
+import time
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -32,11 +33,27 @@ def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, 
         inherited["target_types"] = targets
     if chosen.get("refresh"):
         if fixed := [name for name in _FIXED_IN_A_REFRESH if name in chosen]:
-            raise InputError(f"a refresh cannot change {fixed[0]}; retrain with --warm-start")
+            log.warning(
+                f"note: a refresh keeps the encoder, so only a retrain will use {' and '.join(fixed)}"
+            )
         inherited |= {"epochs": _REFRESH_EPOCHS, "patience": 2}
     if parent.config.codes and not chosen.keys() & {"code", "budget"}:
         inherited["codes"] = _codes_of(parent)
     return inherited
+
+
+def encoder_time(bundle: Bundle) -> int:
+    """The latest event that its encoder may have learned from, or 0 if that is unknown."""
+    record = bundle.training
+    return int(record["refresh"]["encoder_time"] if "refresh" in record else record.get("last_time", 0))
+
+
+def is_retrain_due(parent: Bundle, days: float) -> bool:
+    age = (time.time() - encoder_time(parent) / 1e6) / 86_400
+    if due := bool(parent.config.click) or age >= days:
+        why = "a click model has no refresh" if parent.config.click else f"its encoder is {age:,.0f} days old"
+        log.info(f"train: retraining model {parent.version}, as {why}; users' codes will be rebuilt")
+    return due
 
 
 def warm_start_record(parent: Bundle | None, items: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
 from ckv_server.scheduler.scheduler import Scheduler
+from ckv_server.serving.replies import Named
 from ckv_store.base import Store
 from collectivekv.v1 import recommender_pb2 as pb
 
@@ -69,7 +70,12 @@ class RecommenderService:
     async def _similar_items(self, request: pb.SimilarItemsRequest) -> pb.SimilarItemsResponse:
         item_id, wanted = self._parser.similar(request)
         model = self._scheduler.model
-        item_ids, scores = await self._reads.run(partial(model.replies.similar, item_id, wanted))
+
+        def similar() -> Named:
+            self._scheduler.follow_new_items()
+            return model.replies.similar(item_id, wanted)
+
+        item_ids, scores = await self._reads.run(similar)
         items = [pb.ScoredItem(item_id=i, score=score) for i, score in zip(item_ids, scores, strict=True)]
         return pb.SimilarItemsResponse(items=items, model_version=model.version)
 

@@ -13,7 +13,7 @@ from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Event, Exchanged, HistoryVersion, Status
+from ckv_store.events import Advance, Event, Exchanged, HistoryVersion, Status, StoreError
 
 _USERS_PER_CHECK = 256
 _MOST_OWED = 100_000  # Users who got a partial reply, and are not yet warm.
@@ -66,6 +66,8 @@ class Scheduler:
                 job.prepared, job.partial = None, False
                 job.move(RequestState.STORED)
         advances = self._exchange(jobs, asking)
+        if asking:
+            self.follow_new_items()
         updates, missed = runner.plan(asking, advances)
         if advances:
             self._metrics.stages["store"].observe(perf_counter() - began)
@@ -97,6 +99,17 @@ class Scheduler:
     def warm_later(self, job: RecommendJob) -> None:
         if job.user_id is not None:
             self.backlog.add(Reason.PARTIAL, [job.user_id], _MOST_OWED)
+
+    def follow_new_items(self) -> None:
+        """A model that scores new items reads the catalogue for each batch, since any process may add one.
+
+        Any thread may call it. If the store fails, the catalogue stays as it was.
+        """
+        try:
+            if self.model.bundle.content:
+                self.model.catalogue.refresh()
+        except StoreError as error:
+            self._metrics.store_failed(error)
 
     def follow_deletions(self, control: Callable[[Callable[[], object]], object]) -> None:
         """Drops what this process holds of events that any process has deleted since the last call.

@@ -8,11 +8,9 @@ from functools import lru_cache, partial, reduce
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ckv_models.bundle import Bundle
-from ckv_models.content import Candidates
+from ckv_models.content import Candidates, with_rows
 from ckv_server.engine.retrieval import NO_ITEMS, Items, NewItems
 from ckv_server.serving.params import Tags
 from ckv_store.base import Store
@@ -131,7 +129,7 @@ class Catalogue:
         parts = zip(held.candidates if held else [each[:0] for each in found], found, strict=True)
         count = len(self.item_ids) - self._own
         return NewItems(
-            self._own, Candidates(*(_with_rows(old, count, rows, new) for old, new in parts)), content
+            self._own, Candidates(*(with_rows(old, count, rows, new) for old, new in parts)), content
         )
 
     def _members(self, changes: dict[str, Listing]) -> dict[str | None, Items]:
@@ -149,13 +147,6 @@ class Catalogue:
             if len(held := union(np.delete(held, np.searchsorted(held, lost)), gained)):
                 members[group] = held
         return members
-
-
-def _with_rows(old: Tensor, count: int, rows: Tensor, new: Tensor) -> Tensor:
-    whole = old.new_zeros(count, max(old.shape[1], new.shape[1]))
-    whole[: len(old), : old.shape[1]] = old
-    whole[rows] = F.pad(new, (0, whole.shape[1] - new.shape[1]))
-    return whole
 
 
 def _groups(listing: Listing) -> set[str | None]:

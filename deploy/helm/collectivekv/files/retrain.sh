@@ -1,5 +1,6 @@
 #!/bin/sh
-# Retrains the served model on the store's events, and rolls it out unless it is worse.
+# Brings the served model up to date on the store's events, and rolls it out unless it is worse.
+# That is a refresh, which keeps every user's codes, until the encoder is RETRAIN_DAYS old.
 #
 # CKV_STORE, CKV_TARGET and CKV_TOKEN (the admin's) name the store and any one server. MODELS is the servers'
 # --model-root, as mounted here. Arguments go to `ckv train`. Exit status 3 means that the new model lost.
@@ -19,9 +20,15 @@ rmdir "$upload"
 cut=$(($(date +%s) - ${TEST_HOURS:-3} * 3600))
 served=$(ckv model status --json)
 ckv model fetch --out "$work/incumbent"
-ckv store export --out "$work/events.parquet"
-ckv train "$work/events.parquet" --warm-start "$work/incumbent" --until "$cut" --out "$work/candidate" "$@"
-ckv evaluate "$work/candidate" "$work/events.parquet" --incumbent "$work/incumbent" \
+exported=$(ckv store export --out "$work/events.parquet" --items-out "$work/items.parquet" --json)
+items=
+if ckv inspect "$work/incumbent" --json | grep -q '"scores_new_items": true' &&
+    echo "$exported" | grep -q '"items": [1-9]'; then
+    items="--items=$work/items.parquet"
+fi
+ckv train "$work/events.parquet" --refresh "$work/incumbent" --retrain-days "${RETRAIN_DAYS:-28}" \
+    --until "$cut" --out "$work/candidate" ${items:+"$items"} "$@"
+ckv evaluate "$work/candidate" "$work/events.parquet" --incumbent "$work/incumbent" ${items:+"$items"} \
     --max-drop "${MAX_DROP:-0.05}" --gate
 
 now=$(ckv model status --json)

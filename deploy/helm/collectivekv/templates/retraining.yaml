@@ -49,6 +49,7 @@ spec:
               args: {{ toStrings .Values.retraining.trainArgs | toJson }}
               env:
                 - {name: MODELS, value: /models}
+                - {name: RETRAIN_DAYS, value: {{ dig "retrainDays" 28 .Values.retraining | quote }}}
                 - {name: TEST_HOURS, value: {{ .Values.retraining.testHours | quote }}}
                 - {name: MAX_DROP, value: {{ .Values.retraining.maxDrop | quote }}}
                 - {name: CKV_TARGET, value: "{{ include "ckv.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}"}

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.bundle import Bundle
-from ckv_models.content import BLEND, ContentModel, Described, Vocabulary, term_keys, unit_vectors
+from ckv_models.content import BLEND, ContentModel, Described, Vocabulary, term_keys, unit_vectors, with_rows
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.splits import split_of
@@ -37,17 +37,10 @@ _PRIOR_CASES = 0.01
 
 @torch.no_grad()
 def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
-    """From the log's catalogue, or else from the features that the bundle inherited."""
-    if histories.catalogue:
-        vocabulary, known = _described(bundle.item_ids, histories.catalogue)
-    elif bundle.content:
-        vocabulary, rows = (
-            bundle.content.vocabulary,
-            (0, 0, 0, len(bundle.item_ids) - len(bundle.content.known.terms)),
-        )
-        known = Described(*(F.pad(each, rows) for each in bundle.content.known))
-    else:
+    """From the log's catalogue, and the features that the bundle inherited."""
+    if not (histories.catalogue or bundle.content):
         return bundle
+    vocabulary, known = _features(bundle, histories.catalogue)
     trained, counts = bundle.model.output_head.item_vectors.cpu(), bundle.popularity.numpy()
     features, rng = _matrix(vocabulary, known), np.random.default_rng(0)
     trust = np.log1p(counts) * (np.argsort(np.argsort(-counts, kind="stable")) < _REGRESSED_ITEMS)
@@ -72,9 +65,25 @@ def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
     return replace(bundle, content=replace(content, blend=_blend(bundle, content, estimates, cases, rng)))
 
 
-def _described(item_ids: list[str], catalogue: Sequence[ItemUpdate]) -> tuple[Vocabulary, Described]:
-    by_id = {item.item_id: item for item in catalogue}
-    items = [by_id.get(item_id) or ItemUpdate(item_id) for item_id in item_ids]
+def _features(bundle: Bundle, catalogue: Sequence[ItemUpdate]) -> tuple[Vocabulary, Described]:
+    """A catalogue that describes fewer items than the bundle did only adds to what the bundle has."""
+    by_id = {item.item_id: item for item in catalogue if _is_described(item)}
+    items = [by_id.get(item_id) or ItemUpdate(item_id) for item_id in bundle.item_ids]
+    listed, old = torch.tensor([item_id in by_id for item_id in bundle.item_ids]), bundle.content
+    if not old or listed.sum() >= (old.known.terms.any(1) | old.known.vectors.any(1)).sum():
+        vocabulary = _vocabulary(items)
+        return vocabulary, vocabulary.describe(items)
+    old.check_vectors(catalogue)
+    pairs = zip(old.known, old.vocabulary.describe(items), strict=True)
+    rows = listed.nonzero()[:, 0]
+    return old.vocabulary, Described(*(with_rows(kept, len(items), rows, new[rows]) for kept, new in pairs))
+
+
+def _is_described(item: ItemUpdate) -> bool:
+    return bool(item.tags or item.title or item.vector)
+
+
+def _vocabulary(items: list[ItemUpdate]) -> Vocabulary:
     counts = Counter(key for item in items for key in term_keys(item))
     kept = sorted(
         key for key, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[: _TERMS - 1]
@@ -85,14 +94,13 @@ def _described(item_ids: list[str], catalogue: Sequence[ItemUpdate]) -> tuple[Vo
         sample = unit_vectors(packed[:: 1 + len(packed) // 20_000])
         centre = sample.mean(0)
         directions = torch.linalg.eigh((sample - centre).T @ (sample - centre)).eigenvectors[:, -_DIRECTIONS:]
-    vocabulary = Vocabulary(torch.tensor([0.0, *kept]), torch.tensor(idf).float(), centre, directions)
-    return vocabulary, vocabulary.describe(items)
+    return Vocabulary(torch.tensor([0.0, *kept]), torch.tensor(idf).float(), centre, directions)
 
 
 def check_catalogue(histories: Histories) -> None:
     """Before training, which it would otherwise fail after."""
     wanted = set(histories.item_ids)
-    described = sum(i.item_id in wanted and bool(i.tags or i.title or i.vector) for i in histories.catalogue)
+    described = sum(i.item_id in wanted and _is_described(i) for i in histories.catalogue)
     if not described:
         raise InputError(
             "--items gives none of the log's items a tag, a title or a vector; the log's ids are like "

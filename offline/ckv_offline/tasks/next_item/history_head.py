@@ -32,6 +32,7 @@ _LIKELY = [
 _OTHER_RIVALS = 128
 _STALEST = 0.1  # Of the time that the log spans.
 _HEAVIEST_CASE = 10.0
+_MARGINS, _NOTICED = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0), 0.995
 _NO_PAST = 1e-6
 _COLDEST = 0.05  # A temperature of zero or less would lose the transformer's order of the items.
 _HOPELESS = 1e-3  # A target's chance hardly counts below this, since it is far from any reply.
@@ -216,6 +217,23 @@ def _fit_blend(
         head.trend_weights.zero_()
         _maximise(head, mine, others, [head.temperature, head.blend])
         head.temperature.clamp_(min=_COLDEST)
+    _favour_own_items(head, mine, others)
+
+
+def _favour_own_items(head: HistoryHead, mine: _Rows, others: _Rows) -> None:
+    """By the widest margin that is about as good as any in NDCG, which the likelihood does not see.
+
+    The widest, because what the transformer knows of items ages faster than users' habits do.
+    """
+    rows, fitted, merits = _joined([mine, others]), float(head.blend[3]), []
+    order = torch.cat((mine.case, others.case)).argsort(stable=True)
+    for margin in _MARGINS:
+        head.blend[3] = fitted + margin
+        ours = head.raised(_base(head, mine), mine.inputs[:, 1], mine.case)
+        merits.append(_ndcg(torch.cat((ours, _base(head, others)))[order], rows))
+    head.blend[3] = fitted + max(
+        m for m, merit in zip(_MARGINS, merits, strict=True) if merit >= _NOTICED * max(merits)
+    )
 
 
 def _base(head: HistoryHead, rows: _Rows) -> Tensor:

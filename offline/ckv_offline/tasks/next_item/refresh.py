@@ -18,7 +18,7 @@ from ckv_offline.tasks.next_item.trainer import NextItemTrainer
 from ckv_offline.training.checkpoint import Checkpoints
 from ckv_offline.training.settings import Settings
 from ckv_offline.training.task import job_identity
-from ckv_offline.training.warm_start import beside_the_rarest
+from ckv_offline.training.warm_start import beside_the_rarest, encoder_time
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def refresh(
         progress |= {"validation": trainer.judge(model)[1], "without_head": progress["validation"]}
     origin = {"model_version": parent.version, "new_items": len(item_index) - len(parent.item_ids)}
     record = {
-        "refresh": origin | {"skipped_share": skipped},
+        "refresh": origin | {"skipped_share": skipped, "encoder_time": encoder_time(parent)},
         "collective" if parent.config.codes else "full": {"settings": settings.record(), **progress},
     }
     rules = replace(parent.rules, include_seen=include_seen)

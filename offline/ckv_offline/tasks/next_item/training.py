@@ -45,7 +45,7 @@ def train(
     checkpoints: Checkpoints | None = None,
     parent: Bundle | None = None,
 ) -> Bundle:
-    if histories.catalogue:
+    if histories.catalogue and not (parent and parent.content):
         check_catalogue(histories)
     whole = with_types(_as_visits(histories, settings, parent), settings, parent)
     histories = whole if settings.keep_outliers else without_outliers(whole, announce=True)
@@ -147,7 +147,7 @@ def _train(
 
 def _as_visits(histories: Histories, settings: Settings, parent: Bundle | None) -> Histories:
     usual = histories if settings.keep_outliers else without_outliers(histories)
-    ties, visits, why = Ties.of(usual), settings.visits, "as asked"
+    ties, visits, why = Ties.of(usual), None if settings.refresh else settings.visits, "as asked"
     if visits is None:
         visits, why = (bool(parent.config.visits), "as in the bundle") if parent else (ties.are_baskets, "")
     if visits and not histories.times.any():
