@@ -46,6 +46,15 @@ def small_bundle(seed=0, kind="sasrec", code="default", items=ITEMS, window=24):
     return replace(bundle, drift=DriftReference(torch.zeros(32), torch.eye(32)))
 
 
+def refreshed(bundle, seed=5):
+    """It has ten more items, and other weights wherever a refresh may."""
+    other = random_bundle(replace(bundle.config, outputs=bundle.config.items + 10), seed=seed)
+    trained = other.model.output_parameters()
+    kept = {name: value for name, value in bundle.model.state_dict().items() if name not in trained}
+    other.model.load_state_dict(kept, strict=False)
+    return other
+
+
 def events_of(items, user_id="", first_time=None):
     return [
         Event(item_id=f"item-{item}", user_id=user_id, time=None if first_time is None else first_time + n)
@@ -59,7 +68,7 @@ def model_scores(model, items, times=None, now=0):
     times = times or [0] * len(items)
     asked = [max(now, times[-1])] * len(items)
     hidden = model(torch.tensor([items]), *(torch.from_numpy(ticks([t])) for t in (times, asked)))
-    return model.item_vectors @ hidden[0, -1]
+    return model.output_head.item_vectors @ hidden[0, -1]
 
 
 def best(scores, k, among):

@@ -10,7 +10,7 @@ from typing import Any
 from ckv_models.errors import InputError
 from ckv_offline.files.columns import as_text
 from ckv_offline.files.lists import as_list, is_written
-from ckv_offline.files.names import MISSING, USUAL_NAMES, plain, usual
+from ckv_offline.files.names import MISSING, REFORMATTED, USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, scratch_database
 from ckv_offline.files.tables import Table, explained, first_rows, open_source
@@ -55,6 +55,8 @@ def read_catalogue(
                     raise InputError(f"{path} has a row with no item id")
     if not updates:
         raise InputError(f"{path} lists no items")
+    for item_id in [item_id for item_id in updates if re.fullmatch(REFORMATTED, item_id)][:1]:
+        log.warning(f"warning: item ids such as {item_id!r} look reformatted; they must be as in the events")
     _check_lengths(list(updates.values()))
     return _with_short_titles(list(updates.values()))
 

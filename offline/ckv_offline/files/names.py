@@ -21,6 +21,7 @@ USUAL_NAMES = {
     "order": ("timeframe",),
 }
 MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-")
+REFORMATTED = r"\d+[.,]0|\d[.,]\d+E\+\d+|\d{1,3}(,\d{3})+"  # Ids, by pandas or a spreadsheet.
 HISTORY = re.compile(r"(?i)^hist(ory|_|$)|history$|^prev(ious)?_?items|(item|_id)s?_?(list|seq(uence)?)(:|$)")
 ZONE = r".*(timezone|(utc|gmt)offset).*|.*tz(name|id|offset|info)?|zone"
 VISITOR = r".*(pseudo|anon|anonymous|cookie|device|distinct|visitor|session|user|client)(id)?"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckv_offline.data.moments import show_moment
 from ckv_offline.files.columns import PLACEHOLDERS, Columns
+from ckv_offline.files.names import REFORMATTED
 from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.staging import REASONS, Staged
 
@@ -88,8 +89,8 @@ def _odd_ids(connection: Connection) -> list[str]:
     notes, odd = [], ", ".join(map(literal, PLACEHOLDERS))
     for role in ("user", "item"):
         [(placeholder, events, number)] = connection.sql(
-            rf"""SELECT arg_max(id, events) FILTER (odd), max(events) FILTER (odd),
-                min(id) FILTER (regexp_full_match(id, '\d+[.,]0|\d[.,]\d+E\+\d+|\d{{1,3}}(,\d{{3}})+'))
+            f"""SELECT arg_max(id, events) FILTER (odd), max(events) FILTER (odd),
+                min(id) FILTER (regexp_full_match(id, '{REFORMATTED}'))
             FROM (SELECT {role}_id AS id, events, lower(id) IN ({odd}) AS odd FROM {role}s)"""
         ).fetchall()
         if placeholder:

@@ -117,3 +117,8 @@ def test_a_long_title_is_cut_and_an_unused_embedding_is_mentioned(log, caplog):
     assert update == ItemUpdate("1", title="x" + "é" * 1023)
     assert "cut to 2,048 bytes" in caplog.text and "--vector-col" in caplog.text
     assert read_catalogue(log.path, {"vector": "embedding"})[0].vector == pack_vector([1, 2])
+
+
+def test_ids_that_became_floats_are_mentioned(log, caplog):
+    assert tags(log.write("id,tags\n501.0,adult\n")) == {"501.0": ("adult",)}
+    assert "such as '501.0' look reformatted" in caplog.text

@@ -3,12 +3,10 @@
 import asyncio
 import itertools
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import pytest
 import torch
 
-from ckv_models.synthetic import random_bundle
 from ckv_store.base import open_store
 from ckv_store.events import Event as Stored
 from collectivekv import AsyncClient, Recommendations, RecommendRequest
@@ -21,6 +19,7 @@ from service_harness import (
     eventually,
     grows,
     in_threads,
+    refreshed,
     refused,
     scored,
     small_bundle,
@@ -37,15 +36,6 @@ def history(user):
 def fill(location, users):
     with closing(open_store(location)) as store:
         store.append([Stored(user, f"item-{item}") for user in users for item in history(user)])
-
-
-def refreshed(bundle):
-    """It has ten more items, and other weights wherever a refresh may."""
-    other = random_bundle(replace(bundle.config, outputs=ITEMS + 10), seed=5)
-    trained = other.model.output_parameters()
-    kept = {name: value for name, value in bundle.model.state_dict().items() if name not in trained}
-    other.model.load_state_dict(kept, strict=False)
-    return other
 
 
 @torch.no_grad()

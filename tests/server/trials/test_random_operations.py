@@ -19,7 +19,7 @@ import pytest
 
 from ckv_server.engine.footprint import pool_bytes
 from collectivekv import ClientError, Event
-from service_harness import ADMIN, LONG, Server, model_scores, scored, small_bundle
+from service_harness import ADMIN, LONG, Server, model_scores, refreshed, scored, small_bundle
 from valkey_harness import Valkey, fresh
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * 3600 if LONG else 600)]
@@ -84,6 +84,7 @@ class Trial:
     def __init__(self, seed, folder, store):
         self.rng, self.done, self.sent = random.Random(seed), Counter(), 0
         bundles = [small_bundle(n, items=items, window=6) for n, items in enumerate(ITEMS)]
+        bundles += [refreshed(bundle, seed) for bundle in bundles for seed in (5, 6)]
         self.bundles = {bundle.version: bundle for bundle in bundles}
         for version, bundle in self.bundles.items():
             bundle.save(folder / "models" / version)
@@ -191,6 +192,14 @@ class Trial:
         return Change(lambda: self.client.load_model(version), lambda *_: self.reference.serve(version))
 
     @operation(1)
+    def refresh(self):
+        """A swap that keeps the cache, to a model that may score more items or fewer."""
+        served = self.bundles[self.reference.model]
+        family = [v for v, bundle in self.bundles.items() if bundle.encoder_version == served.encoder_version]
+        version = self.rng.choice([version for version in family if version != served.version])
+        return Change(lambda: self.client.load_model(version), lambda *_: self.reference.serve(version))
+
+    @operation(1)
     def roll_back(self):
         if not (version := self.reference.previous):
             return None
@@ -218,7 +227,8 @@ class Trial:
         assert (reply.model_version, reply.source) == (bundle.version, "model" if items else "popular")
         if items:
             scores = model_scores(bundle.model, items[-99:]).tolist()
-            eligible = set(range(len(scores))) - set(() if include_seen else items)
+            seen = {bundle.output_index.get(event.item_id) for event in self.reference.history(user)}
+            eligible = set(range(len(scores))) - (set() if include_seen else seen)
             expected = {bundle.item_ids[item]: scores[item] for item in eligible}
             assert scored(reply).keys() == expected.keys()
             # In float32, rounding may flip a near-tie in the router. Stale codes would differ far more often.
@@ -246,7 +256,7 @@ def test_every_answer_and_history_equals_the_reference(kind, tmp_path):
         store = tmp_path / "store" if kind == "sqlite" else fresh(stack.enter_context(Valkey()).url)
         trial = Trial(f"{kind}/{os.environ.get('FUZZ_SEED', 0)}", tmp_path, store)
         stack.callback(lambda: trial.server.kill())
-        for _ in range(1000 if LONG else 6):
+        for _ in range(int(os.environ.get("TRIAL_KILLS", 1000 if LONG else 6))):
             for _ in range(25):
                 trial.step()
             trial.kill()
