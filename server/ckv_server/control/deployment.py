@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import shutil
 import tempfile
 import zipfile
 import zlib
@@ -129,7 +130,7 @@ def keep_copy(store: Store, path: Path, version: str) -> None:
         described = json.loads(manifest)
         with zipfile.ZipFile(packed, "w") as archive:
             for name in described["sha256"]:
-                archive.writestr(zipfile.ZipInfo(name), (path / Path(name).name).read_bytes())
+                _add_file(archive, name, path / Path(name).name)
             archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
         unchanged = described["model_version"] == version and (path / MANIFEST).read_bytes() == manifest
     except (OSError, ValueError, KeyError):
@@ -137,6 +138,14 @@ def keep_copy(store: Store, path: Path, version: str) -> None:
     if not unchanged:
         raise InputError(f"the bundle {path} changed while it was being loaded; try again")
     store.put_bundle(version, packed.getvalue())
+
+
+def _add_file(archive: zipfile.ZipFile, name: str, source: Path) -> None:
+    """In pieces, since one large copy would hold the interpreter lock, and stall requests."""
+    entry = zipfile.ZipInfo(name)
+    entry.file_size = source.stat().st_size
+    with open(source, "rb") as file, archive.open(entry, "w") as target:
+        shutil.copyfileobj(file, target)
 
 
 def _unpack_copy(store: Store, version: str, directory: Path) -> None:

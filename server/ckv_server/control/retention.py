@@ -52,7 +52,7 @@ class Retention:
 
     def _carry_over(self, runner: ModelRunner, user_id: str, saved: Snapshot, until: int) -> int:
         """Expires the user's events, and returns how many."""
-        if not (behind := runner.catch_up(user_id, saved.state())):
+        if not (behind := runner.loader.catch_up(user_id, saved.state())):
             return 0
         (tokens, before), steps = behind, [STEP_EVENTS]
         while steps[-1] == STEP_EVENTS:

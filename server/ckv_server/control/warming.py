@@ -74,7 +74,7 @@ class Warmer:
         if control(lambda: scheduler.runner.is_warm(user_id, used)):
             return
         runner = scheduler.runner
-        snapshot = runner.load_or_rebuild(user_id, partial(self._stand_aside, reason))
+        snapshot = runner.loader.load_or_rebuild(user_id, partial(self._stand_aside, reason))
 
         def adopt() -> None:
             if scheduler.model.encoder_version == runner.model.encoder_version:

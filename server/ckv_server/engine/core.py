@@ -15,7 +15,7 @@ from ckv_models.bundle import Bundle, id_order
 from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
-from ckv_server.engine.batch import ForwardBatch, gather_batch
+from ckv_server.engine.batch import Forward, ForwardBatch, gather_batch
 from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
@@ -103,7 +103,9 @@ class Engine:
         )
         self.cache: UserCache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
         self.search = choose_search(bundle, model, backend, options)
-        forward = choose_forward(model, self.kv_cache, options, backend, most_pages)
+        earlier = successor_of._plain_forward if successor_of else None
+        forward = choose_forward(model, self.kv_cache, options, backend, most_pages, earlier)
+        self._plain_forward: Forward = forward
         self.encoder = HistoryEncoder(model, backend, self._order, forward, self._pasts)
         self._forward = self.search.reading(forward, self.kv_cache)
 

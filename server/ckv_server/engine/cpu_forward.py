@@ -16,7 +16,7 @@ from ckv_models.clock import bucket_edges
 from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
-from ckv_server.engine.batch import ForwardBatch
+from ckv_server.engine.batch import Forward, ForwardBatch
 from ckv_server.engine.paged_cache import PagedKVCache
 
 _ITEMS_AT_ONCE = 8192
@@ -29,10 +29,15 @@ def suits(config: ModelConfig) -> bool:
 
 
 class CpuForward:
-    def __init__(self, model: SequenceModel, kv_cache: PagedKVCache) -> None:
+    def __init__(self, model: SequenceModel, kv_cache: PagedKVCache, earlier: Forward | None = None) -> None:
         config, records = model.config, kv_cache.records
+        kept = (
+            earlier.layers[:-1] if isinstance(earlier, CpuForward) else []
+        )  # A refresh trains only the last.
         # Of a shared code, the step writes the keys' first, and the values' over it.
-        self.layers = [_layer(model, n, *records.layer(n)) for n in range(config.layers)]
+        self.layers: list[step.Layer] = kept + [
+            _layer(model, n, *records.layer(n)) for n in range(len(kept), config.layers)
+        ]
         self._layers = record_list(self.layers)
         times = records.columns[TIME].numpy() if config.uses_time else _NO_TIMES
         edges = bucket_edges(config.time_buckets, torch.device("cpu")).numpy()

@@ -14,8 +14,14 @@ _ROWS_PER_EVENT_TO_EXPAND = 32
 
 
 def choose_forward(
-    model: SequenceModel, kv_cache: PagedKVCache, options: EngineOptions, backend: Backend, most_pages: int
+    model: SequenceModel,
+    kv_cache: PagedKVCache,
+    options: EngineOptions,
+    backend: Backend,
+    most_pages: int,
+    earlier: Forward | None = None,
 ) -> Forward:
+    """`earlier` has the same encoder and the same memory."""
     config, faiss = model.config, options.search == "faiss"
     expand = options.attention == "expand" or (options.attention == "auto" and _pools_are_large(config))
     # FAISS waits for the host, which no graph can.
@@ -24,7 +30,7 @@ def choose_forward(
         from ckv_server.engine import cpu_forward
 
         if cpu_forward.suits(config):
-            return cpu_forward.CpuForward(model, kv_cache)
+            return cpu_forward.CpuForward(model, kv_cache, earlier)
     forward = TorchForward(model, kv_cache, backend, faiss=faiss, expand=expand)
     if fuses and backend == "triton":
         return GraphForward(forward, kv_cache, most_pages, config.uses_time)

@@ -187,7 +187,7 @@ class Batcher:
 
     def _admit_to_lane(self, job: Job) -> bool:
         assert job.lane
-        pace = self._scheduler.runner.pace
+        pace = self._scheduler.runner.loader.pace
         with self._lock:
             if job.abandoned:
                 return False

@@ -2,45 +2,41 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
-from ckv_server.engine.encoder import Pause, no_pause
-from ckv_server.engine.pasts import Arrival, known_only
 from ckv_server.engine.retrieval import Filter, Ranking
 from ckv_server.engine.state import Snapshot, UserState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.deadlines import Pace
 from ckv_server.scheduler.jobs import RecommendJob, RequestState
+from ckv_server.scheduler.loader import MOST_ACTIONS_BEHIND, CodeLoader
 from ckv_server.serving.deletions import MarkIndex
 from ckv_server.serving.drift import DriftMonitor
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Event, HistoryVersion, Known, StoreError
+from ckv_store.events import Advance, HistoryVersion, Known, StoreError
 
 log = logging.getLogger(__name__)
 
 _SAVE_EVERY = MAX_STEP_EVENTS // 2  # So that after a crash, one step brings saved codes up to date.
-_MOST_ACTIONS_BEHIND = 8 * MAX_STEP_EVENTS  # Many may be events that the model skips.
 
 Marks = set[bytes] | None
 """Users, as the store's list of deletions names them. None stands for everybody."""
 
 
 class ModelRunner:
-    """Its cache belongs to the thread that calls `warm` until `start`, and then to the scheduler's.
-
-    Any thread may call `load`, `rebuild`, `load_or_rebuild` and `catch_up`.
-    """
+    """Its cache belongs to the thread that calls `warm` until `start`, and then to the scheduler's."""
 
     def __init__(
         self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics, pace: Pace
     ) -> None:
-        self.model, self.drift, self.pace = model, DriftMonitor(model.bundle), pace
+        self.model, self.drift = model, DriftMonitor(model.bundle)
+        self.loader = CodeLoader(model, store, saver, metrics, pace)
         self._cache, self._store, self._saver, self._metrics = model.engine.cache, store, saver, metrics
         self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
         self._deleted_while_warming: list[Marks] = []
@@ -118,7 +114,7 @@ class ModelRunner:
                 held = job.prepared or self._cache.peek(job.user_id)
                 version = held.history_version if held else None
                 seq = version.seq if isinstance(version, HistoryVersion) else 0
-                known[job.user_id] = Known(seq, _MOST_ACTIONS_BEHIND if held else MAX_STEP_EVENTS)
+                known[job.user_id] = Known(seq, MOST_ACTIONS_BEHIND if held else MAX_STEP_EVENTS)
         return known
 
     def plan(
@@ -154,7 +150,7 @@ class ModelRunner:
             if state and isinstance(state.history_version, HistoryVersion)
             else HistoryVersion()
         )
-        if (tokens := self._tokens(start, advance)) is None:
+        if (tokens := self.loader.tokens_since(start, advance)) is None:
             return None
         if start.seq // _SAVE_EVERY != job.length // _SAVE_EVERY and self._saver.wants(advance.after):
             self._unsaved[user_id] = None
@@ -165,19 +161,11 @@ class ModelRunner:
         if (prepared := job.prepared) is None or job.user_id is None:
             return prepared
         assert isinstance(prepared.history_version, HistoryVersion)
-        tokens = self._tokens(prepared.history_version, advance := advances[job.user_id])
+        tokens = self.loader.tokens_since(prepared.history_version, advance := advances[job.user_id])
         if job.state is RequestState.LOADED:
             return None if tokens is None else replace(prepared, tokens=tokens, history_version=advance.after)
         # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
         return replace(prepared, user_id=None) if tokens is None else prepared
-
-    def _tokens(self, start: HistoryVersion, advance: Advance) -> Sequence[Arrival] | None:
-        """None unless appends lead from exactly that history to the store's."""
-        if start == advance.before:
-            return self.model.tokens(advance.actions)
-        if start.after(advance.earlier) != advance.before:
-            return None
-        return self.model.tokens(advance.earlier + advance.actions)
 
     def answer(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
         """If the batch fails, its jobs are tried singly, so that one cannot fail the others.
@@ -248,77 +236,14 @@ class ModelRunner:
             job.unscored = self.model.replies.unscored(job.wanted, job.item_ids)
         job.move(RequestState.DONE)
 
-    def load(self, jobs: list[RecommendJob]) -> None:
-        began, model = perf_counter(), self.model
-        snapshots = self._saver.load([job.user_id or "" for job in jobs], model.engine)
-        for job, snapshot in zip(jobs, snapshots, strict=True):
-            job.prepared_by = model.encoder_version
-            job.prepared = (
-                Update(job.user_id, snapshot, (), snapshot.history_version, job.time) if snapshot else None
-            )
-            job.move(RequestState.LOADED)
-            self._metrics.stages["load"].observe(perf_counter() - began)
-
-    def rebuild(self, job: RecommendJob) -> None:
-        snapshot, job.partial = self._encode(job.user_id, job.session, job.newest)
-        kept_for = None if job.partial else job.user_id
-        job.prepared = Update(kept_for, snapshot, (), snapshot.history_version, job.time)
-        job.prepared_by = self.model.encoder_version
-        if kept_for is not None and self._saver.wants(snapshot.history_version):
-            self._saver.offer(kept_for, self.model.engine, snapshot)
-        job.move(RequestState.REBUILT)
-
-    def _encode(
-        self, user_id: str | None, session: Sequence[Event] = (), newest: int = 0, pause: Pause = no_pause
-    ) -> tuple[Snapshot, bool]:
-        """Also returns whether `newest` left out any event that matters."""
-        began, model, encoder, paused = perf_counter(), self.model, self.model.engine.encoder, 0.0
-
-        def timed_pause() -> None:
-            nonlocal paused
-            paused -= perf_counter()
-            pause()
-            paused += perf_counter()
-
-        history = model.read_session(session) if user_id is None else model.read_user(user_id)
-        if isinstance(history.history_version, HistoryVersion):
-            self.pace.reading.record(perf_counter() - began, history.history_version.seq)
-        read, whole = perf_counter(), encoder.work(len(known_only(history.tokens)))
-        snapshot, partial = encoder(*history, timed_pause, newest), 0 < newest < whole
-        ended = perf_counter() - paused
-        self.pace.encoding.record(ended - read, newest if partial else whole)
-        self._metrics.stages["partial" if partial else "rebuild"].observe(ended - began)
-        self._metrics.rebuilds.inc(not partial)
-        return snapshot, partial
-
-    def catch_up(self, user_id: str, state: UserState) -> tuple[Sequence[Arrival], HistoryVersion] | None:
-        """The events since that state, and the version they lead to. None if one step cannot add them."""
-        version = state.history_version or HistoryVersion()
-        assert isinstance(version, HistoryVersion)
-        result = self._store.exchange((), {user_id: Known(version.seq, _MOST_ACTIONS_BEHIND)})
-        if user_id in result.failures:
-            raise result.failures[user_id]
-        tokens = self._tokens(version, advance := result.advances[user_id])
-        return (
-            (tokens, advance.after)
-            if tokens is not None and self.model.engine.can_add(state, tokens)
-            else None
-        )
-
     def is_warm(self, user_id: str, used: bool) -> bool:
         """Whether a request would be answered within its batch, as it is for a very short history."""
         state = self._cache.peek(user_id) if used else self._cache.get(user_id)
-        return bool(self.catch_up(user_id, state or UserState()))
-
-    def load_or_rebuild(self, user_id: str, pause: Pause) -> Snapshot:
-        [saved] = self._saver.load([user_id], self.model.engine)
-        if saved and self.catch_up(user_id, saved.state()):
-            return saved
-        return self._encode(user_id, pause=pause)[0]
+        return bool(self.loader.catch_up(user_id, state or UserState()))
 
     def adopt(self, user_id: str, snapshot: Snapshot, used: bool) -> None:
         """Keeps and saves codes, unless they have been overtaken. If not `used`, they evict nobody."""
-        if self.is_warm(user_id, used) or not self.catch_up(user_id, snapshot.state()):
+        if self.is_warm(user_id, used) or not self.loader.catch_up(user_id, snapshot.state()):
             return
         used = used or self._cache.get(user_id) is not None
         self.forget(user_id)

@@ -37,7 +37,7 @@ class Scheduler:
 
     def runner_for(self, model: ServedModel) -> ModelRunner:
         same = model.encoder_version == self.model.encoder_version
-        pace = self.runner.pace if same else Pace(model.engine.encoder)
+        pace = self.runner.loader.pace if same else Pace(model.engine.encoder)
         return ModelRunner(model, self._store, self._saver, self._metrics, pace)
 
     def process(self, jobs: Sequence[Job]) -> list[Job]:
@@ -79,7 +79,7 @@ class Scheduler:
         """Does the slow part of jobs of one `lane`. The users' histories already hold their events."""
         asking = [job for job in jobs if isinstance(job, RecommendJob)]
         if jobs[0].state is RequestState.LOADING:
-            self.runner.load(asking)
+            self.runner.loader.load(asking)
             return
         for job in jobs:
             if isinstance(job, DeleteJob):
@@ -92,7 +92,7 @@ class Scheduler:
             job.prepared_by = ""  # So that it tries the cache again.
             job.move(RequestState.REBUILT)
             return
-        self.runner.rebuild(job)
+        self.runner.loader.rebuild(job)
         if job.partial:
             self.warm_later(job)
 

@@ -278,7 +278,9 @@ def test_a_batch_calls_the_store_once_and_its_loads_share_one_read(rig):
     assert rig.answered(*(rig.ask(user, 50) for user in users))
     rig._saver.flush()
     rig.store.append([Event(user, "item-1") for user in users])  # As another replica would.
-    store = rig._store = rig.runner._store = rig._saver._store = rig.model._store = Mock(wraps=rig.store)
+    store = rig._store = rig.runner._store = rig.runner.loader._store = rig._saver._store = (
+        rig.model._store
+    ) = Mock(wraps=rig.store)
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange"]
     rig.batcher.control(lambda: [*map(rig.model.engine.cache.drop, users)])
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange", "load_codes", "exchange"]

@@ -41,7 +41,7 @@ class Rig:
         model = prepare_model(bundle, EngineOptions(room), store)
         self.scheduler = Scheduler(model, store, self.saver, self.metrics)
         self.backlog, self.cache = self.scheduler.backlog, model.engine.cache
-        self.scheduler.runner.pace.encoding = Rate(40e30, 10**30)
+        self.scheduler.runner.loader.pace.encoding = Rate(40e30, 10**30)
         self.batcher = Batcher(
             self.scheduler, self.settings, self.metrics, lambda j: [*map(self.finished.put, j)]
         )
