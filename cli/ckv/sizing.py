@@ -28,6 +28,19 @@ _MOST_HISTORY = 10_000  # As many as a load-test user may have.
     help="One replica's peak requests a second, from your own load test.  [default: measured here]",
 )
 @click.option("--event-bytes", type=Positive(1e6), help="An event's size in your store, to size that too.")
+@click.option(
+    "--cold-share",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    help="The share of requests whose user has no codes, resident or saved.  [default: 0]",
+)
+@click.option(
+    "--rebuild-percent",
+    type=click.IntRange(1, 100),
+    default=Demand.rebuild_percent,
+    show_default=True,
+    help="As for ckv serve.",
+)
 @click.option("--seconds", type=Positive(600), default=10, show_default=True, help="How long to measure.")
 @options.device
 @options.as_json
@@ -40,12 +53,16 @@ def size(
     cache_bytes: int,
     replica_rate: float | None,
     event_bytes: float | None,
+    cold_share: float,
+    rebuild_percent: int,
     seconds: float,
     device: str,
     as_json: bool,
 ) -> None:
     """Work out memory and replicas, by serving BUNDLE on this machine to synthetic users."""
-    demand = Demand(users, active_users or users, history, rate, cache_bytes, event_bytes)
+    demand = Demand(
+        users, active_users or users, history, rate, cache_bytes, event_bytes, cold_share, rebuild_percent
+    )
     check_demand(demand)
 
     from ckv_loadtest.sizing.measuring import measure
@@ -56,6 +73,7 @@ def size(
 
 def _describe(result: dict[str, Any], given_rate: bool) -> str:
     figures, full = result["figures"], result["full_cache"]
+    partial = figures["partial_seconds"]
     rows = [
         ["", "this bundle", "a full cache"],
         ["a resident user", _bytes(figures["bytes_per_user"]), _bytes(figures["full_kv_bytes_per_user"])],
@@ -76,8 +94,12 @@ def _describe(result: dict[str, Any], given_rate: bool) -> str:
         f"One replica peaks at {figures['replica_rate']:,.0f} requests a second"
         f" ({'as given' if given_rate else 'measured'}), and is planned for"
         f" {result['target_rate_per_replica']:,.0f}.",
-        f"Encoding a user afresh takes {1000 * figures['rebuild_seconds']:,.1f} ms, so after a swap"
-        f" the active users cost {result['rebuild_replica_hours']:,.1f} replica-hours.",
+        f"Encoding a user afresh takes {1000 * figures['rebuild_seconds']:,.1f} ms"
+        + (f", and a partial reply's events {1000 * partial:,.1f} ms." if partial else "."),
+        "A swap to a refresh rebuilds nobody. After a full retrain the active users cost"
+        f" {result['rebuild_replica_hours']:,.1f} replica-hours, and are all warm in"
+        f" {result['hours_to_warm_after_retrain']:,.1f} hours at --rebuild-percent"
+        f" {result['demand']['rebuild_percent']}.",
     ]
     if result["stored_event_bytes"] is not None:
         lines.append(f"One copy of the events takes {_bytes(result['stored_event_bytes'])} in the store.")

@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from click.testing import CliRunner
 
 from ckv.main import cli
+from ckv_loadtest.bench import partial
 from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
-from ckv_loadtest.bench.harness import K
+from ckv_loadtest.bench.harness import K, Options, collective
+from ckv_loadtest.bench.servers import full_window_histories
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
 
@@ -93,6 +96,25 @@ def test_the_server_benchmarks_run_real_servers():
     assert (capacity["collective_resident_users"], capacity["collective_hit_ratio"]) == (40, 1)
     assert capacity["full_resident_users"] <= 2 and capacity["full_hit_ratio"] < 1
     assert capacity["collective_errors"] == capacity["full_errors"] == 0
+
+
+@pytest.mark.long
+def test_the_benchmarks_of_cold_users_and_of_a_refresh_run_real_servers():
+    cold = bench("cold", "--users", "6", "--seconds", "1")
+    assert cold["stored_share"] >= cold["answered_share"] >= cold["partial_share"] >= 0
+    assert cold["waiting_partial_share"] == 0
+    refresh = bench("refresh", "--users", "8", "--window", "40", "--seconds", "0.3")
+    assert refresh["rebuilds"] == 0
+    assert refresh["p99_over_steady"] == refresh["swapping_p99_ms"] / refresh["steady_p99_ms"]
+
+
+def test_a_partial_reply_loses_nothing_unless_the_model_reads_further_back():
+    config = ModelConfig(300, width=16, window=100)  # It reads 199 events.
+    log = full_window_histories(replace(config, window=400), 2)
+    options = Options(config, torch.device("cpu"), users=20, trained=(random_bundle(collective(config)), log))
+    result = partial.run(options)
+    assert result["cases"] == 20 and result["newest_256_ndcg@10"] == result["whole_ndcg@10"]
+    assert result["newest_256_overlap"] == 1 > result["newest_16_overlap"] > result["popular_overlap"]
 
 
 def test_the_device_benchmarks_need_neither_faiss_nor_the_stores_or_readers_libraries():

@@ -25,6 +25,15 @@ def test_a_worked_example():
     assert "400 GB" in (text := _describe(result, given_rate=True)) and "80 TB" in text
 
 
+def test_cold_users_and_retrains_are_counted():
+    figures, demand = replace(FIGURES, partial_seconds=0.04), Demand(10**7, 10**7, 2000, 10_000, 10**11)
+    result = plan(figures, replace(demand, cold_share=0.005, rebuild_percent=50))
+    assert result["target_rate_per_replica"] == pytest.approx(0.7 / (1 / 500 + 0.005 * 0.4))
+    assert (result["replicas"], plan(figures, demand)["replicas"]) == (58, 29)
+    assert result["hours_to_warm_after_retrain"] == pytest.approx(1000 / 58 / 0.5)
+    assert "34.5 hours" in (text := _describe(result, given_rate=True)) and "40.0 ms" in text
+
+
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.integers(1, 10**10), st.floats(1, 1e7), st.integers(10**7, 10**12))
 def test_the_replicas_are_enough_and_one_fewer_is_not(users, rate, cache_bytes):
@@ -47,12 +56,13 @@ def test_impossible_demands_are_refused():
 
 def test_the_measured_size_agrees_with_the_bundles(tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "LocalServer", Server)  # The same server, without the wait for imports.
-    (bundle := small_bundle()).save(tmp_path / "bundle")
+    (bundle := small_bundle(window=150)).save(tmp_path / "bundle")
     result = ckv(
-        "size", tmp_path / "bundle", "--users", 10**6, "--history", 40, "--rate", 1e5, "--seconds", 0.2
+        "size", tmp_path / "bundle", "--users", 10**6, "--history", 300, "--rate", 1e5, "--seconds", 0.2
     )
     figures, sizes = result["figures"], footprint(bundle.model)
     assert figures["bytes_per_user"] == pytest.approx(sizes.resident_bytes_per_user, rel=0.1)
     assert figures["pool_bytes"] == sizes.pool_bytes
     assert figures["full_kv_bytes_per_user"] == sizes.full_kv_bytes_per_user
     assert result["replicas"] * figures["replica_rate"] > 1e5 and figures["rebuild_seconds"] > 0
+    assert figures["partial_seconds"] > 0

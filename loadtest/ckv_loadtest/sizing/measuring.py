@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,16 @@ from ckv_loadtest.local_server import LocalServer, ServerProcess
 from ckv_loadtest.sizing.plan import Figures
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
+from ckv_models.cache_layout import CacheLayout
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_server.engine.footprint import footprint
+from ckv_server.settings import ServerSettings
 from collectivekv._channel import Endpoint
+from collectivekv.v1 import recommender_pb2 as pb
 
 _USERS = 32  # Each is a caller too.
+_SESSIONS = 8
 
 
 def measure(path: Path, history: int, device: str, seconds: float, rate: float | None) -> Figures:
@@ -41,6 +46,19 @@ def _histories(item_ids: list[str], history: int) -> Histories:
     return Histories(users, item_ids, items, np.zeros(len(items), np.int64), starts, starts + history)
 
 
+async def _partial_seconds(
+    server: ServerProcess, connection: session.Session, bundle: Bundle, history: int
+) -> float:
+    """The time to encode a session as long as a partial reply's events. Their read is not in it."""
+    newest = ServerSettings.partial_events
+    if min(history, CacheLayout(bundle.config).needed_events) <= newest:
+        return 0.0
+    events = [pb.Event(item_id=item_id) for item_id in islice(cycle(bundle.item_index), newest)]
+    before = server.metric("ckv_stage_duration_seconds_sum", stage="rebuild")
+    await connection.each("Recommend", [pb.RecommendRequest(events=events)] * _SESSIONS, concurrency=1)
+    return (server.metric("ckv_stage_duration_seconds_sum", stage="rebuild") - before) / _SESSIONS
+
+
 async def _observe(
     server: ServerProcess, bundle: Bundle, history: int, seconds: float, rate: float | None
 ) -> Figures:
@@ -57,6 +75,7 @@ async def _observe(
             process_bytes=int(server.metric("process_resident_memory_bytes")),
             replica_rate=rate or 0,
             rebuild_seconds=encoding / _USERS,
+            partial_seconds=await _partial_seconds(server, connection, bundle, history),
         )
         if rate:
             return figures
