@@ -153,6 +153,10 @@ def explained(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     except csv.Error as error:
         raise InputError(f"{path} has a row of more than 2 MiB, or a quote that does not close") from error
+    except RuntimeError as error:
+        if "conversion error" not in str(error):  # From DuckDB's bindings.
+            raise
+        raise InputError(f"cannot read {path}: it is damaged (a column's name is not UTF-8)") from error
     except duckdb.Error as error:
         reason = str(error).splitlines()[0].partition("Error: ")[2] or str(error).splitlines()[0]
         reason = f"it is damaged ({reason})" if type(error) is duckdb.Error else reason  # Parquet's decoder.

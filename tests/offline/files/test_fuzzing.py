@@ -165,3 +165,8 @@ def test_mutated_catalogue_files(log, tmp_path):
                 assert read_catalogue(log.write(data).path) == expected
                 right += 1
     assert right > 20
+
+
+def test_parquet_with_a_damaged_name_is_refused(log):
+    data = log.write("SELECT 1 AS user_id, 2 AS item_id").path.read_bytes()
+    assert "is not UTF-8" in log.write(data.replace(b"item_id", b"\xfd\x98em_id")).refusal()
