@@ -68,16 +68,15 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     if targets := bundle.training.get("target_types"):
         extras += f"\n  predicts {' and '.join(targets)}"
     if config.outputs:
-        extras += (
-            f"\n  is a refresh, and scores {config.outputs - config.items:,} items that its encoder skips"
-        )
+        extras += f"\n  is a refresh, with {config.outputs - config.items:,} items that its encoder skips"
     if content := bundle.content:
-        vectors = f" and vectors of {content.vector_length} numbers" * bool(content.vector_length)
-        extras += f"\n  scores a catalogue's new items, from {len(content.vocabulary.keys) - 1:,} tags and words{vectors}"
+        extras += f"\n  scores new items, from {len(content.vocabulary.keys) - 1:,} tags and words"
+        extras += f" and vectors of {content.vector_length} numbers" * bool(content.vector_length)
+    windows = "/".join(map(str, config.windows or [config.window]))
     held = "a full window" + " and history" * bool(config.history)
     text = f"""\
 {path}: model {bundle.version}, encoder {bundle.encoder_version}
-  {kind}, width {config.width}, {layers}, {config.heads} heads, window {"/".join(map(str, config.windows or [config.window]))}, \
+  {kind}, width {config.width}, {layers}, {config.heads} heads, window {windows}, \
 {config.items:,} items; seen items are {"kept" if bundle.rules.include_seen else "filtered"}
   counts {bundle.rules.describe()}{", and non-clicks" * bool(config.non_clicks)}{context}{extras}
   cache: {config.kv_bytes_per_event} bytes an event, {ratio:.2%} of the {config.full_kv_bytes_per_event:,} \

@@ -51,7 +51,10 @@ def methods(
 
     use_threads(threads)
     keep_freed_memory()
-    settings, full = Settings.load(config), Bundle.load(bundle).for_next_item("ckv methods")
+    settings, full = (
+        Settings.load(config),
+        Bundle.load(bundle).for_next_item("ckv methods").as_trained("ckv methods"),
+    )
     chosen = [name.strip().lower().replace("_", "-") for name in only.split(",") if name.strip()]
     with file_errors_explained():
         ablations = run.Ablations(full, chosen, out, docs)

@@ -74,8 +74,8 @@ def study(
 
     use_threads(threads)
     keep_freed_memory()
-    studied = Bundle.load(bundle).for_next_item("ckv study")
-    given = Bundle.load(compressed).for_next_item("ckv study") if compressed else None
+    studied = Bundle.load(bundle).for_next_item("ckv study").as_trained("ckv study")
+    given = Bundle.load(compressed).for_next_item("ckv study").as_trained("ckv study") if compressed else None
     run.check_inputs(studied, given, out)
     log = read_log(events, reading)
     results = run.study(studied, log, chosen, out, given, partial(_serving_costs, log))

@@ -41,6 +41,7 @@ def replay(endpoint: Endpoint, cases: Cases, model_version: str, k: int) -> dict
             target = cases.ends[case[0]]
             request = pb.RecommendRequest(user_id=user_id, k=k)
             event = request.events.add(item_id=source.item_ids[source.items[target - 1]])
+            event.event_type = source.input_type(target - 1)
             if source.times[target]:
                 event.time.FromMicroseconds(int(source.times[target - 1]))
                 request.time.FromMicroseconds(int(source.times[target]))

@@ -38,10 +38,10 @@ class Traffic:
             part = slice(
                 max(histories.starts[model], histories.ends[model] - MAX_HISTORY), histories.ends[model]
             )
-            for item, time in zip(
-                histories.items[part].tolist(), histories.times[part].tolist(), strict=True
-            ):
+            events = zip(histories.items[part].tolist(), histories.times[part].tolist(), strict=True)
+            for position, (item, time) in enumerate(events, part.start):
                 event = request.events.add(user_id=user_id, item_id=histories.item_ids[item])
+                event.event_type = histories.input_type(position)
                 if time:
                     event.time.FromMicroseconds(time)
                 if len(request.events) == batch_size:

@@ -87,6 +87,17 @@ class Bundle:
         model.load_state_dict(self.model.state_dict(), strict=False)
         return replace(self, model=model, search=None)
 
+    def encoded_items_only(self) -> "Bundle":
+        """Without the items that a refresh added, or a catalogue might."""
+        if not self.config.outputs:
+            return replace(self, content=None) if self.content else self
+        items, weights = self.config.items, self.model.state_dict()
+        model = SequenceModel(replace(self.config, outputs=items)).eval().requires_grad_(False)
+        by_item = {"output_head.untied.weight", "output_head.trends"} & weights.keys()
+        model.load_state_dict(weights | {name: weights[name][:items] for name in by_item})
+        own: dict[str, Any] = {"item_ids": self.item_ids[:items], "popularity": self.popularity[:items]}
+        return replace(self, model=model, search=None, content=None, **own)
+
     @property
     def fallback(self) -> Tensor:
         """[items]: the popularity by which a user with no history is served."""

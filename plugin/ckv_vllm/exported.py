@@ -80,18 +80,13 @@ def export(bundle: Bundle, path: Path) -> Bundle:
             "which ranks repeats worse than `ckv serve` does; --history 0 trains such a model to evaluate"
         )
         bundle = bundle.transformer_alone()
-    if bundle.as_trained("exporting to vLLM").config.windows:
+    if bundle.config.windows:
         raise InputError(
             "vLLM cannot run layers with windows of their own; serve the bundle with `ckv serve`"
         )
-    if bundle.config.types or bundle.content:
-        log.warning("warning: in vLLM every event is a plain one, and no new item has a score")
-        config = replace(bundle.config, types=None)
-        model = SequenceModel(config).eval().requires_grad_(False)
-        model.load_state_dict(bundle.model.state_dict(), strict=False)
-        if bundle.config.types:  # The plain type's vector joins where this bias does.
-            model.blocks[0].output.bias += bundle.model.type_vectors[0] * config.width**0.5
-        bundle = replace(bundle, model=model, content=None)
+    if bundle.config.types or bundle.content or len(bundle.item_ids) > bundle.config.items:
+        log.warning("warning: in vLLM every event is a plain one, and only the encoder's items have scores")
+        bundle = _with_plain_events(bundle.encoded_items_only())
     if (head := bundle.config.head_name) != "dot":
         raise InputError(f"vLLM can run only the dot-product head, not the {head} head")
     weights = {name: tensor.float().cpu().contiguous() for name, tensor in bundle.model.state_dict().items()}
@@ -112,6 +107,14 @@ def export(bundle: Bundle, path: Path) -> Bundle:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
     return bundle
+
+
+def _with_plain_events(bundle: Bundle) -> Bundle:
+    model = SequenceModel(replace(bundle.config, types=None)).eval().requires_grad_(False)
+    model.load_state_dict(bundle.model.state_dict(), strict=False)
+    if bundle.config.types:  # The plain type's vector joins where this bias does.
+        model.blocks[0].output.bias += bundle.model.type_vectors[0] * bundle.config.width**0.5
+    return replace(bundle, model=model)
 
 
 def _config(bundle: Bundle, weights: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -61,6 +61,7 @@ def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         assert "better; passed" in done.stdout, done.stdout
         tuesday = ckv("inspect", tmp_path / "models/tuesday")
+        assert tuesday["encoder_version"] == monday["encoder_version"]
         assert server.client(token=ADMIN).get_model() == ModelStatus(
             tuesday["model_version"], monday["model_version"]
         )

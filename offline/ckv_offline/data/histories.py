@@ -48,6 +48,10 @@ class Histories:
         numbers = [self.inputs.index(name) + 1 if name in self.inputs else 0 for name in self.type_names]
         return np.array(numbers, np.uint8)[self.types]
 
+    def input_type(self, position: int) -> str:
+        """The type that tells a server what this event is to the model. A plain event needs none."""
+        return ("", *self.inputs)[self.input_types[position]] if self.inputs else ""
+
     @cached_property
     def numbers(self) -> NDArray[np.integer]:
         """Each event as a model of just these items reads it."""

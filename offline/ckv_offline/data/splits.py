@@ -140,7 +140,7 @@ def cases_after(histories: Histories, time: int, max_users: int, first_events: b
     """
     first = histories.visit_numbers(histories.until(time).ends)
     if not first_events:
-        first = np.maximum(first, histories.visit_numbers(histories.starts) + 1)
+        first = np.maximum(first, histories.visit_numbers(histories.starts + 1))
     later = histories.visit_numbers(histories.ends) - first
     later = np.minimum(later, 1) if histories.visits else later
     users = sample_users(histories, np.flatnonzero(later > 0), max_users)

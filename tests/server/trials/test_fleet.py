@@ -169,6 +169,9 @@ def test_the_cron_jobs_script_rolls_out_only_a_model_that_passes(valkey, tmp_pat
         second = one.client(token=ADMIN).get_model()
         assert second.previous_model_version == first != second.model_version
         eventually(lambda: other.client().recommend("user-1").model_version == second.model_version)
+        assert second.encoder_version == ckv("inspect", models / "first")["encoder_version"]
+        assert retrain(MAX_DROP="0.9", RETRAIN_DAYS="0") == 0
+        assert one.client(token=ADMIN).get_model().encoder_version != second.encoder_version
     assert [path.name for path in models.iterdir()] == ["first"]
 
 

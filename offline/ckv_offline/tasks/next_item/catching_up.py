@@ -30,7 +30,7 @@ class _Unjudged(NextItemTrainer):
             copy.deepcopy(self._average).round_weights(),
             self.progress.epochs,
         )
-        return "no validation"
+        return "not validated" if self.progress.epochs else "the weights that validation chose"
 
 
 def caught_up(bundle: Bundle, data: Histories, settings: Settings, device: torch.device) -> Bundle:

@@ -180,3 +180,27 @@ def test_a_warm_starts_first_layer_stays_exact_as_items_are_added(tmp_path, budg
         exact = bundle.model.first_layer(torch.arange(items))
         torch.testing.assert_close(bundle.model.as_cached(0, *exact), exact, rtol=0, atol=5e-3)
         assert bundle.config.codes[0].shared == bool(budget)
+
+
+def test_the_defaults_learn_a_log_of_short_sessions(tmp_path):
+    ring = {f"u{user}": [f"i{(user + step) % 60}" for step in range(3 + (user == 0))] for user in range(600)}
+    bundle = train_bundle(histories_of(ring), Settings(), CPU, tmp_path / "model")
+    starts = torch.tensor([[bundle.item_index[f"i{item}"]] for item in range(60)])
+    scores = bundle.model.output_head.scores(bundle.model(starts)[:, 0]).scatter(1, starts, -torch.inf)
+    assert [bundle.item_ids[item] for item in scores.argmax(1)] == [
+        f"i{(item + 1) % 60}" for item in range(60)
+    ]
+
+
+@pytest.mark.parametrize("kv", ["full", "collective"])
+def test_a_model_to_serve_ends_by_learning_the_events_that_validation_held_out(kv, tmp_path):
+    users = {
+        f"u{user}": [*(f"i{(user + step) % 20}" for step in range(5)), f"last {user}"] for user in range(60)
+    }
+    log, settings = histories_of(users), replace(TINY, split="time", kv=kv, distill_learning_rate=0.05)
+    before, after = train_full(log, settings, CPU), train_bundle(log, settings, CPU, tmp_path / "model")
+    held = split_of(before, log).validation
+    assert (before.popularity[held.histories.items[held.targets]] == 0).all()
+    assert after.popularity.tolist() == log.item_counts().tolist()
+    ranks = [model_ranks(bundle.model, held, False).mean() for bundle in (before, after)]
+    assert ranks[1] < ranks[0] - 5
