@@ -29,6 +29,8 @@ class ClickModel(SequenceModel):
     prior: Tensor  # [items]: the logit of each item's click rate.
     effects: Tensor  # [items]: the same for an average user and context, in a model that knows of either.
     tracked: Tensor  # [items]: whether a non-click on it enters a history.
+    tracked_share: Tensor  # Of the clicks that are expected in training, those on such items.
+    mean_effect: Tensor  # Over the impressions in training.
 
     def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:
         super().__init__(config, dropout)
@@ -46,6 +48,8 @@ class ClickModel(SequenceModel):
             self.register_buffer("effects", torch.zeros(config.items))
         if config.non_clicks:
             self.register_buffer("tracked", torch.ones(config.items, dtype=torch.bool))
+            self.register_buffer("tracked_share", torch.ones(1))
+            self.register_buffer("mean_effect", torch.zeros(1))
             # Column 0 of this and of the context's table adds to the logit, and the others to the head.
             self.tally_weights = nn.Parameter(torch.zeros(TALLIES, 1 + hidden))
         self._context_rows = {pair: row for row, pair in enumerate(config.context or (), 1)}
@@ -118,14 +122,13 @@ class ClickModel(SequenceModel):
         if not self.config.non_clicks:
             return None
         items, outcomes = numbers % self.config.items, numbers // self.config.items
-        outcomes = outcomes.where(self.tracked[items] | (outcomes != Outcome.CLICKED), Outcome.UNLABELLED)
-        return Past(items, self.categories[items], outcomes, self.base[items].sigmoid())
+        stands_for = (self.tracked[items] & (outcomes != Outcome.UNLABELLED)) / self.tracked_share
+        return Past(items, self.categories[items], outcomes, self.effects[items], stands_for)
 
     def tallies(self, candidates: Tensor, first: LayerKV) -> Tensor:
         assert first.past
-        return tallies(
-            first.past, recency(self.config.window, first), candidates, self.categories[candidates]
-        )
+        ages = recency(self.config.window, first)
+        return tallies(first.past, ages, candidates, self.categories[candidates], self.mean_effect)
 
     def from_ids(self, items: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's keys and values, as a full cache would give them back."""

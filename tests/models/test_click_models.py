@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,21 +71,23 @@ def test_a_candidate_reads_what_a_plain_loop_finds(variant, code):
 def test_the_tallies_are_sums_over_the_window():
     model, rng = click_bundle("twin", **LATEST).model.double(), torch.Generator().manual_seed(3)
     items, outcomes = (torch.randint(most, (14,), generator=rng).tolist() for most in (6, 3))
-    model.tracked[:6] = torch.arange(6) % 2 == 0
+    model.tracked[:6], model.mean_effect[0] = torch.arange(6) % 2 == 0, np.log(0.25)
+    model.tracked_share.fill_(0.5)
     numbers = torch.tensor([outcomes]) * ITEMS + torch.tensor([items])
     [kv], candidates = model.prefill(numbers, torch.tensor([[12]])), torch.arange(6)[None]
     found = model.tallies(candidates, kv)[0]
     for candidate, category in enumerate(model.categories[:6]):
-        sums = torch.zeros(5, 3, dtype=torch.float64)
+        sums = torch.zeros(5, 6, dtype=torch.float64)
         for age, (item, outcome) in enumerate(zip(items[11:2:-1], outcomes[11:2:-1], strict=True)):
-            p = model.effects[item].sigmoid().item()
+            effect, times = model.effects[item], 2 * bool(outcome and model.tracked[item])
             same = bool(category and model.categories[item] == category), item == candidate
-            labelled = outcome == 2 or (outcome == 1 and model.tracked[item])
             weights = sums.new_tensor([1, 0.5 ** (age / 16), 0.5 ** (age / 3), *same])
-            sums += weights.outer(
-                sums.new_tensor([(outcome == 1) - p, p * (1 - p), 0] if labelled else [0, 0, 1])
-            )
-        expected = torch.cat((sums[:, :2] / (sums[:, 1:2] + 2), sums[:, 2:].log1p() / 4), dim=1)
+            scaled = outcome == 2, effect.sigmoid(), 1, effect - np.log(0.25)
+            sums += weights.outer(sums.new_tensor([outcome == 0, outcome == 1, *(times * x for x in scaled)]))
+        unlabelled, clicks, misses, due, shown, appeal = sums.T
+        odds = (clicks + 2.5) / (misses + 10) / ((due + 2.5) / (shown - due + 10))
+        parts = odds.log(), shown / (shown + 12.5), unlabelled.log1p() / 4, appeal / (shown + 2)
+        expected = torch.stack(parts, dim=1)
         torch.testing.assert_close(found[candidate], expected.flatten())
 
 

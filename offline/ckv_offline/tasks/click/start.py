@@ -2,13 +2,14 @@
 
 One bit of label an impression teaches random embeddings very slowly. So they start from a factorisation of
 who was shown what, and the layers start by averaging the events that resemble the candidate. The labels are
-kept out of that: on a sparse log its factors memorise them, and the model then learns to read them back.
+kept out of that, click rates included: on a sparse log the model would learn to read them back.
 """
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from scipy import sparse, special
 from torch import Tensor
 
 from ckv_models.click_model import ClickModel
@@ -20,6 +21,7 @@ from ckv_offline.tasks.click.regression import Regression
 
 _SMOOTHING = 10  # An item starts as if it had this many more impressions, at the log's own click rate.
 _RANK = 16
+_TRAIT_SCALE = 0.5  # Of what a trait may add to an effect, beside what the item itself may.
 _NON_CLICKS_PER_CLICK = 3
 _TALLIED_IMPRESSIONS, _NEWTON_STEPS = 200_000, 12
 _SCALE = 0.05
@@ -34,11 +36,8 @@ def start(model: ClickModel, training: Impressions, events: Histories) -> None:
     measure_rates(model, training)
 
     users, met = np.repeat(np.arange(len(events.starts)), events.lengths), events.items[events.positions()]
-    traits = torch.stack((model.prior, torch.from_numpy(np.log1p(shown)).float()), dim=1)
-    features = (
-        _factors(users, met, items),
-        (traits - traits.mean(0)) / (traits.std(0, correction=0) + 1e-6),
-    )
+    exposure = torch.from_numpy(np.log1p(shown)).float()[:, None]
+    features = _factors(users, met, items), (exposure - exposure.mean()) / (exposure.std(correction=0) + 1e-6)
     vectors = model.embedding.weight.mul_(0.25)
     for feature, share in zip(features, (1, 0.6), strict=True):
         mixed = feature @ torch.randn(feature.shape[1], width)
@@ -67,7 +66,7 @@ def measure_rates(model: ClickModel, training: Impressions, inherited: int = 0) 
     if not (model.config.non_clicks or model.config.context):
         return
     rows = context_rows(model, training)
-    fitted = Regression.tuned(training, rows.T)
+    fitted = Regression.tuned(training, rows.T, _traits(model, training, rows))
     level = fitted.intercept
     for column, effects in zip(rows.T, fitted.context, strict=True):
         # Centred, so that a request without this column is answered as for an average value.
@@ -75,6 +74,29 @@ def measure_rates(model: ClickModel, training: Impressions, inherited: int = 0) 
         present = np.setdiff1d(column, [0])
         model.context_table[present, 0] = torch.from_numpy(effects[present] - mean).float()
     model.effects[fresh] = torch.from_numpy(level + fitted.items).float()[fresh]
+    if model.config.non_clicks:
+        model.mean_effect.fill_(level + fitted.items[training.items].mean())
+        expected = model.effects.sigmoid() * torch.from_numpy(shown)
+        model.tracked_share.fill_(expected[model.tracked].sum() / expected.sum())
+
+
+def _traits(model: ClickModel, training: Impressions, rows: NDArray) -> sparse.csr_array:
+    """What hints at an item's effect before its own clicks do: how often it is shown, in how inviting a
+    context, and its category."""
+    items, overall = model.config.items, training.clicked.mean()
+    inviting = np.zeros(len(training))
+    for column in rows.T:
+        rates = (np.bincount(column, training.clicked) + _SMOOTHING * overall) / (
+            np.bincount(column) + _SMOOTHING
+        )
+        inviting += special.logit(rates)[column]
+    shown, total = (np.bincount(training.items, x, items) for x in (None, inviting - inviting.mean()))
+    numbers = np.stack((np.log1p(shown), total / (shown + _SMOOTHING)), axis=1)
+    met = numbers[training.items]
+    numbers = (numbers - met.mean(0)) / (met.std(0) + 1e-3)
+    categories = model.categories.numpy()
+    kinds = sparse.csr_array((1.0 * (categories > 0), (np.arange(items), categories)))
+    return _TRAIT_SCALE * sparse.hstack((sparse.csr_array(numbers), kinds), format="csr")
 
 
 def _fit_tallies(model: ClickModel, training: Impressions) -> None:
@@ -105,7 +127,8 @@ def _tracked(prior: NDArray, training: Impressions, window: int) -> NDArray[np.b
 
     Then only the most telling are kept: those on the items that others click most.
     """
-    fitting = len(training) * window / max(1.0, training.history_lengths.mean())
+    # A history that is served is about twice as long as the mean one in training.
+    fitting = len(training) * window / max(1.0, 2 * training.history_lengths.mean())
     most = max(_NON_CLICKS_PER_CLICK * training.clicked.sum(), fitting - training.clicked.sum())
     order = np.argsort(-prior, kind="stable")
     non_clicks = np.bincount(training.items[~training.clicked], minlength=len(prior))[order]
