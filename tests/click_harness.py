@@ -1,5 +1,6 @@
 """Untrained click models, and the answers that they should give."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -27,6 +28,17 @@ def chances(model, history, candidates, context=None):
     layers = model.prefill(torch.tensor([history or [0]]), torch.tensor([[len(history)]]))
     rows = [model.context_row(name, (context or {}).get(name)) for name in model.config.context_columns]
     return model.logits(torch.tensor([list(candidates)]), layers, torch.tensor([[rows]]))[0].sigmoid()
+
+
+def held_chances(model, timed_history, now, candidates, context=None):
+    """For a model that holds a user's level. The history is of (time, number), oldest first."""
+    hold, history = model.config.hold, [number for _, number in timed_history]
+    periods = [math.ceil((time - hold.boundary) / hold.period) for time, _ in [*timed_history, (now, 0)]]
+    settled = history[: len(history) - min(15, periods[:-1].count(max(periods)))]
+    if len(history) - len(settled) > len(settled[-model.config.window :]) + 3:
+        settled = history
+    before, after = (chances(model, events, hold.items).logit().mean() for events in (settled, history))
+    return (chances(model, history, candidates, context).logit() + before - after).sigmoid()
 
 
 def synthetic_rows(users=80, each=40, seed=0):

@@ -60,6 +60,8 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     context = f"; the context is {', '.join(config.context_columns)}" * bool(config.context)
     layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
     extras = "\n  predicts the next visit, as a set" * bool(config.visits)
+    if config.hold:
+        extras += f"\n  lets a user's level move once in {config.hold.hours:.3g} hours"
     if config.history:
         extras += f"\n  scores a user's own items over their last {config.history:,} events, at 4 bytes each"
     extras += ", even those that it lacks" * bool(config.own_new_items)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ckv_kernels.layout import MAX_POOL_SIZE, CodeSpec
+from ckv_models.click_hold import Hold
 from ckv_models.errors import InputError
 
 KINDS = ("sasrec", "hstu")
@@ -13,7 +14,7 @@ MAX_HISTORY = 65_536
 _USUAL_WIDE_POOL = 4096  # Also the most that a bundle of format version 1 can have.
 MAX_TYPES = 7  # Besides the plain one.
 NEWER = (
-    *("head", "non_clicks", "context", "history", "visits"),
+    *("head", "non_clicks", "context", "history", "visits", "hold"),
     *("windows", "types", "own_new_items", "outputs"),
 )
 """Fields that a bundle of format version 1 cannot have."""
@@ -110,6 +111,7 @@ class ModelConfig:
     context: tuple[tuple[str, str], ...] | None = None  # Each (column, value) that a click model knows.
     history: int | None = None  # The newest events that the head reads. They may reach far past the window.
     visits: bool | None = None  # Whether events at one time are a set, encoded in the order of their ids.
+    hold: Hold | None = None  # For a click model that lets a user's level move only now and then.
     windows: tuple[int, ...] | None = None  # Each layer's, if they differ. `window` is the longest.
     types: tuple[str, ...] | None = None  # The event types that are inputs, in lower case. Others are plain.
     own_new_items: bool | None = None  # Whether the head reads events on items that the encoder skips.
@@ -157,6 +159,8 @@ class ModelConfig:
             raise InputError(f"{self.kind} has one layer, so layers cannot be {self.layers}")
         if self.kind == "sdim" and self.width % 2:
             raise InputError(f"sdim needs an even width, not {self.width}")
+        if self.hold and max(self.hold.items) >= self.items:
+            raise InputError("a hold names an item that the model lacks")
         if click.hard_search and self.kind != "sim":
             raise InputError(f"only sim has a hard search, and the model is {self.kind}")
         if self.windows or self.types or self.outputs:
@@ -170,7 +174,8 @@ class ModelConfig:
         click = ClickConfig(**fields["click"]) if fields.get("click") else None
         context = tuple((str(column), str(value)) for column, value in fields.get("context", ())) or None
         lists = {name: tuple(fields[name]) for name in ("windows", "types") if fields.get(name)}
-        return cls(**{**fields, **lists, "codes": codes, "click": click, "context": context})
+        hold = Hold.from_dict(fields["hold"]) if fields.get("hold") else None
+        return cls(**{**fields, **lists, "codes": codes, "click": click, "context": context, "hold": hold})
 
     def of_layer(self, layer: int) -> "ModelConfig":
         """As that layer sees it: `window` is its own."""

@@ -77,6 +77,7 @@ def compress(
         raise InputError("this bundle is already compressed; compress one trained with --kv full")
     if settings.recipe == "paper":
         raise InputError("the paper's recipe trains from scratch; use it with ckv train")
+    full = task_of(full).teacher_for(full, data, settings, device)
     task, codes, teacher = task_of(full), settings.layer_codes(full.config), full.model.to(device).eval()
     log.info("compress: starting the pools with k-means")
     torch.manual_seed(settings.seed)

@@ -86,7 +86,7 @@ class Impressions:
         )
         return replace(self, events=events, outcomes=self.outcomes[kept], ends=before[self.ends])
 
-    def take(self, chosen: NDArray[np.bool_]) -> "Impressions":
+    def take(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> "Impressions":
         """Some of the impressions, with their histories whole."""
         columns = ("users", "items", "times", "clicked", "ends")
         context = {name: Labels(values, numbers[chosen]) for name, (values, numbers) in self.context.items()}

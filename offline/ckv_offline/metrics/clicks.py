@@ -31,6 +31,14 @@ def auc(scores: NDArray, clicked: NDArray[np.bool_]) -> float:
 
 def gauc(scores: NDArray, clicked: NDArray[np.bool_], users: NDArray[np.int64]) -> float:
     """Each user's own AUC, weighted by their impressions. Users with one kind of label are left out."""
+    own, shown = _own_aucs(scores, clicked, users)
+    return float(np.average(own, weights=shown)) if len(own) else 0.5
+
+
+def _own_aucs(
+    scores: NDArray, clicked: NDArray[np.bool_], users: NDArray[np.int64]
+) -> tuple[NDArray, NDArray]:
+    """And how many impressions each is of."""
     levels, level = np.unique(scores, return_inverse=True)
     user = np.unique(users, return_inverse=True)[1]
     keys = user * len(levels) + level
@@ -41,7 +49,7 @@ def gauc(scores: NDArray, clicked: NDArray[np.bool_], users: NDArray[np.int64]) 
     clicks, wins = (np.bincount(own, weights, len(shown)) for weights in (None, beaten))
     pairs = clicks * (shown - clicks)
     both = pairs > 0
-    return float(np.average(wins[both] / pairs[both], weights=shown[both])) if both.any() else 0.5
+    return wins[both] / pairs[both], shown[both]
 
 
 def losses(logits: NDArray, clicked: NDArray[np.bool_]) -> NDArray[np.float64]:
@@ -60,3 +68,15 @@ def auc_interval(new: NDArray, old: NDArray, log: Impressions) -> list[float]:
     """A paired 95% interval for `new`'s AUC less `old`'s, from resampling users."""
     ours, theirs = AUC(new, log.clicked), AUC(old, log.clicked)
     return interval(lambda weights: ours(weights) - theirs(weights), log.users, _DRAWS)
+
+
+def gauc_interval(new: NDArray, old: NDArray, log: Impressions) -> list[float]:
+    """The same for GAUC."""
+    (ours, shown), (theirs, _) = (_own_aucs(scores, log.clicked, log.users) for scores in (new, old))
+    if not len(shown):
+        return [0.0, 0.0]
+    return interval(
+        lambda weights: float(np.average(ours - theirs, weights=weights * shown)),
+        np.arange(len(shown)),
+        _DRAWS,
+    )

@@ -80,6 +80,10 @@ class Task(ABC, Generic[Data, Chosen]):
     ) -> Bundle:
         """With a full cache, unless the recipe trains its pools too. It keeps all of `parent`'s items."""
 
+    def teacher_for(self, full: Bundle, data: Data, settings: Chosen, device: torch.device) -> Bundle:
+        """The full model to compress in the place of `full`, if that cannot meet the settings."""
+        return full
+
     @abstractmethod
     def distiller(self, full: Bundle, data: Data, codes: tuple[LayerCode, ...], settings: Chosen) -> Trainer:
         """A trainer for a copy of `full` whose pools have been started, on the same device."""

@@ -25,6 +25,7 @@ class ForwardBatch:
     newest: NDArray[np.int64]  # For each user, the row of their last event, which is the query.
     times: NDArray[np.int32] | None  # Ticks, if the cache has any column.
     request_times: NDArray[np.int32] | None  # For each user.
+    users: Sequence[tuple[UserState, int, int]] = ()  # As `gather_batch` was given them.
 
 
 Forward = Callable[[ForwardBatch], Tensor]
@@ -61,4 +62,5 @@ def gather_batch(
         np.frombuffer(newest, np.int64),
         ticks(times) if layout.columns else None,
         ticks(asked) if layout.columns else None,
+        users,
     )

@@ -17,7 +17,7 @@ from ckv_models.kv_formats import format_of
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.batch import Forward
-from ckv_server.engine.click_forward import ByIdForward, ClickForward, numbers_in, open_window
+from ckv_server.engine.click_forward import ByIdForward, ClickForward, Window, numbers_in, open_window
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
@@ -50,17 +50,18 @@ class ClickSearch(ItemSearch):
     def reading(self, forward: Forward, kv_cache: PagedKVCache) -> Forward:
         if self._model.by_id:
             forward = ByIdForward(self._model, kv_cache, self._backend, self._options)
-        return ClickForward(forward, kv_cache)
+        return ClickForward(forward, kv_cache, self._model.config)
 
     def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
-        check.verify_clicks(records, self.probabilities(open_window(query, self._layout), check.candidates))
+        window = open_window(query, self._layout, self._model.config)._replace(settled=None)
+        check.verify_clicks(records, self.probabilities(window, check.candidates))
 
     def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
         return bool(np.isfinite(self.search(queries, [wanted])[0].scores).all())
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         return [
-            self._best(open_window(row, self._layout), wanted)
+            self._best(open_window(row, self._layout, self._model.config), wanted)
             for row, wanted in zip(queries, filters, strict=True)
         ]
 
@@ -68,7 +69,7 @@ class ClickSearch(ItemSearch):
         """The model's probabilities for a user with no history."""
         return self._best(None, wanted)
 
-    def _best(self, window: CacheRows | None, wanted: Filter) -> Ranking:
+    def _best(self, window: Window | None, wanted: Filter) -> Ranking:
         items = super().popular(wanted._replace(k=max(wanted.k, SHORTLIST))).items
         chances = self.probabilities(window, torch.from_numpy(items), wanted.context).float().cpu().numpy()
         best = np.argsort(-chances, kind="stable")[: wanted.k]
@@ -76,20 +77,27 @@ class ClickSearch(ItemSearch):
 
     @torch.inference_mode()
     def probabilities(
-        self, window: CacheRows | None, items: Tensor, context: Mapping[str, str] | None = None
+        self, window: Window | None, items: Tensor, context: Mapping[str, str] | None = None
     ) -> Tensor:
         model, config = self._model, self._model.config
         if not len(items):
             return model.prior[:0]
-        attend, first = self._reader(window) if window else (_read_nothing(config, model.prior), None)
+        attend, first = self._reader(window.now if window else None)
         rows = [
             model.context_row(column, (context or {}).get(column, "")) for column in config.context_columns
         ]
         given = torch.tensor([[rows]], dtype=torch.long, device=model.device)
         parts = items.to(model.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
-        return torch.cat([model.predict(part[None], attend, first, given)[0] for part in parts]).sigmoid()
+        logits = torch.cat([model.predict(part[None], attend, first, given)[0] for part in parts])
+        if config.hold and window and window.settled is not None:
+            typical = given.new_tensor([config.hold.items])
+            before = model.predict(typical, *self._reader(window.settled))
+            logits += (before - model.predict(typical, attend, first)).mean()
+        return logits.sigmoid()
 
-    def _reader(self, window: CacheRows) -> tuple[Attend, LayerKV | None]:
+    def _reader(self, window: CacheRows | None) -> tuple[Attend, LayerKV | None]:
+        if not window:
+            return _read_nothing(self._model.config, self._model.prior), None
         if self._on_codes:
             return lambda layer, query: self._read_codes(window, layer, query), None
         model, columns = self._model, {name: column[None] for name, column in window.columns.items()}

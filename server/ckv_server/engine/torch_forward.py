@@ -1,5 +1,6 @@
 """One decode step, operator by operator. It serves every device, precision and pipeline."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class TorchForward:
         on_device = {
             name: torch.from_numpy(array).to(self._kv_cache.device)
             for name, array in vars(batch).items()
-            if array is not None
+            if isinstance(array, np.ndarray)
         }
         return self.run(**on_device)
 

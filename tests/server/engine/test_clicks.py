@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ckv_models.cache_layout import COLUMNS
+from ckv_models.click_hold import Hold
 from ckv_models.config import ClickConfig, ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.synthetic import random_bundle
@@ -15,7 +16,7 @@ from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.retrieval import Filter
-from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle
+from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle, held_chances
 from engine_harness import Harness, in_float64
 
 
@@ -56,6 +57,32 @@ def test_cached_equals_recomputed_through_late_events_and_restarts(variant, code
             assert sorted(ranking.items) == [*range(ITEMS)] and (np.diff(ranking.scores) <= 0).all()
             np.testing.assert_allclose(ranking.scores, expected, atol=1e-6)
     assert harness.rebuilds
+
+
+@pytest.mark.parametrize(
+    ("variant", "more", "options"),
+    [("twin", LATEST, {}), ("hstu", LATEST, {}), ("hstu", {}, {"attention": "codes"})],
+)
+def test_a_held_level_is_that_of_the_events_before_the_requests_period(variant, more, options):
+    bundle, rng = click_bundle(variant, window=13, hold=Hold(70, 40, (3, 8, 8)), **more), random.Random(0)
+    harness, model = Harness(bundle, dtype=torch.float64, page_size=4, **options), in_float64(bundle)
+    harness.engine.warm_up()
+    for turn in range(14):
+        if turn == 9:
+            harness.restart()
+        counts = {"light": 1, "heavy": rng.choice([0, 3, 12]) if turn else 35}
+        events = {
+            user: [
+                (10 * turn + rng.randrange(-5, 10), rng.randrange(ITEMS * (3 if more else 1)))
+                for _ in range(n)
+            ]
+            for user, n in counts.items()
+        }
+        now = 10 * turn + rng.choice([0, 1, 11])
+        for user, (window, _) in harness.request(events, now).items():
+            [ranking] = harness.engine.search.search(window[None], [Filter(9, context={"page": "home"})])
+            expected = held_chances(model, harness.history(user), now, ranking.items, {"page": "home"})
+            np.testing.assert_allclose(ranking.scores, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("items", "size"), [(21_845, 2), (21_846, 4)])

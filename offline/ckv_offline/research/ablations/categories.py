@@ -14,7 +14,8 @@ from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.verdict import Contrast, verdict
 from ckv_offline.research.artifacts import Saved
 from ckv_offline.research.quality.click_data import impressions_of
-from ckv_offline.tasks.click.evaluation import click_model, model_logits
+from ckv_offline.tasks.click.evaluation import click_model
+from ckv_offline.tasks.click.logits import model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.training import train
 from ckv_offline.training.methods import Methods

@@ -6,17 +6,16 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
-from ckv_offline.metrics.clicks import auc, auc_interval, losses, metrics
+from ckv_offline.metrics.clicks import auc, auc_interval, gauc_interval, losses, metrics
 from ckv_offline.metrics.intervals import interval
 from ckv_offline.research.artifacts import ArtifactCache
 from ckv_offline.research.quality.cells import Result
 from ckv_offline.tasks.click.evaluation import (
     click_model,
     figures,
-    model_logits,
-    popularity_logits,
     regression_logits,
 )
+from ckv_offline.tasks.click.logits import model_logits, moving_logits, popularity_logits
 
 BANDS = {"0 to 9": (0, 10), "10 to 49": (10, 50), "50 to 199": (50, 200), "200 or more": (200, 2**62)}
 _FEWEST_CASES = 200
@@ -51,6 +50,10 @@ class ClickTrial:
             "popularity": figures(self.popularity, self.test),
             "regression": figures(regression, self.test),
             "over_regression_95": auc_interval(self.full, regression, self.test),
+            "gauc_over_regression_95": gauc_interval(self.full, regression, self.test),
+            "not_held": metrics(moving_logits(click_model(full), self.test), self.test)
+            if full.config.hold
+            else None,
         }
 
     def figures(self, logits: NDArray) -> Result:

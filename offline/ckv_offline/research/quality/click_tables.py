@@ -90,18 +90,22 @@ def _rivals(results: Results) -> str:
     for data, name in _DATA.items():
         if not (full := results.get(f"click/{data}/twin/full")):
             continue
-        lead = _difference(full["auc"] - full["regression"]["auc"], full["over_regression_95"])
+        leads = [
+            _difference(full[metric] - full["regression"][metric], full[key])
+            for metric, key in (("auc", "over_regression_95"), ("gauc", "gauc_over_regression_95"))
+        ]
         for title, result in (
             ("TWIN, the default", full),
+            ("TWIN, `hold_level = false`", full["not_held"] and full | full["not_held"]),
             ("TWIN, `non_clicks = false`", results.get(f"click/{data}/twin/clicks-only")),
             ("Logistic regression", full["regression"]),
             ("Popularity", full["popularity"]),
         ):
             if result:
                 cells = (f"{result[key]:.4f}" for key in ("auc", "gauc", "list_auc", "log_loss"))
-                rows.append([name, title, *cells, lead if result is full else ""])
+                rows.append([name, title, *cells, *(leads if result is full else ["", ""])])
     header = ["Data", "Model", "AUC", "GAUC", "List AUC", "Log loss"]
-    return table([*header, "AUC less the regression's, 95% interval"], rows)
+    return table([*header, "AUC less the regression's, 95% interval", "GAUC less the regression's"], rows)
 
 
 def _bytes(results: Results) -> str:

@@ -1,5 +1,8 @@
 """The student that a click model is distilled into, and its trainer."""
 
+import logging
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -14,7 +17,10 @@ from ckv_offline.tasks.click.evaluation import click_model
 from ckv_offline.tasks.click.pieces import Pieces
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.trainer import ClickTrainer
+from ckv_offline.tasks.click.training import train
 from ckv_offline.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 _SAMPLED_EVENTS = 16_384
 
@@ -24,6 +30,24 @@ class _Lossless(ClickTrainer):
 
     def run(self, epochs: int, checkpoint: Checkpoint | None = None, *, anneal: bool = False) -> None:
         super().run(0)
+
+
+def teacher_for(full: Bundle, data: Impressions, settings: ClickSettings, device: torch.device) -> Bundle:
+    """`full`, unless the budget has room only for a cache without the events' numbers."""
+    try:
+        codes = settings.layer_codes(full.config)
+    except InputError:
+        if settings.non_clicks or not full.config.non_clicks:
+            raise
+        settings.layer_codes(replace(full.config, non_clicks=None))
+        log.warning(
+            "warning: the budget has no room for the events' outcomes, so training again on clicks alone"
+        )
+        original = ClickSettings.recorded(full.training["full"]["settings"])
+        return train(data, replace(original, kv="full", non_clicks=False), device, parent=full)
+    if codes[0] == BY_ID != replace(settings, budget=None).layer_codes(full.config)[0]:
+        log.warning("warning: to fit the budget, the first layer has no code, and is computed from the ids")
+    return full
 
 
 def distiller(

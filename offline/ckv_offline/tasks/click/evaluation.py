@@ -12,18 +12,16 @@ from numpy.typing import NDArray
 from ckv_models.bundle import Bundle
 from ckv_models.click_model import ClickModel
 from ckv_models.errors import InputError
-from ckv_models.sequence import KVTransform
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import auc, auc_interval, gauc, metrics
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, comparison
-from ckv_offline.tasks.click.pieces import Pieces
+from ckv_offline.tasks.click.logits import model_logits, moving_logits, popularity_logits
 from ckv_offline.tasks.click.regression import Regression
 
 log = logging.getLogger(__name__)
 
-_BATCH = 2048
 _LIST = 20
 
 
@@ -31,27 +29,6 @@ def click_model(bundle: Bundle) -> ClickModel:
     if not isinstance(bundle.model, ClickModel):
         raise InputError(f"model {bundle.version} predicts the next item, and this needs a click model")
     return bundle.model
-
-
-def popularity_logits(model: ClickModel, known: Impressions) -> NDArray[np.float32]:
-    """Each item's click rate in training. An unknown item, which a server leaves unscored, gets the mean."""
-    prior = model.prior.cpu().numpy()
-    return np.append(prior, prior.mean())[known.items]
-
-
-@torch.no_grad()
-def model_logits(
-    model: ClickModel, known: Impressions, cache: KVTransform | None = None
-) -> NDArray[np.float32]:
-    """What a server would answer. `known` is in the model's numbering."""
-    logits, scorable = popularity_logits(model, known), known.items >= 0
-    places = np.flatnonzero(scorable)
-    for batch in Pieces(known.take(scorable), model, _BATCH):
-        found = model.logits(
-            batch.candidates, model.prefill(batch.history, batch.known, cache), batch.context
-        )
-        logits[places[batch.places[batch.real].cpu().numpy()]] = found[batch.real].cpu().numpy()
-    return logits
 
 
 def regression_logits(impressions: Impressions, periods: Periods) -> NDArray[np.float64] | None:
@@ -70,7 +47,7 @@ def figures(logits: NDArray, known: Impressions, model: ClickModel | None = None
     it marks a model down for learning from it. List AUC compares only those that one `Rank` could have made.
     """
     listed, lists = known.in_lists(_LIST)
-    at_once = model_logits(model, listed) if model else logits
+    at_once = moving_logits(model, listed) if model else logits
     return metrics(logits, known) | {"list_auc": gauc(at_once, known.clicked, lists)}
 
 

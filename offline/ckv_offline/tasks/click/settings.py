@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from ckv_models.config import ClickConfig, LayerCode, ModelConfig
+from ckv_models.config import BY_ID, ClickConfig, LayerCode, ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.settings import Settings
@@ -23,6 +23,7 @@ class ClickSettings(Settings):
     search: str = "soft"
     search_k: int = 32
     non_clicks: bool | None = None
+    hold_level: bool | None = None
 
     split: str = "time"
     epochs: int = 10
@@ -37,7 +38,7 @@ class ClickSettings(Settings):
     distill_epochs: int = 1
     distill_learning_rate: float = 3e-4
     distill_dropout: float = 0.0
-    teacher_weight: float = 0.9
+    teacher_weight: float = 1.0
     commitment: float = 0.01
 
     def __post_init__(self) -> None:
@@ -58,6 +59,10 @@ class ClickSettings(Settings):
         own = {"search": search, "search_k": config.click.search_k, "non_clicks": bool(config.non_clicks)}
         return super().shape_of(config) | own
 
+    @classmethod
+    def recorded(cls, record: dict[str, Any]) -> "ClickSettings":
+        return cls(**dict[str, Any](record, methods=Methods(**record["methods"])))
+
     def record(self) -> dict[str, Any]:
         chosen = {name: value for name, value in asdict(self).items() if name in _APPLYING}
         return chosen | {"methods": {"category_dropout": self.methods.category_dropout}}
@@ -72,13 +77,25 @@ class ClickSettings(Settings):
         config = ModelConfig(*shape, click=click, non_clicks=self.non_clicks is not False or None)
         if self.non_clicks is None and self.budget is not None:
             try:
-                self.layer_codes(config)
+                self._asked_codes(config)
             except InputError:  # The budget may still hold a code without the events' numbers.
                 return replace(config, non_clicks=None)
         return config
 
     def layer_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
-        codes = super().layer_codes(config)
+        """If the budget holds the codes but not the events' numbers too, those replace the first layer's."""
+        try:
+            return self._asked_codes(config)
+        except InputError:
+            if not config.non_clicks:
+                raise
+            above = self._asked_codes(replace(config, non_clicks=None))[1:]
+            return self._within_budget(config, (BY_ID, *above))
+
+    def _asked_codes(self, config: ModelConfig) -> tuple[LayerCode, ...]:
+        return self._within_budget(config, super().layer_codes(config))
+
+    def _within_budget(self, config: ModelConfig, codes: tuple[LayerCode, ...]) -> tuple[LayerCode, ...]:
         share = replace(config, codes=codes).kv_bytes_per_event / config.full_kv_bytes_per_event
         if self.budget is not None and share > self.budget:
             raise InputError(

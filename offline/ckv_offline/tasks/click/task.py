@@ -17,7 +17,8 @@ from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.metrics.clicks import auc_interval
 from ckv_offline.tasks.click import compression, evaluation, training
-from ckv_offline.tasks.click.evaluation import click_model, model_logits
+from ckv_offline.tasks.click.evaluation import click_model
+from ckv_offline.tasks.click.logits import moving_logits
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.training.task import Evaluation, ItemFile, Summary, Task
 
@@ -29,6 +30,7 @@ class ClickTask(Task[Impressions, ClickSettings]):
     predicts, metric, chance = "clicks", "auc", 0.5
 
     train = staticmethod(training.train)
+    teacher_for = staticmethod(compression.teacher_for)
     distiller = staticmethod(compression.distiller)
 
     def read(self, events: Path, reading: ReadOptions, items: ItemFile | None = None) -> Impressions:
@@ -46,8 +48,10 @@ class ClickTask(Task[Impressions, ClickSettings]):
 
     def clearly_below(self, full: Bundle, compressed: Bundle, data: Impressions, share: float) -> bool:
         record, known = compressed.training["collective"], data.known_to(full.item_index)
+        if full.config.non_clicks != compressed.config.non_clicks:  # Its teacher was another model.
+            return False
         held = Periods.of(full, known).validation(known, record["settings"]["holdout_users"])
-        new, old = (model_logits(click_model(bundle), held) for bundle in (compressed, full))
+        new, old = (moving_logits(click_model(bundle), held) for bundle in (compressed, full))
         allowed = (1 - share) * max(0.0, record["full_validation"]["auc"] - self.chance)
         return bool(auc_interval(new, old, held)[1] < -allowed)
 

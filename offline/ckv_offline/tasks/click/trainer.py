@@ -14,7 +14,7 @@ from ckv_models.sequence import KVTransform
 from ckv_offline.data.impressions import Impressions
 from ckv_offline.data.periods import Periods
 from ckv_offline.metrics.clicks import metrics
-from ckv_offline.tasks.click.evaluation import model_logits
+from ckv_offline.tasks.click.logits import moving_logits
 from ckv_offline.tasks.click.pieces import ClickBatch, Pieces
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.training import processes
@@ -109,7 +109,7 @@ class ClickTrainer(Trainer[ClickModel, ClickBatch]):
 
     def judge(self, candidate: ClickModel) -> tuple[float, dict[str, float]]:
         """By log loss: with few clicks AUC is noisy, and it cannot see a model grow overconfident."""
-        figures = metrics(model_logits(candidate, self.validation), self.validation)
+        figures = metrics(moving_logits(candidate, self.validation), self.validation)
         return math.exp(-figures["log_loss"]), figures
 
     def _own_share(self, batch: ClickBatch) -> tuple[ClickBatch, float]:

@@ -17,6 +17,7 @@ from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.periods import Periods
 from ckv_offline.tasks.click.context import vocabulary
 from ckv_offline.tasks.click.evaluation import click_model
+from ckv_offline.tasks.click.holding import choose_hold
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_offline.tasks.click.start import measure_rates, start
 from ckv_offline.tasks.click.trainer import ClickTrainer
@@ -38,6 +39,8 @@ def train(
     if settings.model != "hstu" and settings.layers not in (1, ClickSettings.layers):
         log.warning(f"warning: {settings.model} has one layer, so layers is ignored")
     periods = Periods.choose(impressions, settings.until, settings.holdout_users)
+    if settings.hold_level and not periods.timed:
+        raise InputError("hold_level needs a log with times, and this one has none")
     item_index = _items_before_test(impressions, periods, parent)
     past = impressions.events.until(periods.test_after if impressions.timed else None)
     item_index, parent = retire(item_index, parent, past, settings.retire_days, impressions.timed)
@@ -72,6 +75,9 @@ def train(
     lineage = warm_start_record(parent, len(item_index))
     job = job_identity(impressions, settings) | lineage
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
+    best = trainer.best
+    hold = choose_hold(best, trainer.training, trainer.validation, periods, settings.hold_level)
+    best.config = replace(config, hold=hold)
 
     clicks = clicks if settings.keep_outliers else without_outliers(clicks, announce=True)
     repeats = clicks.repeat_share()
@@ -85,7 +91,7 @@ def train(
     }
     popularity = torch.from_numpy(clicks.item_counts()).float()
     rules = replace(clicks.rules, include_seen=include_seen)
-    return Bundle(trainer.best.cpu(), list(item_index), popularity, rules, record)
+    return Bundle(best.cpu(), list(item_index), popularity, rules, record)
 
 
 def _items_before_test(impressions: Impressions, periods: Periods, parent: Bundle | None) -> dict[str, int]:

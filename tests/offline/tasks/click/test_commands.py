@@ -8,11 +8,12 @@ from click.testing import CliRunner
 
 from ckv.main import cli
 from ckv_models.bundle import Bundle
+from ckv_models.config import BY_ID
 from ckv_models.errors import InputError
 from ckv_offline.data.periods import Periods
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.tasks.click.evaluation import model_logits
+from ckv_offline.tasks.click.logits import model_logits
 from ckv_offline.tasks.click.settings import ClickSettings
 from click_harness import chances, click_bundle, synthetic_rows, write_rows
 from collectivekv import Event
@@ -59,8 +60,34 @@ def test_non_clicks_give_way_to_a_budget_that_only_the_code_fits_unless_they_are
     assert ClickSettings(budget=0.004).model_config(21_845).non_clicks
     assert not ClickSettings(budget=0.004).model_config(21_846).non_clicks
     assert not tight.model_config(100).non_clicks
+    assert tight.layer_codes(replace(tight, non_clicks=True).model_config(100)) == (BY_ID,)
     with pytest.raises(InputError, match="too small"):
-        tight.layer_codes(replace(tight, non_clicks=True).model_config(100))
+        replace(tight, budget=0.007).layer_codes(ClickSettings().model_config(100))
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "flags", "size", "non_clicks"),
+    [
+        ("twin", "", "--code paper --budget 0.0625", 2, True),
+        ("hstu", "", "--code paper --budget 0.0625", 6, True),
+        (
+            "twin",
+            "codes = [{keys = {stages = 1}, values = {stages = 1}, shared = true}]",
+            "--budget 0.02",
+            1,
+            None,
+        ),
+    ],
+)
+def test_a_budget_that_only_the_code_fits_is_met_after_training_too(
+    model, config, flags, size, non_clicks, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    log = write_rows(tmp_path / "log.csv", synthetic_rows())
+    (tmp_path / "code.toml").write_text(config)
+    ckv("train", log, "--task", "click", "--model", model, *SMALL, "--kv", "full", "--out", "full")
+    made = ckv("compress", "full", log, "--config", "code.toml", *flags.split(), "--out", "small")
+    assert (made["kv_bytes_per_event"], made["model"].get("non_clicks")) == (size, non_clicks)
 
 
 def test_a_model_learns_from_the_newest_events_and_knows_their_items(tmp_path):

@@ -12,7 +12,7 @@ from ckv_models.errors import InputError
 from ckv_models.rules import Rules
 from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.tasks.click.evaluation import model_logits
+from ckv_offline.tasks.click.logits import model_logits
 from click_harness import ITEMS, LATEST, chances, click_bundle, write_rows
 from collectivekv import Event, RecommendRequest
 from service_harness import Server, ckv, refused, scored
@@ -77,9 +77,8 @@ def test_a_server_answers_as_evaluation_does_whether_it_steps_or_rebuilds(folder
         client = server.client()
 
         def score(user_id, place, sent):
-            reply = client.rank(
-                user_id, [events[place].item_id], events=sent, context={"page": rows[place][4]}
-            )
+            _, item, time, _, page = rows[place]
+            reply = client.rank(user_id, [str(item)], events=sent, time=time, context={"page": page})
             return reply.items[0].score
 
         stepped = [score("ann", n, events[:n][-1:]) for n in range(40)]

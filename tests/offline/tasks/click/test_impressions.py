@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 from ckv_models.click_model import ClickModel
 from ckv_models.click_outcomes import Outcome
@@ -18,7 +19,8 @@ from ckv_offline.files.event_file import read_events
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.metrics.clicks import AUC, metrics
 from ckv_offline.tasks.click import pieces
-from ckv_offline.tasks.click.evaluation import compare, figures, model_logits
+from ckv_offline.tasks.click.evaluation import compare, figures
+from ckv_offline.tasks.click.logits import model_logits
 from ckv_offline.tasks.click.regression import Regression
 from ckv_offline.tasks.click.start import measure_rates
 from click_harness import ITEMS, LATEST, chances, click_bundle, synthetic_rows, write_rows
@@ -211,6 +213,20 @@ def test_the_regression_finds_the_effects_and_shrinks_a_field_that_has_none():
     assert fitted.logits(unknown, [np.full(30, 9)]) == pytest.approx(fitted.intercept + fitted.users[0])
 
 
+def test_traits_tell_the_effects_of_items_that_were_hardly_shown():
+    rng = np.random.default_rng(0)
+    items, liked = rng.integers(ITEMS - 2, size=3000), np.arange(ITEMS) % 2
+    clicks = rng.random(3000) < 0.2 + 0.6 * liked[items]
+    log = impressions_of(
+        np.stack((np.arange(3000) // 30, items, np.arange(3000) % 30, clicks, items), axis=1)
+    )
+    log = log.known_to(click_bundle("twin").item_index)
+    plain, told = (
+        Regression.tuned(log, [], x).items[-2:] for x in (None, sparse.csr_array(1.0 * liked[:, None]))
+    )
+    assert not plain.any() and np.diff(told) == pytest.approx(2 * np.log(4), abs=0.4)
+
+
 def test_where_clicks_are_rare_only_the_most_telling_non_clicks_enter_a_history():
     rng = np.random.default_rng(0)
     rows = [(u, i, t, int(rng.random() < i / 600), k) for u, i, t, _, k in synthetic_rows(100, 100)]
@@ -222,8 +238,9 @@ def test_where_clicks_are_rare_only_the_most_telling_non_clicks_enter_a_history(
     outcomes = pieces.as_read_by(model, log).outcomes
     assert 3 <= (outcomes == Outcome.PASSED_OVER).sum() / log.clicked.sum() < 3.5
     assert model.prior[model.tracked].min() >= model.prior[~model.tracked].max()
-    measure_rates(roomy := click_bundle("twin", window=64, non_clicks=True).model, log)
-    assert roomy.tracked.all()
+    measure_rates(roomy := click_bundle("twin", window=128, non_clicks=True).model, log)
+    assert roomy.tracked.all() and roomy.tracked_share == 1
+    assert 0.2 < model.tracked_share < 0.5
 
 
 def test_a_comparison_tells_a_worse_model_from_the_same_one():
