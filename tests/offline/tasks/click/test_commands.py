@@ -150,7 +150,7 @@ def test_every_model_trains_and_distils_with_categories_from_a_file(model, tmp_p
         ("train log.csv --out x --warm-start sim --task next-item", "start from predicts clicks"),
         ("train log.csv --out x --warm-start sim --search soft", "search is hard in the bundle"),
         ("train log.csv --out x --search hard", "--search does not apply to the task next-item"),
-        ("train log.csv --out x --items log.csv", "--items and --category-col need --task click"),
+        ("train log.csv --out x --category-col category", "--category-col needs --task click"),
         ("train log.csv --out x --context-cols category", "--context-cols needs --task click"),
         ("train log.csv --out x --model twin --context-cols page", "there is no column 'page'"),
         ("train log.csv --out x --model twin --context-cols is_click", "holds the label"),
