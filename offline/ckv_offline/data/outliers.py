@@ -45,7 +45,7 @@ def find_outliers(histories: Histories) -> dict[int, str]:
 
 
 def without_outliers(histories: Histories, *, announce: bool = False) -> Histories:
-    """Their histories become empty. Positions in `items` stay as they are."""
+    """The other users, numbered afresh. Positions in `items` stay as they are."""
     if not (found := find_outliers(histories)):
         return histories
     users = sorted(found, key=histories.lengths.__getitem__, reverse=True)
@@ -57,6 +57,6 @@ def without_outliers(histories: Histories, *, announce: bool = False) -> Histori
             f"warning: leaving out user {named}{others}, with {share:.1%} of the events, who could change "
             "everyone's results; --keep-outliers changes that"
         )
-    ends = histories.ends.copy()
-    ends[users] = histories.starts[users]
-    return replace(histories, ends=ends)
+    kept = np.setdiff1d(np.arange(len(histories.starts)), users)
+    user_ids = [histories.user_ids[user] for user in kept]
+    return replace(histories, user_ids=user_ids, starts=histories.starts[kept], ends=histories.ends[kept])

@@ -25,7 +25,7 @@ _ISO = r"if(regexp_matches(time, '^\d{4}[-/]'), epoch_us(TRY_CAST(time AS TIMEST
 _ZONE = r"(?i)\d:\d\d(?:\.\d+)? ?(?:[ap]m )?([a-z]{2,5})(?: \d{4})?$"
 _CLEAR_ZONES = ("AM", "PM", "UTC", "GMT", "EST", "MST", "PST", "HST", "WET", "CET", "MET", "EET", "JST")
 _OTHER_ZONES = {"EDT": -4, "MDT": -6, "PDT": -7, "WEST": 1, "CEST": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
-LOCAL_TIME = r"[^:]*\d:\d\d(:\d\d[.,\d]*)?( ?[AaPp][Mm])?( \d{4})?|(19|20)\d{10}(\d\d)?"
+LOCAL_TIME = r"[^:]*\d:\d\d(:\d\d[.,\d]*)?( ?[AaPp][Mm])?( \d{4})?|(19|20)\d{10}(\d\d)?|\d{5}[.,]\d+"
 _BY_OFFSET = r"^(?:UTC|GMT)?([-+])(0?\d|1[0-4])(?::?(00|30|45))?$"
 _GROUPED = r"\d{1,3}([,. ''’\x{a0}\x{202f}]\d{3}){2,}"
 

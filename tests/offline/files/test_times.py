@@ -190,3 +190,8 @@ def test_times_that_begin_after_the_first_rows_are_found(log, blank):
     assert write("user,item,date,time\n", f"{blank},{blank}", clocks).read() == expected
     write("", blank, (1714564802, 1714564801))
     assert log.read() == expected if blank else "name them all in a header" in log.refusal()
+
+
+def test_a_spreadsheets_times_are_local_too(log):
+    log.write("user,item,time,tz\nann,a,45413.5,+02:00\n").read(time_format="excel", zone_col="tz")
+    assert minutes(log) == [10 * 60]

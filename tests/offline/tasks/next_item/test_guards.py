@@ -13,7 +13,7 @@ from ckv_offline.tasks.next_item.evaluation import evaluate
 from ckv_offline.tasks.next_item.training import train
 from ckv_offline.training.retirement import retire
 from ckv_offline.training.settings import Settings
-from offline_logs import BRIEF, CPU, TINY, histories_of, random_users, same_weights
+from offline_logs import BRIEF, CPU, TINY, histories_of, random_users, same_weights, shoppers
 
 DAY = 86_400
 RING = {f"u{u}": [f"i{(u + n) % 50}" for n in range(12)] for u in range(150)}
@@ -36,8 +36,17 @@ def test_one_bot_changes_nothing_and_is_named(events, what, caplog):
     assert f"leaving out user 'bot' ({what})" in caplog.text
     assert same_weights(bundle, clean) and torch.equal(bundle.popularity, clean.popularity)
     assert (bundle.rules, bundle.config) == (clean.rules, clean.config)
-    assert split_of(bundle, log).train.lengths[-1] == 0
+    assert split_of(bundle, log).train.user_ids == [*RING]
     assert not evaluate(bundle, log, CPU)["trained_on_test"]
+
+
+@pytest.mark.parametrize("users", [RING, shoppers(60)], ids=["sequences", "baskets"])
+def test_nor_does_it_change_the_compressed_bundle(tmp_path, users):
+    bot, settings = {"bot": [("i7", 0)] * 5000}, replace(BRIEF, epochs=1, split="time")
+    clean, bundle = (
+        train_bundle(histories_of(log), settings, CPU, tmp_path / "b") for log in (users, bot | users)
+    )
+    assert same_weights(bundle, clean) and torch.equal(bundle.fallback, clean.fallback)
 
 
 def test_outliers_can_be_kept():
