@@ -35,7 +35,7 @@ def run(options: Options) -> dict[str, Any]:
         tokens = list(zip(log.times[start:end].tolist(), log.items[start:end].tolist(), strict=True))
         rankings = _rankings(engine, tokens, int(log.times[target]))
         for name, items in rankings.items():
-            places = np.flatnonzero(items == log.items[target])
+            places = np.flatnonzero(items == log.items[target] % bundle.config.items)
             gains.setdefault(name, []).append(float((1 / np.log2(places + 2)).sum()))
             overlaps.setdefault(name, []).append(np.isin(rankings["whole"], items).sum() / _K)
     result: dict[str, Any] = {"cases": len(cases), "distinct_users": len(set(starts[cases]))}
@@ -46,7 +46,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def _rankings(engine: Engine, tokens: list[tuple[int, int]], now: int) -> dict[str, Any]:
     """As a server makes them. The simplest rival is the popular items that it could fall back on."""
-    seen, rankings = [item for _, item in tokens], {}
+    seen, rankings = [item for _, item in engine.seen(tokens)], {}
     for name, newest in {"whole": 0, **{f"newest_{count}": count for count in _NEWEST}}.items():
         snapshot = engine.encoder(None, tokens, seen, newest=newest)
         vectors, [user] = engine.advance([Update(None, snapshot, (), None, now)])

@@ -1,10 +1,10 @@
 """How a request gets into the queue. Parsing holds up every other call, so it is spared or rationed."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from math import inf
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ckv_server.engine.core import MAX_STEP_EVENTS
 from ckv_server.scheduler.admission import queue_for, refusal
@@ -18,13 +18,13 @@ Request = TypeVar("Request", bound=Message)
 
 _SESSIONS_SHARE = 0.1  # Of the event loop's time, while there are other requests.
 _RECENT_SECONDS = 1.0
+_FEW_IDS = 4  # Parsing these costs about as much as asking first whether there is room for them.
 
 
 def is_long_session(request: Message) -> bool:
     return (
-        len(request.events) > MAX_STEP_EVENTS
-        and not isinstance(request, pb.IngestRequest)
-        and not request.user_id
+        not (isinstance(request, pb.IngestRequest) or request.user_id)
+        and len(request.events) > MAX_STEP_EVENTS
     )
 
 
@@ -37,15 +37,20 @@ class Intake:
         self._unparsed = 0  # The weight of the sessions that await their turn.
         self._next_turn = self._last_other = float("-inf")
 
-    async def run(
+    def run(
         self, request: Request, parse: Callable[[Request], SomeJob], deadline: float = inf
+    ) -> Coroutine[Any, Any, SomeJob]:
+        """Await it at once. It raises the job's error, if it has one."""
+        if is_long_session(request):
+            return self._run_in_turn(request, parse, deadline)
+        job = self._parse_now(request, parse)
+        job.deadline = deadline
+        return self._dispatcher.run(job)
+
+    async def _run_in_turn(
+        self, request: Request, parse: Callable[[Request], SomeJob], deadline: float
     ) -> SomeJob:
-        """Raises the job's error, if it has one."""
-        job = (
-            await self._parse_in_turn(request, parse)
-            if is_long_session(request)
-            else self._parse_now(request, parse)
-        )
+        job = await self._parse_in_turn(request, parse)
         job.deadline = deadline
         return await self._dispatcher.run(job)
 
@@ -64,9 +69,11 @@ class Intake:
 
     def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
         self._last_other = monotonic()
-        user_id = None if isinstance(request, pb.IngestRequest) else request.user_id or None
-        candidates = len(request.item_ids) if isinstance(request, pb.RankRequest) else 0
-        self._dispatcher.batcher.check(user_id, queue_for(weight_of(len(request.events) + candidates)))
+        batcher = self._dispatcher.batcher
+        ids = len(request.events) + (len(request.item_ids) if isinstance(request, pb.RankRequest) else 0)
+        if ids > _FEW_IDS or batcher.admission.is_closed:  # `submit` checks every job again.
+            user_id = None if isinstance(request, pb.IngestRequest) else request.user_id or None
+            batcher.check(user_id, queue_for(weight_of(ids)))
         return parse(request)
 
     async def _parse_in_turn(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:

@@ -46,6 +46,10 @@ class Admission:
         return len(self._places)
 
     @property
+    def is_closed(self) -> bool:
+        return self.plain >= self._backlog_limit or self._weight >= self._settings.max_queue
+
+    @property
     def lanes_are_busy(self) -> bool:
         return self._weight > self._weights[Queue.PLAIN] + self._weights[Queue.LARGE]
 
@@ -66,7 +70,7 @@ class Admission:
 
     def check(self, place: Place) -> None:
         """Raises `Overloaded` if a new job that is bound for this place should be refused."""
-        if self.plain >= self._backlog_limit or self._weight >= self._settings.max_queue:
+        if self.is_closed:
             raise Overloaded(f"{len(self)} requests are waiting; retry later")
         if place is not Queue.PLAIN and self.is_full(place):
             raise refusal(place)
