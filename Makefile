@@ -62,7 +62,7 @@ SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 
 # Every CPU benchmark in the docs. Run it on an idle machine; it takes about 20 minutes.
 BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling \
-	workers resume
+	workers resume cold refresh
 bench: install .venv-rectools/.installed .venv-vllm/.installed
 	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
 	$(BIN)/python -m ckv_loadtest.bench.figures docs
