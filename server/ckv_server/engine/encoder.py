@@ -47,8 +47,11 @@ class HistoryEncoder:
         forward: Forward | None = None,
         pasts: Pasts | None = None,
     ) -> None:
-        """It uses the weights of `forward`, if that has laid them out for a CPU."""
-        self._order, self._pasts = order, pasts or Pasts(model.config, ())
+        """It uses the weights of `forward`, if that has laid them out for a CPU.
+
+        Without `pasts` its snapshots have no trail.
+        """
+        self._order, self._pasts = order, pasts or Pasts(model.config.without_head(), ())
         self._model, self._layout = model, CacheLayout(model.config)
         self._prefill = _choose_prefill(model, backend, forward)
         self.reach = max(self._layout.needed_events, self._layout.history)
