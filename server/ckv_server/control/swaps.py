@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60  # After failing to follow a swap.
 _ROLL_CALL_SECONDS = 5  # Between them, during a rolling update.
 _LOOK_SECONDS = 0.25  # Between looks at the store, while warming.
+_SWITCH_SECONDS = 0.0003
 _CHANGES = {
     "start": "swapped model %s for %s, a new deployment",
     "load": "swapped model %s for %s",
@@ -43,6 +45,17 @@ _CHANGES = {
 
 class _CalledOff(Busy):
     pass
+
+
+@contextmanager
+def _sharing_the_interpreter() -> Iterator[None]:
+    """A request takes the interpreter lock many times, and would wait 5 ms for it each time during a swap."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 class Swapper:
@@ -163,7 +176,8 @@ class Swapper:
     @contextmanager
     def _counted(self) -> Iterator[None]:
         try:
-            yield
+            with _sharing_the_interpreter():
+                yield
         except _CalledOff:
             raise
         except Exception as error:

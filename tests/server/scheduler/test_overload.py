@@ -5,10 +5,11 @@ No assertion depends on a speed.
 
 import asyncio
 import gc
+import os
 import random
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
 import grpc
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 import uvloop
 
+from ckv_loadtest.bench.servers import on_core
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.synthetic import random_bundle
 from ckv_store.base import open_store
@@ -126,6 +128,14 @@ class Load:
         }
 
 
+def apart(server):
+    """A core for each side. Otherwise the callers take CPU from the server in proportion to their rate."""
+    for thread in os.listdir(f"/proc/{server.process.pid}/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
+    return on_core(-1)
+
+
 def under_load(server, trial, per_call=1):
     async def run():
         async with grpc.aio.insecure_channel(server.target) as channel:
@@ -162,7 +172,9 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
         print("MB, every 10 s:", memory)
 
     with start(*() if LONG else ("--max-queue", 8, "--max-batch", 1)) as server:
-        codes = Counter(code for *_, code in under_load(server, minute if LONG else spike, per_call).results)
+        with apart(server) if LONG else nullcontext():
+            load = under_load(server, minute if LONG else spike, per_call)
+        codes = Counter(code for *_, code in load.results)
         assert server.client().recommend("user-0").source == "model"
         if LONG and per_call == 1:  # gRPC cancels what Python cannot pick up in time.
             assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
