@@ -10,7 +10,7 @@ import torch
 from ckv_models.bundle import Bundle
 from ckv_offline.data.synthetic import write_synthetic_log
 from click_harness import LATEST, click_bundle, synthetic_rows, write_rows
-from service_harness import ADMIN, ckv, events_of, eventually, scored, small_bundle
+from service_harness import ADMIN, ckv, events_of, eventually, program, scored, small_bundle
 
 pytestmark = pytest.mark.long
 
@@ -78,18 +78,24 @@ def test_a_benchmark_runs(cuda, name):
     assert result["machine"]["gpu"] and min(timing["median_us"] for timing in result["timings"].values()) > 0
 
 
-def test_the_benchmark_of_saved_codes_runs(cuda):
-    from service_harness import program
+@pytest.mark.parametrize("name", ["step", "partial"])
+def test_a_benchmark_of_a_bundle_runs(cuda, tmp_path, name):
+    small_bundle().save(model := tmp_path / "model")
+    rows = [(n % 4, f"item-{n * n % 199}", 1_700_000_000 + n) for n in range(1200)]
+    log = write_rows(tmp_path / "log.csv", rows, "user_id,item_id,timestamp")
+    flags = "--bundle", model, "--events", log, "--batch", 2, "--users", 4, "--seconds", 0.02
+    assert ckv("bench", name, *flags, "--device", "cuda")["machine"]["gpu"]
 
+
+def test_the_benchmark_of_saved_codes_runs(cuda):
     program("valkey-server")
     assert ckv("bench", "resume", *SMALL, "--window", 40, "--device", "cuda")["speedup"] > 0
 
 
-def test_the_benchmarks_of_servers_run(children):
-    assert ckv("bench", "serve", *SMALL, "--seconds", 0.25, "--device", "cuda")["unary_share_of_empty"] > 0
-    flags = "--users", 40, "--window", 600, "--seconds", 0.5, "--device", "cuda"
-    capacity = ckv("bench", "capacity", *SMALL, *flags)
-    assert capacity["collective_errors"] == capacity["full_errors"] == 0
+@pytest.mark.parametrize("name", ["serve", "capacity --window 600", "cold", "refresh --window 40"])
+def test_a_benchmark_of_servers_runs(children, name):
+    result = ckv("bench", *SMALL, *name.split(), "--seconds", 0.5, "--device", "cuda")
+    assert result["machine"]["gpu"] and not any(result[key] for key in result if key.endswith("errors"))
 
 
 @pytest.mark.parametrize(
