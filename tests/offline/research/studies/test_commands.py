@@ -23,6 +23,7 @@ from ckv_offline.research.studies.options import NAMES, StudyOptions
 from ckv_offline.research.studies.rate_distortion import _compared
 from ckv_offline.research.studies.run import study
 from ckv_offline.tasks.next_item.task import clearly_below
+from offline_logs import shoppers
 from study_models import blank, random_log
 
 ODD_IDS = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{$", "{{ 7 * 7 }}", "007", "=1+1", "é&amp;"]
@@ -269,3 +270,17 @@ def test_a_bundle_that_is_both_input_and_output_is_kept(inputs, tmp_path, caplog
     ckv(*words, "--out", tmp_path / "model/../model")
     assert Bundle.load(path).config.codes and f"kept in {path}-{version}" in caplog.text
     assert Bundle.load(tmp_path / f"model-{version}").version == version
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu"])
+def test_a_model_with_a_history_head_gets_its_trade_off(tmp_path, model):
+    rows = [(user, *event) for user, events in shoppers(60).items() for event in events]
+    lines = [f"{user},{item},{1_700_000_000 + time}" for user, item, time in rows]
+    (events := tmp_path / "events.csv").write_text("\n".join(["user,item,time", *lines]))
+    small = ("--model", model, "--width", 16, "--window", 16, "--epochs", 1, "--kv", "full")
+    made = json.loads(ckv("train", events, *small, "--out", tmp_path / "full", "--json").stdout)
+    assert made["model"]["history"]
+    flags = ("--only", "svd", "--sample", 1000, "--out", tmp_path / "study", "--json")
+    full, ours = json.loads(ckv("study", tmp_path / "full", events, *flags).stdout)["trade_off"].values()
+    assert ours["ndcg@10"] == pytest.approx(full["ndcg@10"], rel=0.1) and full["ndcg@10"] > 0.3
+    assert ours["bytes_per_user"] < full["bytes_per_user"]
