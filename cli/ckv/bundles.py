@@ -72,7 +72,7 @@ def describe_bundle(bundle: "Bundle", path: Path, as_json: bool) -> None:
     if config.outputs:
         extras += f"\n  is a refresh, with {config.outputs - config.items:,} items that its encoder skips"
     if content := bundle.content:
-        extras += f"\n  scores new items, from {len(content.vocabulary.keys) - 1:,} tags and words"
+        extras += f"\n  scores new items, from {len(content.vocabulary.keys) - 2:,} tags and words"
         extras += f" and vectors of {content.vector_length} numbers" * bool(content.vector_length)
     windows = "/".join(map(str, config.windows or [config.window]))
     held = "a full window" + " and history" * bool(config.history)

@@ -20,7 +20,9 @@ from ckv_models.errors import InputError
 MAX_TERMS = 48  # Of one item. The rarest are kept.
 HALF_LIVES = (2.0, 40.0)  # In events, of the two profiles of a user's past.
 PAST_EVENTS = 200
+PRODUCT, LEVEL, CONSTANT = range(3)  # The first of the blend's weights. The rest are of likeness.
 BLEND = 3 + 4 * len(HALF_LIVES)
+OTHER = 1  # The key, and the place, of every term that the vocabulary lacks. It matches nothing.
 
 _PREFIX = "content."
 _KEYS = 1 << 24  # So that float32, which a bundle holds, is exact.
@@ -42,10 +44,11 @@ class ItemUpdate(Item, Protocol):
 
 
 def term_keys(item: Item) -> set[int]:
-    """A hash, above zero, of each tag and word."""
+    """A hash of each tag and word, and of how the title begins, which is often with the brand."""
     words = _WORD.findall(unicodedata.normalize("NFKC", item.title or "").casefold())
-    terms = [*words, *(f" {tag}" for tag in item.tags or ())]
-    return {1 + zlib.crc32(term.encode()) % (_KEYS - 1) for term in terms}
+    starts = ("^" + " ".join(words[:count]) for count in (1, 2) if len(words) >= count)
+    terms = [*words, *starts, *(f" {tag}" for tag in item.tags or ())]
+    return {2 + zlib.crc32(term.encode()) % (_KEYS - 2) for term in terms}
 
 
 class Described(NamedTuple):
@@ -75,13 +78,13 @@ class Vocabulary:
     directions: Tensor  # [that length, directions]
 
     def describe(self, items: Sequence[Item]) -> Described:
-        """Terms that it lacks are left out, and so is a vector of another length."""
+        """A vector of another length is left out."""
         places, idf = self._places, self.idf.tolist()
-        found = [[places[key] for key in term_keys(item) if key in places] for item in items]
+        found = [[places.get(key, OTHER) for key in term_keys(item)] for item in items]
         terms = np.zeros((len(items), min(MAX_TERMS, max([1, *map(len, found)]))), np.int32)
         vectors = torch.zeros(len(items), self.directions.shape[1])
         for row, own in enumerate(found):
-            own = sorted(own, key=lambda place: (-idf[place], place))[:MAX_TERMS]
+            own = sorted(own, key=lambda place: (place == OTHER, -idf[place], place))[:MAX_TERMS]
             terms[row, : len(own)] = own
         rows = [n for n, item in enumerate(items) if item.vector and len(item.vector) == 4 * len(self.centre)]
         for first in range(0, len(rows), 4096):
@@ -174,6 +177,7 @@ class ContentModel:
             vectors = torch.zeros(len(users), own.vectors.shape[1])
             vectors.index_add_(0, owners, own.vectors * recency[:, None])
             profile = terms.view(-1, len(users))
+            profile[OTHER] = 0
             by_terms = F.embedding_bag(new.terms, profile, mode="sum", per_sample_weights=new.weights).T
             by_vectors = vectors @ new.vectors.T
             parts += [by_terms, (by_terms + 0.01).sqrt(), by_vectors, by_vectors.clamp(min=0).square()]

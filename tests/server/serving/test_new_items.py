@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ckv_models.config import ModelConfig, choose_codes
-from ckv_models.content import BLEND, ContentModel, Vocabulary, term_keys
+from ckv_models.content import BLEND, OTHER, ContentModel, Vocabulary, term_keys
 from ckv_models.rules import Rules
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.histories import Histories
@@ -55,7 +55,7 @@ def bundle_with(fields, content, rng):
         return bundle
     torch.manual_seed(0)
     items = [listing(rng, item_id) for item_id in bundle.item_ids]
-    keys = torch.tensor([0.0, *sorted(set().union(*map(term_keys, items)))])
+    keys = torch.tensor([0.0, OTHER, *sorted(set().union(*map(term_keys, items)))])
     vocabulary = Vocabulary(
         keys, keys.sign() * (1 + torch.rand(len(keys))), torch.zeros(6), torch.randn(6, 4)
     )

@@ -1,8 +1,7 @@
 """Fitting the content model to a trained one, whose own scores stay as they are.
 
-A ridge regression estimates an item's output weights from its features. Each item then plays a new one, with
-the estimate of a regression that never saw it, and the blend is fitted to the validation cases by likelihood.
-So new items together get about the share of the probability that items like them earn.
+A ridge regression estimates an item's output weights from its features. For the blend, each item has the
+estimate of a regression that never saw it.
 """
 
 import logging
@@ -13,26 +12,29 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ckv_models.bundle import Bundle
-from ckv_models.content import BLEND, ContentModel, Described, Vocabulary, term_keys, unit_vectors, with_rows
+from ckv_models.content import (
+    BLEND,
+    OTHER,
+    ContentModel,
+    Described,
+    Vocabulary,
+    term_keys,
+    unit_vectors,
+    with_rows,
+)
 from ckv_models.errors import InputError
-from ckv_offline.data.histories import Cases, Histories
+from ckv_offline.data.histories import Histories
 from ckv_offline.data.splits import split_of
-from ckv_offline.tasks.next_item.new_items import pasts_of
-from ckv_offline.tasks.next_item.ranking import has_known_events, user_vectors
+from ckv_offline.tasks.next_item.content_blend import fit_blend
 from ckv_store.events import ItemUpdate
 
 log = logging.getLogger(__name__)
 
 _TERMS, _DIRECTIONS = 1 << 16, 128
-_REGRESSED_ITEMS, _FOLDS, _RIDGE, _ITERATIONS = 100_000, 5, 1.0, 30
-_CASES, _RIVALS, _SCORES_AT_ONCE = 4000, 128, 1 << 20
-_NEW_SHARE = 0.1  # Of the catalogue, in the likelihood. The blend hardly depends on it.
-_PRIOR_CASES = 0.01
+_REGRESSED_ITEMS, _FOLDS, _RIDGE, _ITERATIONS = 100_000, 5, 2.0, 20
 
 
 @torch.no_grad()
@@ -62,7 +64,8 @@ def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
     cases = split_of(bundle, histories, whole=True).validation
     explained = 1 - float(error) / float(np.square(offsets).sum(1).mean())
     log.info(f"train: tags, titles and vectors explain {max(explained, 0):.0%} of the items' weights")
-    return replace(bundle, content=replace(content, blend=_blend(bundle, content, estimates, cases, rng)))
+    blend = fit_blend(bundle, content, content.candidates(known)._replace(outputs=estimates), cases)
+    return replace(bundle, content=replace(content, blend=blend))
 
 
 def _features(bundle: Bundle, catalogue: Sequence[ItemUpdate]) -> tuple[Vocabulary, Described]:
@@ -86,15 +89,15 @@ def _is_described(item: ItemUpdate) -> bool:
 def _vocabulary(items: list[ItemUpdate]) -> Vocabulary:
     counts = Counter(key for item in items for key in term_keys(item))
     kept = sorted(
-        key for key, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[: _TERMS - 1]
+        key for key, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[: _TERMS - 2]
     )
-    idf = [0.0, *(np.log((1 + len(items)) / (1 + counts[key])) + 1 for key in kept)]
+    idf = [0.0, *(np.log((1 + len(items)) / (1 + counts[key])) + 1 for key in (OTHER, *kept))]
     centre, directions = torch.zeros(0), torch.zeros(0, 0)
     if packed := [item.vector for item in items if item.vector]:
         sample = unit_vectors(packed[:: 1 + len(packed) // 20_000])
         centre = sample.mean(0)
         directions = torch.linalg.eigh((sample - centre).T @ (sample - centre)).eigenvectors[:, -_DIRECTIONS:]
-    return Vocabulary(torch.tensor([0.0, *kept]), torch.tensor(idf).float(), centre, directions)
+    return Vocabulary(torch.tensor([0.0, OTHER, *kept]), torch.tensor(idf).float(), centre, directions)
 
 
 def check_catalogue(histories: Histories) -> None:
@@ -131,68 +134,3 @@ def _ridge(features: scipy.sparse.csr_array, targets: NDArray, trust: NDArray) -
         size, before = np.square(residual).sum(0), size
         direction = residual + size / (before + 1e-30) * direction
     return solution.astype(np.float32)
-
-
-def _blend(
-    bundle: Bundle, content: ContentModel, estimates: Tensor, cases: Cases, rng: np.random.Generator
-) -> Tensor:
-    model, head, histories = bundle.model, bundle.model.output_head, cases.histories
-    chosen = np.isin(cases.groups, rng.permutation(len(cases.firsts))[:_CASES])
-    cases = cases.take(chosen & has_known_events(model, histories, cases.starts, cases.ends))
-    starts, ends, items = cases.starts[cases.firsts], cases.ends[cases.firsts], len(estimates)
-    users = user_vectors(model, histories, starts, ends, histories.times[cases.targets[cases.firsts]])
-    new, vectors = content.candidates(content.known)._replace(outputs=estimates), head.search_vectors()
-    generator, parts = torch.Generator().manual_seed(0), []
-    for some in np.array_split(
-        np.arange(len(ends)), min(len(ends), 1 + len(ends) * items // _SCORES_AT_ONCE)
-    ):
-        wanted, fresh = torch.zeros(len(some), items), torch.ones(len(some), items)
-        mine = np.isin(cases.groups, some)
-        wanted[cases.groups[mine] - some[0], histories.items[cases.targets[mine]]] = 1
-        for row, case in enumerate(some):
-            fresh[row, histories.items[starts[case] : ends[case]]] = 0
-        wanted = F.normalize(wanted * fresh, p=1)
-        base = (head.search_queries(users[some]) @ vectors.T).cpu()
-        evidence = content.evidence(
-            users[some], pasts_of(bundle.config, histories, starts[some], ends[some]), new
-        )
-        likely = [evidence[0].softmax(1), *(F.normalize(x.clamp(min=0) ** 4, p=1) for x in evidence[3::2])]
-        chances = (
-            (_RIVALS / 4 * (torch.stack(likely).sum(0) + 1 / items)).clamp(max=1).masked_fill(wanted > 0, 1)
-        )
-        chances *= fresh * (wanted.sum(1, keepdim=True) > 0)
-        row, item = (torch.rand(chances.shape, generator=generator) < chances).nonzero().T
-        inputs = torch.column_stack([each.expand(-1, items)[row, item] for each in evidence])
-        rivals = (base + fresh.log()).logsumexp(1)[row]
-        parts.append((row + int(some[0]), inputs, rivals, chances[row, item], wanted[row, item]))
-    return _maximise(len(ends), *map(torch.cat, zip(*parts, strict=True)))
-
-
-def _maximise(
-    cases: int, case: Tensor, inputs: Tensor, rivals: Tensor, chances: Tensor, wanted: Tensor
-) -> Tensor:
-    """Each item is new with a small chance. `rivals` is the log sum of the known items' odds."""
-    start = F.one_hot(torch.tensor(0), BLEND).double()
-    if not wanted.any():
-        return start.float()
-    inputs, constant = inputs.double(), torch.arange(BLEND) == 2
-    shift, scale = inputs.mean(0) * ~constant, 1 / (inputs.std(0, correction=0) + 0.02 + constant)
-    margin, inputs = inputs @ start - rivals, (inputs - shift) * scale
-    odds, change = (
-        np.log(_NEW_SHARE / (1 - _NEW_SHARE)) - chances.log(),
-        torch.zeros_like(start, requires_grad=True),
-    )
-    optimizer = torch.optim.LBFGS([change], max_iter=80, line_search_fn="strong_wolfe")
-
-    @torch.enable_grad()
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        scores = margin + inputs @ change
-        total = scores.new_zeros(cases).index_add(0, case, (scores + odds).clamp(max=200).exp()).log1p()
-        value = total.sum() / _NEW_SHARE - scores @ wanted.double() + _PRIOR_CASES * change.square().sum()
-        (value / cases).backward()
-        return value / cases
-
-    optimizer.step(loss)
-    change = change.detach() * scale
-    return (start + change - constant * (change @ shift)).float()
