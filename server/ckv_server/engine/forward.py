@@ -24,7 +24,7 @@ def choose_forward(
     """`earlier` has the same encoder and the same memory."""
     config, faiss = model.config, options.search == "faiss"
     expand = options.attention == "expand" or (options.attention == "auto" and _pools_are_large(config))
-    # FAISS waits for the host, which no graph can.
+    # The paper's pipeline and click models run operator by operator.
     fuses = not (faiss or expand or model.output_head.attends)
     if fuses and backend == "numba" and not options.backend:
         from ckv_server.engine import cpu_forward

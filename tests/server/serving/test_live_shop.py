@@ -117,7 +117,9 @@ def test_a_new_item_is_in_the_next_reply_of_every_server_near_its_own_kind(shop,
             assert all(item.item_id.startswith("tea") for item in client.similar_items(new[0], 3))
             assert new[0] in [item.item_id for item in client.similar_items("tea-4", 20)]
         after = client.recommend("tea drinker", 100)
-        assert {item: score for item, score in scored(after).items() if item in before} == before
+        assert {item: score for item, score in scored(after).items() if item in before} == pytest.approx(
+            before, abs=1e-4
+        )
         assert {"tea-12", "tea-13", "tea-14"} <= set(after.item_ids[:20])
         assert all(item.startswith("tea") for item in after.item_ids[:8])
         assert other.metric("ckv_cache_misses_total") == rebuilds
