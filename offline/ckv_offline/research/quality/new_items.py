@@ -136,13 +136,13 @@ def _compared(ranks: dict[str, Tensor], cases: Cases) -> Result:
 
 
 def _share_of_replies(bundle: Bundle, cases: Cases, new: NewItems, is_new: NDArray[np.bool_]) -> float:
-    """Of the top ten, for some of the users."""
+    """Of the top ten that are new to the user, for some of the users."""
     log, hits = cases.histories, []
     firsts = cases.firsts[:: 1 + len(cases.firsts) // _SAMPLED_REPLIES]
     for some in np.array_split(firsts, 1 + len(firsts) // 256):
         spans = cases.starts[some], cases.ends[some]
         scores = item_scores(bundle.model, log, *spans, log.times[cases.targets[some]], new)
-        for row, span in enumerate(() if bundle.rules.include_seen else map(slice, *spans)):
+        for row, span in enumerate(map(slice, *spans)):
             scores[row, log.items[span]] = -torch.inf
         hits.append(is_new[scores.topk(10).indices.cpu()])
     return float(np.concatenate(hits).mean())

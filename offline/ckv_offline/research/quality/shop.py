@@ -57,7 +57,14 @@ def _new_items_table(results: Results) -> str:
     ]
     among_new = ["Cases", "TF-IDF, among new items", "Ours, among new items", "Over TF-IDF"]
     return table(
-        ["Log", "New items", *among_new, "Ours, among all", "Share of the top ten", "Change on the rest"],
+        [
+            "Log",
+            "New items",
+            *among_new,
+            "Ours, among all",
+            "Share of the top ten unseen items",
+            "Change on the rest",
+        ],
         rows,
     )
 

@@ -12,13 +12,13 @@ from ckv_models.content import BLEND, CONSTANT, LEVEL, PRODUCT, Candidates, Cont
 from ckv_offline.data.histories import Cases
 from ckv_offline.metrics.ranks import gains
 from ckv_offline.tasks.next_item.new_items import pasts_of
-from ckv_offline.tasks.next_item.ranking import has_known_events, trails_of, user_vectors
+from ckv_offline.tasks.next_item.ranking import has_known_events, user_vectors
 
 _CASES, _RIVALS, _SCORES_AT_ONCE = 6000, 48, 1 << 20
 _NEW_ODDS = 1 / 9  # The fit supposes that a tenth of the catalogue is new.
 _MOST_LOST = 0.006  # Of the known items' NDCG, to those new ones.
 _PRODUCT_SHARES = (1.0, 0.7, 0.5)  # The likelihood trusts the estimated weights more than NDCG may.
-_MARGINS = np.arange(0, 4.01, 0.125)
+_MARGINS, _FEWEST_HITS = np.arange(-2, 4.01, 0.125), 100  # With fewer, new items get no help.
 _PRIOR_CASES = 0.01
 
 
@@ -33,7 +33,7 @@ class _Rows(NamedTuple):
 
 
 class _Hits(NamedTuple):
-    """The targets that the model puts in the top ten as known items."""
+    """The targets that the model puts in the top ten as known items, among those new to the user."""
 
     case: Tensor
     rank: Tensor
@@ -41,7 +41,10 @@ class _Hits(NamedTuple):
 
 
 def fit_blend(bundle: Bundle, content: ContentModel, new: Candidates, cases: Cases) -> Tensor:
-    """First the order among new items, then their level beside known ones, and then a margin below that."""
+    """First the order among new items, then their level beside known ones, and then a margin.
+
+    The margin shows new items as much as the known ones can spare, so that they get events.
+    """
     rows, hits = _sample(bundle, content, new, cases)
     blend = F.one_hot(torch.tensor(PRODUCT), BLEND).double()
     if not rows.wanted.any():
@@ -50,10 +53,8 @@ def fit_blend(bundle: Bundle, content: ContentModel, new: Candidates, cases: Cas
     blend = _most_likely(rows, blend, ~levels, among_new=True)
     shrunk = (torch.where(torch.arange(BLEND) == PRODUCT, share * blend, blend) for share in _PRODUCT_SHARES)
     blend = _most_likely(rows, max(shrunk, key=lambda each: _merit(rows, each)), levels, among_new=False)
-    scores = rows.inputs @ blend
-    blend[CONSTANT] -= next(
-        (m for m in _MARGINS if _lost(rows, scores - m, hits) <= _MOST_LOST), _MARGINS[-1]
-    )
+    scores, margins = rows.inputs @ blend, _MARGINS[(_MARGINS >= 0) | (len(hits.case) >= _FEWEST_HITS)]
+    blend[CONSTANT] -= next((m for m in margins if _lost(rows, scores - m, hits) <= _MOST_LOST), _MARGINS[-1])
     return blend.float()
 
 
@@ -72,14 +73,12 @@ def _sample(bundle: Bundle, content: ContentModel, new: Candidates, cases: Cases
         wanted[cases.groups[mine] - first, log.items[cases.targets[mine]]] = 1
         for number, span in enumerate(map(slice, *spans)):
             seen[number, log.items[span]] = True
-        served = head.scores(users[some], trails_of(model, log, *spans)).cpu()
-        best, top = (served if bundle.rules.include_seen else served.masked_fill(seen, -torch.inf)).topk(
-            min(10, items)
-        )
-        row, rank = wanted.gather(1, top).nonzero().T
+        base = (head.search_queries(users[some]) @ vectors.T).cpu().masked_fill_(seen, -torch.inf)
+        best, top = base.topk(min(10, items))
+        row, rank = wanted.masked_fill_(seen, 0).gather(1, top).nonzero().T
         hits.append((row + first, rank, best[row, rank]))
 
-        wanted = F.normalize(wanted.masked_fill_(seen, 0), p=1)
+        wanted = F.normalize(wanted, p=1)
         evidence = content.evidence(users[some], pasts_of(bundle.config, log, *spans), new)
         likeness = (each.clamp(min=0).square().square() for each in evidence[CONSTANT + 1 :: 2])
         likely = [evidence[PRODUCT].softmax(1), *(F.normalize(each, p=1) for each in likeness)]
@@ -90,7 +89,6 @@ def _sample(bundle: Bundle, content: ContentModel, new: Candidates, cases: Cases
             (torch.rand(chances.shape, generator=generator) < chances.masked_fill_(seen, 0)).nonzero().T
         )
         inputs = torch.column_stack([each.expand(-1, items)[row, item] for each in evidence]).double()
-        base = (head.search_queries(users[some]) @ vectors.T).cpu().masked_fill_(seen, -torch.inf)
         rows.append((row + first, inputs, 1 / chances[row, item], wanted[row, item], base.logsumexp(1)[row]))
     return _Rows(*map(torch.cat, zip(*rows, strict=True))), _Hits(*map(torch.cat, zip(*hits, strict=True)))
 
