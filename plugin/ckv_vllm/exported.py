@@ -113,7 +113,7 @@ def _with_plain_events(bundle: Bundle) -> Bundle:
     model = SequenceModel(replace(bundle.config, types=None)).eval().requires_grad_(False)
     model.load_state_dict(bundle.model.state_dict(), strict=False)
     if bundle.config.types:  # The plain type's vector joins where this bias does.
-        model.blocks[0].output.bias += bundle.model.type_vectors[0] * bundle.config.width**0.5
+        model.blocks[0].output.bias.add_(bundle.model.type_vectors[0], alpha=bundle.config.width**0.5)
     return replace(bundle, model=model)
 
 

@@ -68,7 +68,9 @@ class Matching:
                 (0.5 ** (ages / half_life), (rows, log.items[positions])), (len(sizes), self._terms.shape[0])
             )
             found = torch.full((len(sizes), len(among)), -torch.inf)
-            found[:, among] = torch.from_numpy((pasts @ self._terms @ self._terms[among].T).toarray()).float()
+            found[:, torch.from_numpy(among)] = torch.from_numpy(
+                (pasts @ self._terms @ self._terms[among].T).toarray()
+            ).float()
             return found
 
         return ranks_of(scores, cases, False).unseen
