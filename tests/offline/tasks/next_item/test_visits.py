@@ -22,8 +22,9 @@ from ckv_offline.tasks.next_item.batches import Epoch
 from ckv_offline.tasks.next_item.evaluation import evaluate
 from ckv_offline.tasks.next_item.ranking import user_vectors
 from ckv_offline.tasks.next_item.task import TASK
+from ckv_offline.tasks.next_item.training import train
 from ckv_offline.training.task import Evaluation
-from offline_logs import BRIEF, CPU, at, histories_of, random_users, same_weights, shoppers
+from offline_logs import BRIEF, CPU, START, at, histories_of, random_users, same_weights, shoppers
 
 DAY = 86_400
 
@@ -190,3 +191,20 @@ def test_items_newer_than_the_model_are_left_out_of_one_slice_only(tmp_path):
     assert (result["cases"], result["unknown_targets"], known["cases"]) == (120, 90, 30)
     assert result["model"]["ndcg@10"] == pytest.approx(known["model"]["ndcg@10"] / 4) != 0
     assert result["own_successors"]["ndcg@10"] > known["own_successors"]["ndcg@10"] / 4
+
+
+def test_where_users_repeat_items_that_are_new_the_head_finds_them_though_the_model_lacks_them():
+    def plays(user):
+        """A track that everybody knows, and then the day's two new ones in turn."""
+        tracks = [
+            track for day in range(12) for track in ("old", *[f"{user}/{day}/a", f"{user}/{day}/b"] * 4)
+        ]
+        return [(track, 60 * number) for number, track in enumerate(tracks)]
+
+    log = histories_of({f"u{user}": plays(user) for user in range(30)})
+    settings, found = replace(BRIEF, split="time", until=str(START + 60 * 90 - 1)), {}
+    for asked in (None, False):
+        bundle = train(log, replace(settings, own_new_items=asked), CPU)
+        assert bool(bundle.config.own_new_items) == (asked is None)
+        found[asked] = evaluate(bundle, log, CPU)["new_to_model"]["model"]["hr@10"]
+    assert found[None] > 0.6 and found[False] == 0
