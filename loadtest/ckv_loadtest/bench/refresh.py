@@ -12,9 +12,9 @@ from typing import Any
 
 from ckv_loadtest import session
 from ckv_loadtest.bench.harness import K, Options, collective
-from ckv_loadtest.bench.servers import full_window_histories, on_core, saturate, start_server
+from ckv_loadtest.bench.servers import full_window_histories, saturate
 from ckv_loadtest.generator import offer
-from ckv_loadtest.local_server import ServerProcess
+from ckv_loadtest.local_server import LocalServer, ServerProcess
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
@@ -28,13 +28,17 @@ _NEW_ITEMS = 0.05
 
 
 def run(options: Options) -> dict[str, Any]:
-    """Spells of `seconds` take turns. A swap begins with every other one, which lasts until it has ended."""
+    """Spells of `seconds` take turns. A swap begins with every other one, which lasts until it has ended.
+
+    The server is not pinned: it prepares the new model beside its serving, on any core that has room.
+    """
     users, bundle, token = options.users or 64, random_bundle(collective(options.config)), secrets.token_hex()
     traffic = Traffic(full_window_histories(options.config, users), users, K, seed=0)
     with tempfile.TemporaryDirectory() as directory:
         _refreshed(bundle).save(Path(directory, "refresh"))
         flags = "--device", str(options.device), "--admin-token", token
-        with start_server(bundle, Path(directory), *flags) as server, on_core(-1):
+        bundle.save(model := Path(directory, "model"))
+        with LocalServer(model, Path(directory, "store"), "--log-level", "warning", *flags) as server:
             return session.run(_measure(server, token, traffic, options.seconds))
 
 
