@@ -43,10 +43,10 @@ class ItemUpdate(Item, Protocol):
     def item_id(self) -> str: ...
 
 
-def term_keys(item: Item) -> set[int]:
+def term_keys(item: Item, beginnings: bool = True) -> set[int]:
     """A hash of each tag and word, and of how the title begins, which is often with the brand."""
     words = _WORD.findall(unicodedata.normalize("NFKC", item.title or "").casefold())
-    starts = ("^" + " ".join(words[:count]) for count in (1, 2) if len(words) >= count)
+    starts = ("^" + " ".join(words[:count]) for count in (1, 2) if beginnings and len(words) >= count)
     terms = [*words, *starts, *(f" {tag}" for tag in item.tags or ())]
     return {2 + zlib.crc32(term.encode()) % (_KEYS - 2) for term in terms}
 
