@@ -189,7 +189,7 @@ def weigh_entries(
         tl.store(out + stage * V_POOL + entries, mass * scale, mask=entries < V_POOL)
     if V_PRIVATE:
         mass = tl.sum(tl.reshape(private_mass, (16, GROUP, 2)), 2)
-        held = (private < V_PRIVATE) & (tl.program_id(2) == 0)
+        held = private + 16 * tl.program_id(2) < V_PRIVATE  # Only the first program stores them.
         tl.store(out + V_STAGES * V_POOL + private, mass * scale, mask=held)
 
 
