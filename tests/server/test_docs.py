@@ -48,20 +48,22 @@ def test_the_python_example_runs(server, capsys):
 
 
 @pytest.mark.long
-def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(tmp_path):
+@pytest.mark.parametrize("due", [False, True], ids=["refresh", "retrain"])
+def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(due, tmp_path):
     write_recent_log(tmp_path, 1500)  # With fewer users neither model learns, and the gate is luck.
     monday = ckv(
-        *("train", tmp_path / "events.csv", "--width", 32, "--window", 32, "--epochs", 1),
+        *("train", tmp_path / "events.csv", "--width", 32, "--window", 32, "--epochs", 1 if due else 25),
         *("--until", int(time.time()) - 2 * 86_400, "--out", tmp_path / "models/monday"),
     )
     ckv("ingest", tmp_path / "events.csv", "--store", tmp_path / "store")
     recipe = re.search(r"(?s)## Retraining\n.*?```sh\n(.*?)```", (DOCS / "operations.md").read_text())[1]
+    recipe = recipe.replace("--retrain-days 28", "--retrain-days 1") if due else recipe
     with Server(tmp_path / "models/monday", tmp_path / "store", "--admin-token", ADMIN) as server:
         done = shell(recipe, tmp_path, CKV_TARGET=server.target, CKV_ADMIN_TOKEN=ADMIN)
         assert done.returncode == 0, done.stdout + done.stderr
-        assert "better; passed" in done.stdout, done.stdout
+        assert ("better; passed" if due else "; passed") in done.stdout, done.stdout
         tuesday = ckv("inspect", tmp_path / "models/tuesday")
-        assert tuesday["encoder_version"] == monday["encoder_version"]
+        assert (tuesday["encoder_version"] != monday["encoder_version"]) == due
         assert server.client(token=ADMIN).get_model() == ModelStatus(
             tuesday["model_version"], monday["model_version"]
         )
