@@ -87,8 +87,24 @@ class TagFilter(_message.Message):
     none_of: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, any_of: _Optional[_Iterable[str]] = ..., all_of: _Optional[_Iterable[str]] = ..., none_of: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class TagLimit(_message.Message):
+    __slots__ = ("prefix", "limit")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    limit: int
+    def __init__(self, prefix: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class Boost(_message.Message):
+    __slots__ = ("tag", "add")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    ADD_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    add: float
+    def __init__(self, tag: _Optional[str] = ..., add: _Optional[float] = ...) -> None: ...
+
 class RecommendRequest(_message.Message):
-    __slots__ = ("user_id", "k", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context")
+    __slots__ = ("user_id", "k", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context", "max_per_tag", "boosts", "include_tags")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +122,9 @@ class RecommendRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MAX_PER_TAG_FIELD_NUMBER: _ClassVar[int]
+    BOOSTS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_TAGS_FIELD_NUMBER: _ClassVar[int]
     user_id: str
     k: int
     events: _containers.RepeatedCompositeFieldContainer[Event]
@@ -116,10 +135,13 @@ class RecommendRequest(_message.Message):
     request_id: str
     tags: TagFilter
     context: _containers.ScalarMap[str, str]
-    def __init__(self, user_id: _Optional[str] = ..., k: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    max_per_tag: _containers.RepeatedCompositeFieldContainer[TagLimit]
+    boosts: _containers.RepeatedCompositeFieldContainer[Boost]
+    include_tags: bool
+    def __init__(self, user_id: _Optional[str] = ..., k: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ..., max_per_tag: _Optional[_Iterable[_Union[TagLimit, _Mapping]]] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., include_tags: bool = ...) -> None: ...
 
 class RankRequest(_message.Message):
-    __slots__ = ("user_id", "item_ids", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context")
+    __slots__ = ("user_id", "item_ids", "events", "time", "include_seen", "exclude_item_ids", "allow", "request_id", "tags", "context", "max_per_tag", "boosts", "include_tags")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +159,9 @@ class RankRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MAX_PER_TAG_FIELD_NUMBER: _ClassVar[int]
+    BOOSTS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_TAGS_FIELD_NUMBER: _ClassVar[int]
     user_id: str
     item_ids: _containers.RepeatedScalarFieldContainer[str]
     events: _containers.RepeatedCompositeFieldContainer[Event]
@@ -147,17 +172,22 @@ class RankRequest(_message.Message):
     request_id: str
     tags: TagFilter
     context: _containers.ScalarMap[str, str]
-    def __init__(self, user_id: _Optional[str] = ..., item_ids: _Optional[_Iterable[str]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    max_per_tag: _containers.RepeatedCompositeFieldContainer[TagLimit]
+    boosts: _containers.RepeatedCompositeFieldContainer[Boost]
+    include_tags: bool
+    def __init__(self, user_id: _Optional[str] = ..., item_ids: _Optional[_Iterable[str]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., include_seen: bool = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., request_id: _Optional[str] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., context: _Optional[_Mapping[str, str]] = ..., max_per_tag: _Optional[_Iterable[_Union[TagLimit, _Mapping]]] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., include_tags: bool = ...) -> None: ...
 
 class ScoredItem(_message.Message):
-    __slots__ = ("item_id", "score", "unscored")
+    __slots__ = ("item_id", "score", "unscored", "tags")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     UNSCORED_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     score: float
     unscored: bool
-    def __init__(self, item_id: _Optional[str] = ..., score: _Optional[float] = ..., unscored: bool = ...) -> None: ...
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, item_id: _Optional[str] = ..., score: _Optional[float] = ..., unscored: bool = ..., tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -208,18 +238,24 @@ class PrefetchResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class SimilarItemsRequest(_message.Message):
-    __slots__ = ("item_id", "k", "exclude_item_ids", "allow", "tags")
+    __slots__ = ("item_id", "k", "exclude_item_ids", "allow", "tags", "max_per_tag", "boosts", "include_tags")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     EXCLUDE_ITEM_IDS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PER_TAG_FIELD_NUMBER: _ClassVar[int]
+    BOOSTS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_TAGS_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     k: int
     exclude_item_ids: _containers.RepeatedScalarFieldContainer[str]
     allow: AllowList
     tags: TagFilter
-    def __init__(self, item_id: _Optional[str] = ..., k: _Optional[int] = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ...) -> None: ...
+    max_per_tag: _containers.RepeatedCompositeFieldContainer[TagLimit]
+    boosts: _containers.RepeatedCompositeFieldContainer[Boost]
+    include_tags: bool
+    def __init__(self, item_id: _Optional[str] = ..., k: _Optional[int] = ..., exclude_item_ids: _Optional[_Iterable[str]] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., tags: _Optional[_Union[TagFilter, _Mapping]] = ..., max_per_tag: _Optional[_Iterable[_Union[TagLimit, _Mapping]]] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., include_tags: bool = ...) -> None: ...
 
 class SimilarItemsResponse(_message.Message):
     __slots__ = ("items", "model_version")
