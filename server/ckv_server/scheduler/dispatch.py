@@ -8,40 +8,34 @@ from typing import TypeVar
 from ckv_models.devices import use_threads
 from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.admission import Place
 from ckv_server.scheduler.batcher import Batcher
+from ckv_server.scheduler.job_queue import JobQueue, SomeJob
 from ckv_server.scheduler.jobs import Job
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.settings import ServerSettings
 from ckv_store.events import StoreError
 
-SomeJob = TypeVar("SomeJob", bound=Job)
 Result = TypeVar("Result")
 
 
-class Dispatcher:
-    """Use it on the event loop only. The loop is woken once for each batch, not for each job."""
+class Dispatcher(JobQueue):
+    """The loop is woken once for each batch, not for each job."""
 
     def __init__(self, scheduler: Scheduler, settings: ServerSettings, metrics: Metrics) -> None:
         self._loop, self.settings = asyncio.get_running_loop(), settings
         self.batcher = Batcher(scheduler, settings, metrics, self._deliver)
 
+    @property
+    def is_closed(self) -> bool:
+        return self.batcher.admission.is_closed
+
+    def check(self, user_id: str | None, place: Place) -> None:
+        self.batcher.check(user_id, place)
+
     def start(self, job: SomeJob, done: Callable[[SomeJob], object]) -> None:
-        """`done` is called on the loop, unless the job has been abandoned by then."""
         job.waiter = done
         self.batcher.submit(job)
-
-    async def run(self, job: SomeJob) -> SomeJob:
-        """Raises the job's error, if it has one."""
-        finished = self._loop.create_future()
-        self.start(job, lambda _: None if finished.done() else finished.set_result(None))
-        try:
-            await finished
-        except asyncio.CancelledError:
-            job.abandoned = True
-            raise
-        if job.error:
-            raise job.error
-        return job
 
     def _deliver(self, jobs: list[Job]) -> None:
         self._loop.call_soon_threadsafe(_wake, jobs)
