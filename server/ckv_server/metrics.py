@@ -3,14 +3,17 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ckv_server.engine.core import Engine
 from ckv_server.process_metrics import ProcessMetrics
 from ckv_store.events import Status, StoreError
+
+if TYPE_CHECKING:  # A front end counts requests, and imports no torch.
+    from ckv_server.engine.core import Engine
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +82,7 @@ class Metrics:
             log.error("%s", error)
 
     def watch(
-        self, engine: Callable[[], Engine], waiting: Callable[[], int], cold: Callable[[str], int]
+        self, engine: Callable[[], "Engine"], waiting: Callable[[], int], cold: Callable[[str], int]
     ) -> None:
         self.registry.register(_Gauges(engine, waiting, cold))
 
@@ -94,7 +97,7 @@ class _Gauges(Collector):
     """Read at each scrape, so they cost requests nothing."""
 
     def __init__(
-        self, engine: Callable[[], Engine], waiting: Callable[[], int], cold: Callable[[str], int]
+        self, engine: Callable[[], "Engine"], waiting: Callable[[], int], cold: Callable[[str], int]
     ) -> None:
         self._engine, self._waiting, self._cold = engine, waiting, cold
 

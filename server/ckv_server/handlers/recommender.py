@@ -1,15 +1,11 @@
 """`RecommenderService`."""
 
-import asyncio
 from functools import partial
 
-from ckv_server.handlers import replies
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
-from ckv_server.handlers.intake import Intake
+from ckv_server.handlers.job_calls import JobCalls
 from ckv_server.handlers.parsing import Parser, page_token
-from ckv_server.handlers.requests import Requests
-from ckv_server.handlers.status import Meter
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
@@ -33,34 +29,13 @@ class RecommenderService:
     ) -> None:
         self._dispatcher, self._parser, self._reads = dispatcher, parser, reads
         self._scheduler, self._store = scheduler, store
-        self._intake = Intake(dispatcher, settings := dispatcher.settings)
-        self._new_batch, new_stream = (
-            partial(Requests, self._intake, parser, Meter(metrics, method), settings.max_batch_requests)
-            for method in ("BatchRecommend", "StreamRecommend")
-        )
-        self.endpoints = {
-            "Ingest": Endpoint(self._ingest, Access.APP),
-            "Recommend": Endpoint(self._recommend, Access.APP, timed=True),
-            "BatchRecommend": Endpoint(self._batch_recommend, Access.APP, counts_itself=True, timed=True),
-            "StreamRecommend": Endpoint(new_stream, Access.APP, timed=True),
-            "Rank": Endpoint(self._rank, Access.APP, timed=True),
+        self.endpoints = JobCalls(parser, dispatcher, dispatcher.settings, metrics).endpoints | {
             "Prefetch": Endpoint(self._prefetch, Access.APP),
             "SimilarItems": Endpoint(self._similar_items, Access.APP),
             "GetHistory": Endpoint(self._get_history, Access.HISTORY),
             "DeleteUser": Endpoint(self._delete_user, Access.HISTORY),
             "DeleteEvents": Endpoint(self._delete_events, Access.HISTORY),
         }
-
-    async def _ingest(self, request: pb.IngestRequest) -> pb.IngestResponse:
-        return replies.ingest_reply(await self._intake.run(request, self._parser.ingest))
-
-    async def _recommend(self, request: pb.RecommendRequest, deadline: float) -> pb.RecommendResponse:
-        job = await self._intake.run(request, self._parser.recommend, deadline)
-        return replies.recommend_reply(job, request.request_id)
-
-    async def _rank(self, request: pb.RankRequest, deadline: float) -> pb.RecommendResponse:
-        job = await self._intake.run(request, self._parser.rank, deadline)
-        return replies.recommend_reply(job, request.request_id)
 
     async def _prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
         user_ids, most = self._parser.prefetch(request), self._dispatcher.settings.max_queue
@@ -97,22 +72,3 @@ class RecommenderService:
     async def _delete_events(self, request: pb.DeleteEventsRequest) -> pb.DeleteEventsResponse:
         job = await self._dispatcher.run(self._parser.delete_events(request))
         return pb.DeleteEventsResponse(deleted=job.deleted, erasure_delayed=not job.erased)
-
-    async def _batch_recommend(
-        self, batch: pb.BatchRecommendRequest, deadline: float
-    ) -> pb.BatchRecommendResponse:
-        self._parser.check_batch(batch)
-        responses: dict[int, pb.RecommendResponse] = {}
-        count, done = len(batch.requests), asyncio.Event()
-
-        def collect(position: int, response: pb.RecommendResponse) -> None:
-            responses[position] = response
-            if len(responses) == count:
-                done.set()
-
-        with self._new_batch(deadline) as requests:
-            for position, request in enumerate(batch.requests):
-                requests.start(request, partial(collect, position))
-            if count:
-                await done.wait()
-        return pb.BatchRecommendResponse(responses=[responses[position] for position in range(count)])

@@ -47,6 +47,14 @@ def status_of(error: Exception) -> tuple[Code, str]:
     return Code.INTERNAL, "internal error; see the server's log"
 
 
+def portable(error: Exception) -> Exception:
+    """One with the same status, and nothing else, for another process."""
+    for kind in _CODES:
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError()
+
+
 class Meter:
     """One method's series, created up front so that rates start from zero."""
 

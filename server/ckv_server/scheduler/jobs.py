@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckv_server.engine.core import Update
 from ckv_server.serving.params import RecommendParams
 from ckv_store.events import Event, Outcome
+
+if TYPE_CHECKING:  # A front end makes jobs, and imports no torch.
+    from ckv_server.engine.core import Update
 
 _LONG_HISTORY = 20_000
 _IDS_PER_WEIGHT = 64
@@ -114,7 +116,7 @@ class RecommendJob(Job):
     include_seen: bool | None = None
     ranks: bool = False  # Whether `wanted.allow` holds candidates, to be returned even if unknown.
 
-    prepared: Update | None = None  # By a lane.
+    prepared: "Update | None" = None  # By a lane.
     prepared_by: str = ""  # The version of the encoder that it is for.
     forecast: float = 0.0  # The seconds that its rebuild should take.
 
