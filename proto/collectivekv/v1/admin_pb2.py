@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ollectivekv/v1/admin.proto\x12\x0f\x63ollectivekv.v1\" \n\x10LoadModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"@\n\x14RollbackModelRequest\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x11\n\timmediate\x18\x02 \x01(\x08\"\x11\n\x0fGetModelRequest\"o\n\x0bModelStatus\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x1e\n\x16previous_model_version\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12\x17\n\x0f\x65ncoder_version\x18\x04 \x01(\t2\xfe\x01\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12!.collectivekv.v1.LoadModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12T\n\rRollbackModel\x12%.collectivekv.v1.RollbackModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12J\n\x08GetModel\x12 .collectivekv.v1.GetModelRequest\x1a\x1c.collectivekv.v1.ModelStatusB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ollectivekv/v1/admin.proto\x12\x0f\x63ollectivekv.v1\"N\n\x10LoadModelRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x1a\n\rtraffic_share\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_traffic_share\"@\n\x14RollbackModelRequest\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x11\n\timmediate\x18\x02 \x01(\x08\"-\n\x14PromoteCanaryRequest\x12\x15\n\rmodel_version\x18\x01 \x01(\t\"\x13\n\x11\x44ropCanaryRequest\"\x11\n\x0fGetModelRequest\"\xba\x01\n\x0bLiveQuality\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x13\n\x0bnext_events\x18\x02 \x01(\x03\x12\x0c\n\x04hits\x18\x03 \x01(\x03\x12\x10\n\x08hit_rate\x18\x04 \x01(\x01\x12\x14\n\x0chit_rate_low\x18\x05 \x01(\x01\x12\x15\n\rhit_rate_high\x18\x06 \x01(\x01\x12\x19\n\x11recommended_items\x18\x07 \x01(\x05\x12\x17\n\x0f\x63\x61talogue_items\x18\x08 \x01(\x05\"\xd1\x01\n\x0bModelStatus\x12\x15\n\rmodel_version\x18\x01 \x01(\t\x12\x1e\n\x16previous_model_version\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12\x17\n\x0f\x65ncoder_version\x18\x04 \x01(\t\x12\x16\n\x0e\x63\x61nary_version\x18\x05 \x01(\t\x12\x14\n\x0c\x63\x61nary_share\x18\x06 \x01(\x01\x12\x32\n\x0clive_quality\x18\x07 \x03(\x0b\x32\x1c.collectivekv.v1.LiveQuality2\xa4\x03\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12!.collectivekv.v1.LoadModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12T\n\rRollbackModel\x12%.collectivekv.v1.RollbackModelRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12T\n\rPromoteCanary\x12%.collectivekv.v1.PromoteCanaryRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12N\n\nDropCanary\x12\".collectivekv.v1.DropCanaryRequest\x1a\x1c.collectivekv.v1.ModelStatus\x12J\n\x08GetModel\x12 .collectivekv.v1.GetModelRequest\x1a\x1c.collectivekv.v1.ModelStatusB3\n\x0f\x63ollectivekv.v1P\x01Z\x1e\x63ollectivekv/v1;collectivekvv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\017collectivekv.v1P\001Z\036collectivekv/v1;collectivekvv1'
   _globals['_LOADMODELREQUEST']._serialized_start=48
-  _globals['_LOADMODELREQUEST']._serialized_end=80
-  _globals['_ROLLBACKMODELREQUEST']._serialized_start=82
-  _globals['_ROLLBACKMODELREQUEST']._serialized_end=146
-  _globals['_GETMODELREQUEST']._serialized_start=148
-  _globals['_GETMODELREQUEST']._serialized_end=165
-  _globals['_MODELSTATUS']._serialized_start=167
-  _globals['_MODELSTATUS']._serialized_end=278
-  _globals['_ADMINSERVICE']._serialized_start=281
-  _globals['_ADMINSERVICE']._serialized_end=535
+  _globals['_LOADMODELREQUEST']._serialized_end=126
+  _globals['_ROLLBACKMODELREQUEST']._serialized_start=128
+  _globals['_ROLLBACKMODELREQUEST']._serialized_end=192
+  _globals['_PROMOTECANARYREQUEST']._serialized_start=194
+  _globals['_PROMOTECANARYREQUEST']._serialized_end=239
+  _globals['_DROPCANARYREQUEST']._serialized_start=241
+  _globals['_DROPCANARYREQUEST']._serialized_end=260
+  _globals['_GETMODELREQUEST']._serialized_start=262
+  _globals['_GETMODELREQUEST']._serialized_end=279
+  _globals['_LIVEQUALITY']._serialized_start=282
+  _globals['_LIVEQUALITY']._serialized_end=468
+  _globals['_MODELSTATUS']._serialized_start=471
+  _globals['_MODELSTATUS']._serialized_end=680
+  _globals['_ADMINSERVICE']._serialized_start=683
+  _globals['_ADMINSERVICE']._serialized_end=1103
 # @@protoc_insertion_point(module_scope)

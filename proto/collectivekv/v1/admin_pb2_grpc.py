@@ -45,6 +45,16 @@ class AdminServiceStub(object):
                 request_serializer=collectivekv_dot_v1_dot_admin__pb2.RollbackModelRequest.SerializeToString,
                 response_deserializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
                 _registered_method=True)
+        self.PromoteCanary = channel.unary_unary(
+                '/collectivekv.v1.AdminService/PromoteCanary',
+                request_serializer=collectivekv_dot_v1_dot_admin__pb2.PromoteCanaryRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
+                _registered_method=True)
+        self.DropCanary = channel.unary_unary(
+                '/collectivekv.v1.AdminService/DropCanary',
+                request_serializer=collectivekv_dot_v1_dot_admin__pb2.DropCanaryRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/collectivekv.v1.AdminService/GetModel',
                 request_serializer=collectivekv_dot_v1_dot_admin__pb2.GetModelRequest.SerializeToString,
@@ -65,6 +75,21 @@ class AdminServiceServicer(object):
 
     def RollbackModel(self, request, context):
         """Returns to the model that the last swap replaced. Without model_version, a second call undoes the first.
+        While there is a canary, a call without model_version only drops that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PromoteCanary(self, request, context):
+        """Serves the canary to everybody. RollbackModel then returns to the model that it replaced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropCanary(self, request, context):
+        """Returns the canary's users to the current model. With no canary it does nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,6 +112,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
             'RollbackModel': grpc.unary_unary_rpc_method_handler(
                     servicer.RollbackModel,
                     request_deserializer=collectivekv_dot_v1_dot_admin__pb2.RollbackModelRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.SerializeToString,
+            ),
+            'PromoteCanary': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteCanary,
+                    request_deserializer=collectivekv_dot_v1_dot_admin__pb2.PromoteCanaryRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.SerializeToString,
+            ),
+            'DropCanary': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropCanary,
+                    request_deserializer=collectivekv_dot_v1_dot_admin__pb2.DropCanaryRequest.FromString,
                     response_serializer=collectivekv_dot_v1_dot_admin__pb2.ModelStatus.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
@@ -149,6 +184,60 @@ class AdminService(object):
             target,
             '/collectivekv.v1.AdminService/RollbackModel',
             collectivekv_dot_v1_dot_admin__pb2.RollbackModelRequest.SerializeToString,
+            collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PromoteCanary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.AdminService/PromoteCanary',
+            collectivekv_dot_v1_dot_admin__pb2.PromoteCanaryRequest.SerializeToString,
+            collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropCanary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.AdminService/DropCanary',
+            collectivekv_dot_v1_dot_admin__pb2.DropCanaryRequest.SerializeToString,
             collectivekv_dot_v1_dot_admin__pb2.ModelStatus.FromString,
             options,
             channel_credentials,

@@ -310,3 +310,21 @@ class DeleteEventsResponse(_message.Message):
     deleted: int
     erasure_delayed: bool
     def __init__(self, deleted: _Optional[int] = ..., erasure_delayed: bool = ...) -> None: ...
+
+class MergeUsersRequest(_message.Message):
+    __slots__ = ("from_user_id", "to_user_id")
+    FROM_USER_ID_FIELD_NUMBER: _ClassVar[int]
+    TO_USER_ID_FIELD_NUMBER: _ClassVar[int]
+    from_user_id: str
+    to_user_id: str
+    def __init__(self, from_user_id: _Optional[str] = ..., to_user_id: _Optional[str] = ...) -> None: ...
+
+class MergeUsersResponse(_message.Message):
+    __slots__ = ("merged", "duplicates", "erased")
+    MERGED_FIELD_NUMBER: _ClassVar[int]
+    DUPLICATES_FIELD_NUMBER: _ClassVar[int]
+    ERASED_FIELD_NUMBER: _ClassVar[int]
+    merged: int
+    duplicates: int
+    erased: int
+    def __init__(self, merged: _Optional[int] = ..., duplicates: _Optional[int] = ..., erased: _Optional[int] = ...) -> None: ...

@@ -90,6 +90,11 @@ class RecommenderServiceStub(object):
                 request_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.SerializeToString,
                 response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.FromString,
                 _registered_method=True)
+        self.MergeUsers = channel.unary_unary(
+                '/collectivekv.v1.RecommenderService/MergeUsers',
+                request_serializer=collectivekv_dot_v1_dot_recommender__pb2.MergeUsersRequest.SerializeToString,
+                response_deserializer=collectivekv_dot_v1_dot_recommender__pb2.MergeUsersResponse.FromString,
+                _registered_method=True)
 
 
 class RecommenderServiceServicer(object):
@@ -171,6 +176,14 @@ class RecommenderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MergeUsers(self, request, context):
+        """Moves all of one user's events to another, as at a guest's login. It is safe to repeat. Access is as for
+        DeleteUser.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RecommenderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -223,6 +236,11 @@ def add_RecommenderServiceServicer_to_server(servicer, server):
                     servicer.DeleteEvents,
                     request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.FromString,
                     response_serializer=collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.SerializeToString,
+            ),
+            'MergeUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeUsers,
+                    request_deserializer=collectivekv_dot_v1_dot_recommender__pb2.MergeUsersRequest.FromString,
+                    response_serializer=collectivekv_dot_v1_dot_recommender__pb2.MergeUsersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -501,6 +519,33 @@ class RecommenderService(object):
             '/collectivekv.v1.RecommenderService/DeleteEvents',
             collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsRequest.SerializeToString,
             collectivekv_dot_v1_dot_recommender__pb2.DeleteEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/collectivekv.v1.RecommenderService/MergeUsers',
+            collectivekv_dot_v1_dot_recommender__pb2.MergeUsersRequest.SerializeToString,
+            collectivekv_dot_v1_dot_recommender__pb2.MergeUsersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,7 @@ from functools import partial
 
 from ckv_models.errors import InputError
 from ckv_server.control.swaps import Swapper
-from ckv_server.errors import Busy
+from ckv_server.errors import Busy, WrongState
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.parsing import Parser, check_reply
@@ -66,6 +66,8 @@ class AdminService:
         self.endpoints = {
             "LoadModel": Endpoint(self._load_model, Access.ADMIN),
             "RollbackModel": Endpoint(self._rollback_model, Access.ADMIN),
+            "PromoteCanary": Endpoint(self._no_canary, Access.ADMIN),
+            "DropCanary": Endpoint(self._get_model, Access.ADMIN),
             "GetModel": Endpoint(self._get_model, Access.ADMIN),
         }
 
@@ -76,6 +78,9 @@ class AdminService:
 
     async def _rollback_model(self, request: admin_pb2.RollbackModelRequest) -> admin_pb2.ModelStatus:
         return await self._swap(partial(self._swapper.roll_back, request.model_version, request.immediate))
+
+    async def _no_canary(self, _: object) -> admin_pb2.ModelStatus:
+        raise WrongState("there is no canary")
 
     async def _swap(self, work: Callable[[], list[str]]) -> admin_pb2.ModelStatus:
         if self._swaps.waiting:

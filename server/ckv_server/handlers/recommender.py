@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ckv_server.errors import WrongState
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.job_calls import JobCalls
@@ -35,6 +36,7 @@ class RecommenderService:
             "GetHistory": Endpoint(self._get_history, Access.HISTORY),
             "DeleteUser": Endpoint(self._delete_user, Access.HISTORY),
             "DeleteEvents": Endpoint(self._delete_events, Access.HISTORY),
+            "MergeUsers": Endpoint(self._merge_users, Access.ADMIN),
         }
 
     async def _prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
@@ -72,3 +74,6 @@ class RecommenderService:
     async def _delete_events(self, request: pb.DeleteEventsRequest) -> pb.DeleteEventsResponse:
         job = await self._dispatcher.run(self._parser.delete_events(request))
         return pb.DeleteEventsResponse(deleted=job.deleted, erasure_delayed=not job.erased)
+
+    async def _merge_users(self, request: pb.MergeUsersRequest) -> pb.MergeUsersResponse:
+        raise WrongState("this server cannot merge users yet")
