@@ -20,6 +20,7 @@ from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
 from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.forward import choose_forward
+from ckv_server.engine.limits import MAX_STEP_EVENTS
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.pasts import NO_PAST, Arrival, Past, Pasts, Token, known_only
@@ -27,9 +28,6 @@ from ckv_server.engine.retrieval import Filter, Items
 from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, UserState
-
-MAX_STEP_EVENTS = 32
-"""The most events that one update may add. More go through the encoder, so as not to hold up a batch."""
 
 _ONE_USERS_BOOKKEEPING = 1300
 _MOST_UNKNOWN_BYTES = 1 << 20  # A user with more, such as a bot that makes ids up, is never resident.

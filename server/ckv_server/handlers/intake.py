@@ -6,9 +6,9 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
-from ckv_server.engine.core import MAX_STEP_EVENTS
+from ckv_server.engine.limits import MAX_STEP_EVENTS
 from ckv_server.scheduler.admission import queue_for, refusal
-from ckv_server.scheduler.dispatch import Dispatcher, SomeJob
+from ckv_server.scheduler.job_queue import JobQueue, SomeJob
 from ckv_server.scheduler.jobs import Lane, weight_of
 from ckv_server.settings import ServerSettings
 from collectivekv.v1 import recommender_pb2 as pb
@@ -31,7 +31,7 @@ def is_long_session(request: Message) -> bool:
 class Intake:
     """Use it on the event loop only."""
 
-    def __init__(self, dispatcher: Dispatcher, settings: ServerSettings) -> None:
+    def __init__(self, dispatcher: JobQueue, settings: ServerSettings) -> None:
         self._dispatcher, self._settings = dispatcher, settings
         self._turn = asyncio.Lock()
         self._unparsed = 0  # The weight of the sessions that await their turn.
@@ -61,7 +61,7 @@ class Intake:
         deadline: float,
         done: Callable[[SomeJob], object],
     ) -> SomeJob:
-        """As `Dispatcher.start`. It keeps requests in order, so it is not for a long session."""
+        """As `JobQueue.start`. It keeps requests in order, so it is not for a long session."""
         job = self._parse_now(request, parse)
         job.deadline = deadline
         self._dispatcher.start(job, done)
@@ -69,11 +69,10 @@ class Intake:
 
     def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
         self._last_other = monotonic()
-        batcher = self._dispatcher.batcher
         ids = len(request.events) + (len(request.item_ids) if isinstance(request, pb.RankRequest) else 0)
-        if ids > _FEW_IDS or batcher.admission.is_closed:  # `submit` checks every job again.
+        if ids > _FEW_IDS or self._dispatcher.is_closed:  # `start` checks every job again.
             user_id = None if isinstance(request, pb.IngestRequest) else request.user_id or None
-            batcher.check(user_id, queue_for(weight_of(ids)))
+            self._dispatcher.check(user_id, queue_for(weight_of(ids)))
         return parse(request)
 
     async def _parse_in_turn(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
@@ -83,7 +82,7 @@ class Intake:
         try:
             async with self._turn:
                 await asyncio.sleep(max(0.0, self._next_turn - monotonic()))
-                self._dispatcher.batcher.check(None, Lane.SESSION)
+                self._dispatcher.check(None, Lane.SESSION)
                 began = monotonic()
                 try:
                     return parse(request)
