@@ -67,6 +67,10 @@ class Metrics:
             "deletions", "Deletions of users or events, by whether their bytes were wiped at once.", "erasure"
         )
         self.deletions = {True: deletions.labels("done"), False: deletions.labels("delayed")}
+        merged = self._counter(
+            "merged_events", "Guests' events at a merge, by what became of them.", "status"
+        )
+        self.merged = {s: merged.labels(s.removesuffix("s")) for s in ("merged", "duplicates", "erased")}
         self.expired = self._counter("expired_events", "Events past retention, or left by a load test.")
         self.store_errors = self._counter("store_errors", "Failed reads and writes of the store.")
         self.store_losses = self._counter(

@@ -15,6 +15,7 @@ from typing import Any
 
 import apsw
 
+from ckv_store.embedded import links
 from ckv_store.embedded.codes import discard_codes
 from ckv_store.embedded.damage import SECTOR, CommitCount, Damaged, check_not_empty, files_of, translated
 from ckv_store.embedded.database import Database, check_format, select
@@ -57,6 +58,7 @@ def back_up(directory: Path, out: Path) -> dict[str, int]:
 def restore(backup: Path, directory: Path, *, replace: bool) -> dict[str, Any]:
     """What was deleted from the store being replaced stays deleted, and its model swap stays in force.
 
+    A merge since the backup is undone, so that its events are with their guest again.
     If that store is too damaged to tell, `deletions_unknown_since` gives the time of the backup's last write.
     """
     if not backup.is_file():
@@ -117,13 +119,17 @@ def _carry_over(newer: Path, restored: apsw.Connection) -> bool:
             notes = source.execute("SELECT * FROM settings WHERE name LIKE 'note:%'").fetchall()
             restored.executemany("INSERT INTO settings VALUES (?, ?)", notes)
             ours = Tombstones(restored).marks.key == Tombstones(source).marks.key
+        undone: set[int] = set()
+        with _unless_damaged():
+            undone = {time for *_, time in links.every(source)} - {time for *_, time in links.every(restored)}
         for row in source.execute("SELECT * FROM tombstones"):
             if not ours:
                 raise StoreError(
                     "it is a backup of another store, so this one's deletions cannot be applied to it; "
                     "restore into an empty directory, and repeat them"
                 )
-            restored.execute("REPLACE INTO tombstones VALUES (?, ?, ?)", row)
+            if not (row[1] == NEVER and row[2] in undone):
+                restored.execute("REPLACE INTO tombstones VALUES (?, ?, ?)", row)
         CommitCount(newer).check(source)
         return has_settings and _is_sound(source, "tombstones")
     return False
@@ -146,6 +152,7 @@ def _delete_again(restored: apsw.Connection) -> tuple[int, int]:
         stored = select(restored, "event_id", "FROM events WHERE user = ?", (user,))
         named = [i for (i,) in stored if tombstones.names(restored, Event(user_id, "", None, i))]
         events += remove_named(restored, user_id, named, tombstones)
+    links.drop_deleted(restored)
     return users, events
 
 

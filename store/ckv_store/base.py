@@ -14,6 +14,7 @@ from ckv_store.events import (
     ItemUpdate,
     Known,
     Listing,
+    Merged,
     PromptCodes,
     Removal,
     SavedCodes,
@@ -62,6 +63,16 @@ class Store(Protocol):
     def delete_events(self, user_id: str, event_ids: Sequence[str]) -> Removal:
         """Removes these events, all or none, and the user's codes. The ids are refused from then on."""
 
+    def merge_users(self, from_user_id: str, to_user_id: str) -> Merged:
+        """Moves all of a guest's events to an account, or none. Both or neither must be load-test users.
+
+        The guest refuses them from then on, and counts as deleted at this moment once the account is deleted.
+        An event whose id the account uses for another gets a new one. Raises `TooManyEvents`.
+        """
+
+    def finish_merges(self) -> None:
+        """Completes any that were cut short after their guests' events had left. Call it often."""
+
     def erased_until(self, user_id: str) -> int | None:
         """When the user was last deleted whole. None if never."""
 
@@ -69,7 +80,7 @@ class Store(Protocol):
         """The keyed hash by which `deletions` names a user. It makes no call to the store."""
 
     def deletions(self, after: int | None) -> tuple[int, list[bytes] | None]:
-        """The number to ask with next, and the marks of the users who had a deletion since `after`.
+        """The number to ask with next, and the marks of the users who lost events since `after`.
 
         None asks only for the number. The marks are None if there were too many to keep.
         """

@@ -22,9 +22,16 @@ LATE_EVENTS = 256
 
 KEPT_DELETIONS = 10_000
 
+MOST_MERGED_EVENTS = 50_000
+"""A merge is atomic, so it holds up other writers for as long as it takes."""
+
 
 class StoreError(Exception):
     """The store cannot be opened, read or written. A failed write may have happened, so repeat it."""
+
+
+class TooManyEvents(Exception):
+    """A user has more than `MOST_MERGED_EVENTS`."""
 
 
 def sortable(time: int) -> bytes:
@@ -54,7 +61,7 @@ class Status(Enum):
     ACCEPTED = "accepted"
     DUPLICATE = "duplicate"  # The user has this event id, with the same item.
     CONFLICT = "conflict"  # The user has this event id, with another item.
-    ERASED = "erased"  # The event was deleted, or predates the user's deletion.
+    ERASED = "erased"  # The event was deleted or merged away, or predates the user's deletion.
 
 
 class Outcome(NamedTuple):
@@ -167,3 +174,11 @@ class PromptCodes(NamedTuple):
 class Removal(NamedTuple):
     events: int
     wiped: bool  # Whether their bytes have left the store's files too.
+
+
+class Merged(NamedTuple):
+    """What became of a guest's events."""
+
+    merged: int = 0
+    duplicates: int = 0  # The account had them.
+    erased: int = 0  # The account had deleted them, or they predate its deletion.

@@ -23,7 +23,7 @@ class Marks:
         return hashlib.blake2b(user_id.encode(), digest_size=16, key=self.key).digest()
 
     def salt(self, user_id: str) -> bytes:
-        """Keys the marks of this user's events. It is never stored."""
+        """Keys the marks of this user's events. Only a merge stores it, as the account's data."""
         secret = hashlib.blake2b(user_id.encode(), digest_size=16, key=self.key, person=b"events").digest()
         return (self.user(user_id)[:2] + secret).hex().encode()
 
@@ -36,6 +36,13 @@ def content_mark(salt: bytes, item_id: str, given_time: int, event_type: str) ->
     """Recognises a dated event that is sent again without an id."""
     parts = (b"", sortable(given_time) + item_id.encode(), event_type.encode())
     return _event_mark(salt, SEPARATOR.join(parts))
+
+
+def event_marks(
+    salt: bytes, event_id: str, item_id: str, given_time: int | None, event_type: str
+) -> list[bytes]:
+    by_content = [] if given_time is None else [content_mark(salt, item_id, given_time, event_type)]
+    return [id_mark(salt, event_id), *by_content]
 
 
 def _event_mark(salt: bytes, identity: bytes) -> bytes:

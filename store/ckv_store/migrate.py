@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import apsw
 
+from ckv_store.embedded import links
 from ckv_store.embedded.appending import find_users
 from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.catalogue import item_changes
@@ -24,7 +25,7 @@ from ckv_store.marks import NEVER, SOME_EVENTS, Marks
 from ckv_store.valkey import header, records, scripts
 from ckv_store.valkey.address import parse
 from ckv_store.valkey.indexes import named_users
-from ckv_store.valkey.keys import Layout, User
+from ckv_store.valkey.keys import VERSION, Layout, User
 from ckv_store.valkey.shards import Command, Shards
 from ckv_store.valkey.shared import SharedState
 
@@ -53,6 +54,7 @@ def migrate(directory: Path, url: str, progress: Callable[[int], object] = lambd
             raise StoreError("this store has already been moved there, and may have been in use since")
         move = _Move(source, shards, layout, marks, progress)
         counts = move.users() | move.tombstones() | move.shared(BundleFiles(directory / "models"))
+        move.links()
         header.finish_move(shards, layout)
     return counts
 
@@ -122,6 +124,19 @@ class _Move:
                 commands.append(Command(partition.slot, arguments, self._shards.firm))
             count += len(self._shards.run(commands))
         return {"tombstones": count}
+
+    def links(self) -> None:
+        """A pair's merges come in order of time, and the last one stands."""
+        for rows in _groups(links.every(self._source)):
+            latest = {(account, guest): time for account, guest, time in rows}
+            commands = []
+            for (account, guest), time in latest.items():
+                user = self._layout.user(account)
+                arguments = "HSET", user.beside("guests"), guest.hex(), time
+                commands.append(Command(user.slot, arguments, self._shards.firm))
+            shared = self._layout.shared
+            version = Command(shared.slot, ("HSET", shared.key("header"), "version", VERSION))
+            self._shards.run([*commands, version._replace(ack=self._shards.firm)])
 
     def shared(self, bundles: BundleFiles) -> dict[str, int]:
         target, items = SharedState(self._shards, self._layout), 0

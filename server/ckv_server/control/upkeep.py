@@ -50,6 +50,7 @@ class Upkeep:
             self._save: _SAVE_SECONDS,
             self._follow: _FOLLOW_SECONDS,
             self._follow_deletions: _FOLLOW_SECONDS,
+            store.finish_merges: _FOLLOW_SECONDS,
             swapper.follow: _FOLLOW_SECONDS,
             self._list_recent_users: _FOLLOW_SECONDS,
             self._expire: _EXPIRY_SECONDS,

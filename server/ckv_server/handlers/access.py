@@ -36,9 +36,7 @@ def guard_for(access: Access, settings: ServerSettings) -> Guard | None:
         if admin and hmac.compare_digest(token, admin):
             return
         is_app = bool(app) and hmac.compare_digest(token, app)
-        open_to_apps = access is Access.APP or (
-            access is Access.HISTORY and request.user_id.startswith(RESERVED_PREFIX)
-        )
+        open_to_apps = access is Access.APP or (access is Access.HISTORY and _is_load_test(request))
         if is_app and open_to_apps:
             return
         if not (admin or open_to_apps):
@@ -48,6 +46,11 @@ def guard_for(access: Access, settings: ServerSettings) -> Guard | None:
         raise Unauthenticated("the token is missing or wrong; send it as `authorization: Bearer TOKEN`")
 
     return guard
+
+
+def _is_load_test(request: Any) -> bool:
+    names = ("user_id",) if hasattr(request, "user_id") else ("from_user_id", "to_user_id")
+    return all(getattr(request, name).startswith(RESERVED_PREFIX) for name in names)
 
 
 def check_exposure(settings: ServerSettings) -> None:

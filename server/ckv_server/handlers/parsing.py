@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ckv_models.errors import InputError
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, weight_of
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, MergeJob, RecommendJob, weight_of
 from ckv_server.serving.params import RecommendParams, Tags
 from ckv_server.settings import ServerSettings
-from ckv_store.events import Entry, Event, ItemUpdate
+from ckv_store.events import RESERVED_PREFIX, Entry, Event, ItemUpdate
 from ckv_store.items import MAX_TITLE_BYTES, pack_vector
 from ckv_store.ordering import storing_order
 from collectivekv.v1 import catalogue_pb2
@@ -55,6 +55,15 @@ class Parser:
             event_ids=self._ids("event_ids", request.event_ids, required=True),
             weight=weight_of(len(request.event_ids)),
         )
+
+    def merge(self, request: pb.MergeUsersRequest) -> MergeJob:
+        guest = self.id("from_user_id", request.from_user_id, required=True)
+        account = self.id("to_user_id", request.to_user_id, required=True)
+        if guest == account:
+            raise InputError("from_user_id and to_user_id are the same")
+        if guest.startswith(RESERVED_PREFIX) != account.startswith(RESERVED_PREFIX):
+            raise InputError("only one of from_user_id and to_user_id is a load-test user")
+        return MergeJob(user_id=guest, to_user_id=account)
 
     def recommend(self, request: pb.RecommendRequest) -> RecommendJob:
         job = self._job(request, self._wanted(request, self._k(request.k)))

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from ckv_server.errors import WrongState
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.job_calls import JobCalls
@@ -36,7 +35,7 @@ class RecommenderService:
             "GetHistory": Endpoint(self._get_history, Access.HISTORY),
             "DeleteUser": Endpoint(self._delete_user, Access.HISTORY),
             "DeleteEvents": Endpoint(self._delete_events, Access.HISTORY),
-            "MergeUsers": Endpoint(self._merge_users, Access.ADMIN),
+            "MergeUsers": Endpoint(self._merge_users, Access.HISTORY),
         }
 
     async def _prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
@@ -76,4 +75,6 @@ class RecommenderService:
         return pb.DeleteEventsResponse(deleted=job.deleted, erasure_delayed=not job.erased)
 
     async def _merge_users(self, request: pb.MergeUsersRequest) -> pb.MergeUsersResponse:
-        raise WrongState("this server cannot merge users yet")
+        job = await self._dispatcher.run(self._parser.merge(request))
+        assert job.merged
+        return pb.MergeUsersResponse(**job.merged._asdict())

@@ -9,7 +9,7 @@ from time import perf_counter, process_time, sleep
 from typing import TypeVar
 
 from ckv_models.devices import use_threads
-from ckv_server.errors import Stopping
+from ckv_server.errors import Stopping, WrongState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.admission import LARGE_WEIGHT, Admission, Place, Queue, queue_for, refusal
 from ckv_server.scheduler.deadlines import Forecast
@@ -213,6 +213,8 @@ class Batcher:
         except StoreError as error:
             self._metrics.store_failed(error)
             failure = error
+        except WrongState as error:
+            failure = error
         except Exception as error:
             log.exception("a %s failed", lane.value)
             failure = error
@@ -254,4 +256,4 @@ def _must_finish(job: Job) -> bool:
     """A rebuild that outlasted its caller is kept, or a user with short deadlines would never get warm."""
     if isinstance(job, RecommendJob):
         return job.prepared is not None and not job.partial
-    return job.state is RequestState.DELETING
+    return job.state in (RequestState.DELETING, RequestState.MERGING)

@@ -7,7 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from ckv_server.serving.params import RecommendParams
-from ckv_store.events import Event, Outcome
+from ckv_store.events import Event, Merged, Outcome
 
 if TYPE_CHECKING:  # A front end makes jobs, and imports no torch.
     from ckv_server.engine.core import Update
@@ -30,6 +30,7 @@ class Lane(Enum):
     PARTIAL = "partial reply"  # For the newest events of users whose rebuild would be late.
     SESSION = "session rebuild"  # For long anonymous sessions, which warm nobody.
     DELETE = "delete"
+    MERGE = "merge"
 
 
 class RequestState(Enum):
@@ -42,6 +43,7 @@ class RequestState(Enum):
     REBUILDING = auto()  # In a lane, encoding the history.
     REBUILT = auto()  # Back for a batch, with the codes in `prepared`.
     DELETING = auto()  # In a lane, or back for a batch that drops the user's codes again.
+    MERGING = auto()  # Likewise.
     DONE = auto()
 
     __hash__ = object.__hash__  # Enum's own runs in Python, several times for each request.
@@ -49,16 +51,22 @@ class RequestState(Enum):
 
 _S = RequestState
 _MOVES = {
-    _S.NEW: (_S.STORED, _S.DELETING, _S.DONE),
+    _S.NEW: (_S.STORED, _S.DELETING, _S.MERGING, _S.DONE),
     _S.STORED: (_S.DONE, _S.LOADING, _S.REBUILDING),
     _S.LOADING: (_S.LOADED,),
     _S.LOADED: (_S.DONE, _S.REBUILDING, _S.STORED),  # It starts again if a swap overtook it.
     _S.REBUILDING: (_S.REBUILT,),
     _S.REBUILT: (_S.DONE, _S.REBUILDING, _S.STORED),  # Or if it waited for its user to be warmed.
     _S.DELETING: (_S.DONE,),
+    _S.MERGING: (_S.DONE,),
     _S.DONE: (),
 }
-_LANES = {_S.LOADING: Lane.LOAD, _S.REBUILDING: Lane.REBUILD, _S.DELETING: Lane.DELETE}
+_LANES = {
+    _S.LOADING: Lane.LOAD,
+    _S.REBUILDING: Lane.REBUILD,
+    _S.DELETING: Lane.DELETE,
+    _S.MERGING: Lane.MERGE,
+}
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -106,6 +114,14 @@ class DeleteJob(Job):
 
     deleted: int = 0
     erased: bool = False
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class MergeJob(Job):
+    user_id: str  # The guest.
+    to_user_id: str
+
+    merged: Merged | None = None
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -5,15 +5,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
+from ckv_server.errors import WrongState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Backlog, Reason
 from ckv_server.scheduler.deadlines import Pace
-from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, RecommendJob, RequestState
+from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, MergeJob, RecommendJob, RequestState
 from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
-from ckv_store.events import Advance, Event, Exchanged, HistoryVersion, Status, StoreError
+from ckv_store.events import (
+    MOST_MERGED_EVENTS,
+    Advance,
+    Event,
+    Exchanged,
+    HistoryVersion,
+    Status,
+    StoreError,
+    TooManyEvents,
+)
 
 _USERS_PER_CHECK = 256
 _MOST_OWED = 100_000  # Users who got a partial reply, and are not yet warm.
@@ -55,6 +65,9 @@ class Scheduler:
             elif isinstance(job, DeleteJob):
                 self._forget(job.user_id)  # On both sides of the deletion, since it may fail part way.
                 job.move(RequestState.DELETING if job.state is RequestState.NEW else RequestState.DONE)
+            elif isinstance(job, MergeJob):
+                self._forget(job.user_id)
+                job.move(RequestState.MERGING if job.state is RequestState.NEW else RequestState.DONE)
             elif isinstance(job, ControlJob):
                 try:
                     job.result = job.action()
@@ -84,6 +97,8 @@ class Scheduler:
         for job in jobs:
             if isinstance(job, DeleteJob):
                 self._delete(job)
+            elif isinstance(job, MergeJob):
+                self._merge(job)
         for job in asking:
             self._rebuild(job)
 
@@ -173,6 +188,16 @@ class Scheduler:
         else:
             job.deleted, job.erased = self._store.delete_events(job.user_id, job.event_ids)
         self._metrics.deletions[job.erased].inc()
+
+    def _merge(self, job: MergeJob) -> None:
+        try:
+            job.merged = self._store.merge_users(job.user_id, job.to_user_id)
+        except TooManyEvents:
+            raise WrongState(
+                f"from_user_id has over {MOST_MERGED_EVENTS} events, too many to merge"
+            ) from None
+        for status, count in job.merged._asdict().items():
+            self._metrics.merged[status].inc(count)
 
     def _exchange(self, jobs: Sequence[Job], asking: list[RecommendJob]) -> dict[str, Advance]:
         """The batch's one call to the store, so that its events share a sync to disk and a round trip."""

@@ -69,11 +69,11 @@ class CodeFile:
 
         return self._use(read)
 
-    def drop(self, user_ids: Sequence[str]) -> None:
+    def drop(self, user_hashes: Sequence[bytes]) -> None:
         def write(database: Database) -> None:
             with database.writing() as connection:
                 connection.executemany(
-                    "DELETE FROM codes WHERE user_hash = ?", [(self._hash(u),) for u in user_ids]
+                    "DELETE FROM codes WHERE user_hash = ?", [(each,) for each in user_hashes]
                 )
 
         self._use(write)

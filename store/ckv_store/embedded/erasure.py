@@ -6,9 +6,10 @@ from typing import Any
 
 import apsw
 
+from ckv_store.embedded import links
 from ckv_store.embedded.database import in_groups, select
 from ckv_store.events import KEPT_DELETIONS, STEP_EVENTS, Event
-from ckv_store.marks import NEVER, SOME_EVENTS, Marks, content_mark, id_mark
+from ckv_store.marks import NEVER, SOME_EVENTS, Marks, content_mark, event_marks, id_mark
 
 _COLUMNS = "time, seq, event_id, item_id, given_time, event_type"
 
@@ -29,7 +30,12 @@ class Tombstones:
         return connection.execute(query, (self.marks.user(user_id),)).get or (NEVER, 0)
 
     def names(self, connection: apsw.Connection, event: Event) -> bool:
-        """Whether the event has a tombstone of its own."""
+        """Whether the event has a tombstone of its own, or predates its user's.
+
+        The user's row may not show that: a guest's tombstone is set by their mark alone.
+        """
+        if event.time is not None and event.time <= self.of_user(connection, event.user_id)[0]:
+            return True
         salt = self.marks.salt(event.user_id)
         if event.event_id:
             mark = id_mark(salt, event.event_id)
@@ -86,8 +92,17 @@ def remove_named(
     if tombstones:
         salt = tombstones.marks.salt(user_id)
         tombstones.leave(connection, [(id_mark(salt, event_id), SOME_EVENTS, 0) for event_id in event_ids])
+        contents = [(item_id, given, kind) for *_, item_id, given, kind in rows if given is not None]
+        links.delete_originals(connection, tombstones.marks.user(user_id), event_ids, contents)
     _settle(connection, user_id, rows, tombstones, SOME_EVENTS)
     return len(rows)
+
+
+def bury_guests(connection: apsw.Connection, user_id: str, tombstones: Tombstones) -> list[bytes]:
+    """Leaves a deleted account's guests as if each had been deleted at their merge. Returns their marks."""
+    guests = links.take(connection, tombstones.marks.user(user_id))
+    tombstones.leave(connection, [(mark, time, 0) for mark, time in guests])
+    return [mark for mark, _ in guests]
 
 
 def announce(connection: apsw.Connection, mark: bytes) -> None:
@@ -130,8 +145,6 @@ def _settle(
         salt = tombstones.marks.salt(user_id)
         for _, _, event_id, item_id, given, event_type in removed:
             if given is None or given > erased_at:
-                marks.append(id_mark(salt, event_id))
-                if given is not None:
-                    marks.append(content_mark(salt, item_id, given, event_type))
+                marks += event_marks(salt, event_id, item_id, given, event_type)
     own = (tombstones.marks.user(user_id), erased_at, seq)
     tombstones.leave(connection, [own, *((mark, SOME_EVENTS, 0) for mark in marks)])

@@ -49,6 +49,14 @@ CREATE TABLE item_contents (item_id TEXT PRIMARY KEY, title TEXT NOT NULL, vecto
 PRAGMA user_version = 2;
 """
 
+# The first merge adds it, at version 2. See links.py.
+LINKS = """
+CREATE TABLE links (
+    account BLOB NOT NULL, guest BLOB NOT NULL, time INTEGER NOT NULL, salt BLOB NOT NULL,
+    PRIMARY KEY (account, guest, time)
+) STRICT, WITHOUT ROWID;
+"""
+
 CODES = Format(
     "codes.sqlite",
     b"CKVC",

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ckv_store.embedded import appending, catalogue
+from ckv_store.embedded import appending, catalogue, merging
 from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.codes import CodeFile
 from ckv_store.embedded.database import Database, create_database, select
 from ckv_store.embedded.directory import lock_directory, sole_maker
-from ckv_store.embedded.erasure import Tombstones, announce, remove_named, remove_oldest
+from ckv_store.embedded.erasure import Tombstones, announce, bury_guests, remove_named, remove_oldest
 from ckv_store.embedded.schema import CODES, EVENTS, PROMPT_CODES, has_held_a_store
 from ckv_store.events import (
     LATE_EVENTS,
@@ -26,6 +26,7 @@ from ckv_store.events import (
     ItemUpdate,
     Known,
     Listing,
+    Merged,
     PromptCodes,
     Removal,
     SavedCodes,
@@ -150,13 +151,14 @@ class SqliteStore:
             after = rows[-1][0]
 
     def delete_user(self, user_id: str) -> bool:
-        tombstones = self._tombstones_for(user_id)
+        tombstones, guests = self._tombstones_for(user_id), list[bytes]()
         while True:
             with self._database.writing() as connection:
                 removed = remove_oldest(connection, user_id, FOREVER, tombstones, self._now())
+                guests += bury_guests(connection, user_id, self._tombstones)
                 announce(connection, self.mark(user_id))
             if removed < STEP_EVENTS:
-                return self._wipe(user_id)
+                return self._wipe(user_id, guests)
             time.sleep(_WRITERS_TURN_SECONDS)
 
     def delete_events(self, user_id: str, event_ids: Sequence[str]) -> Removal:
@@ -165,15 +167,27 @@ class SqliteStore:
             announce(connection, self.mark(user_id))
         return Removal(removed, self._wipe(user_id))
 
-    def _wipe(self, user_id: str) -> bool:
+    def merge_users(self, from_user_id: str, to_user_id: str) -> Merged:
+        remembers = not from_user_id.startswith(RESERVED_PREFIX)
+        with self._database.writing() as connection:
+            merged = merging.merge(
+                connection, self._tombstones, from_user_id, to_user_id, self._now(), remembers
+            )
+        self._drop_codes([self.mark(from_user_id)])
+        return merged
+
+    def finish_merges(self) -> None:
+        """Here a merge is one transaction."""
+
+    def _wipe(self, user_id: str, guests: Sequence[bytes] = ()) -> bool:
         """Follows the removal of the events, so that `save_codes` cannot put their codes back."""
-        self._drop_codes([user_id])
+        self._drop_codes([self.mark(user_id), *guests])
         files = (self._database, self._codes, self._prompt_codes)
         return user_id.startswith(RESERVED_PREFIX) or all([file.wipe() for file in files])  # noqa: C419
 
-    def _drop_codes(self, user_ids: list[str]) -> None:
-        self._codes.drop(user_ids)
-        self._prompt_codes.drop(user_ids)
+    def _drop_codes(self, marks: list[bytes]) -> None:
+        self._codes.drop(marks)
+        self._prompt_codes.drop(marks)
 
     def erased_until(self, user_id: str) -> int | None:
         with self._database.reading() as connection:
@@ -226,7 +240,7 @@ class SqliteStore:
                         user_ids.pop()
                     if (removed := removed + count) >= STEP_EVENTS:
                         break
-            self._drop_codes(touched)
+            self._drop_codes([*map(self.mark, touched)])
             yield removed
             time.sleep(_WRITERS_TURN_SECONDS)
 

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-FIRST_VERSION, VERSION = 1, 2  # A store moves to 2 when an item first gets a title or a vector.
+FIRST_VERSION, VERSION = 1, 2  # A store moves to 2 with its first title, vector or merge.
 SLOTS = 16_384
 PARTITIONS = 4096
 
@@ -27,6 +27,10 @@ class User(NamedTuple):
 
     def key(self, name: str) -> str:
         return self.keys[_USER_KEYS.index(name)]
+
+    def beside(self, name: str) -> str:
+        """A key that only merges use."""
+        return self.keys[0].removesuffix(_USER_KEYS[0]) + name
 
 
 _USER_KEYS = ("head", "events", "ids", "codes", "prompt")

@@ -15,6 +15,7 @@ from ckv_store.events import (
     Exchanged,
     HistoryVersion,
     Known,
+    Merged,
     PromptCodes,
     Removal,
     SavedCodes,
@@ -30,6 +31,7 @@ from ckv_store.valkey.codes import CodeSpace, Offer
 from ckv_store.valkey.indexes import listed_users, named_users, with_ids
 from ckv_store.valkey.keys import Layout, User
 from ckv_store.valkey.losses import LossWatch
+from ckv_store.valkey.merges import Merges
 from ckv_store.valkey.shards import Command, Shards
 from ckv_store.valkey.shared import SharedState
 
@@ -63,6 +65,9 @@ class ValkeyStore(SharedState):
         shards.make_room = self._make_room
         self._losses = LossWatch(shards, layout, key)
         shards.topology.watch(self._losses.check)
+        self._merges = Merges(shards, layout, self._marks, self._announce)
+        with suppress(StoreError):
+            self.finish_merges()
 
     def close(self) -> None:
         self._shards.topology.close()
@@ -128,6 +133,11 @@ class ValkeyStore(SharedState):
         while self._shards.one(self._removal(user, salt, FOREVER)) == STEP_EVENTS:
             pass
         self._announce(self.mark(user_id))
+        # Nothing may surface after this returns: neither the user's outbox, nor one that is meant for them.
+        self._merges.finish(user)
+        with suppress(StoreError):  # It may be another's shard that is down, and the tombstone holds anyway.
+            self.finish_merges()
+        self._merges.bury_guests(user)
         return not salt
 
     def delete_events(self, user_id: str, event_ids: Sequence[str]) -> Removal:
@@ -135,7 +145,14 @@ class ValkeyStore(SharedState):
         values = salt, secrets.token_hex(16), *set(event_ids)
         removed = self._shards.one(scripts.REMOVE_NAMED.of(user, *values, ack=self._shards.firm))
         self._announce(self.mark(user_id))
+        self._merges.finish(user)
         return Removal(removed, not salt)
+
+    def merge_users(self, from_user_id: str, to_user_id: str) -> Merged:
+        return self._merges.merge(from_user_id, to_user_id)
+
+    def finish_merges(self) -> None:
+        self._merges.finish_all()
 
     def erased_until(self, user_id: str) -> int | None:
         mark = self.mark(user_id)

@@ -32,6 +32,15 @@ local function deletions()
   return { count, unseen > 0 and call('LRANGE', KEYS[2], -unseen, -1) or {} }
 end
 
+-- KEYS: merges under way, header. ARGV: the entry.
+local function list_merge()
+  call('SADD', KEYS[1], ARGV[1])
+  if call('HGET', KEYS[2], 'version') == '1' then
+    call('HSET', KEYS[2], 'version', 2)
+  end
+  return 1
+end
+
 -- KEYS: versions, tags, hidden, titles, vectors, header. ARGV: each item's id and those four fields, of which
 -- an empty one keeps its value. So a title or a vector follows a '=', which alone removes it.
 -- Versions follow the clock, so that one which a failover has lost is not given again.
