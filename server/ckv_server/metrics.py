@@ -23,8 +23,8 @@ _REASONS = ("partial", "prefetch", "recent")
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.registry = ProcessMetrics(workers=1).registry
+    def __init__(self, *, frontend: bool = False) -> None:
+        self.registry = ProcessMetrics(workers=not frontend, frontends=frontend).registry
         self.requests = self._counter(
             "requests", "Requests, counting each one of a batch or stream.", "method", "code"
         )
