@@ -118,7 +118,9 @@ def _click_type(field: dataclasses.Field, hint: Any) -> Any:
         return ByteSize()
     if hint == Path | None:
         return PATH
-    return click.IntRange(field.metadata["least"], field.metadata["most"]) if hint is int else hint
+    if hint in (int, int | None):
+        return click.IntRange(field.metadata["least"], field.metadata["most"])
+    return hint
 
 
 def _client_option(flag: str, envvar: str, help: str, **settings: Any) -> Decorator:
