@@ -34,6 +34,7 @@ from ckv_models.drift import DriftReference
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.synthetic import write_synthetic_log
 from collectivekv import Client, ClientError, Event
+from http_harness import over_http
 
 ITEMS = 200
 ADMIN = "admin-secret"
@@ -148,6 +149,18 @@ def program(name):
     return path
 
 
+def children_of(server):
+    files = Path(f"/proc/{server.process.pid}/task").glob("*/children")
+    return sorted(int(pid) for file in files for pid in file.read_text().split())
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
 @cache
 def _forks():
     context = multiprocessing.get_context("forkserver")
@@ -194,18 +207,24 @@ class Server:
         if not (ready := self._ready()):
             assert self.process.exitcode == 1, self.log
             raise NotStarted(self.log)
-        self.target, self.metrics_url = ready.groups()
+        self.target, self.metrics_url, self.http_url = ready.groups()
 
     def _ready(self):
-        return re.search(r" on (\S+), with metrics at (\S+)\n", (self._output / "stdout").read_text())
+        return re.search(
+            r" on (\S+), with metrics at (\S+)(?: and JSON at (\S+))?\n",
+            (self._output / "stdout").read_text(),
+        )
 
     @property
     def log(self):
         return (self._output / "stderr").read_text()
 
-    def client(self, **options):
+    def client(self, transport="grpc", **options):
         self._clients.append(Client(self.target, **{"timeout": 120, "retries": 0} | options))
-        return self._clients[-1]
+        tls = {name: file for name, file in options.items() if name.startswith("tls_")}
+        return (
+            over_http(self._clients[-1], self.http_url, **tls) if transport == "http" else self._clients[-1]
+        )
 
     def get(self, path):
         """The status and the body, from the metrics port."""

@@ -26,12 +26,12 @@ _DELAYED = " The bytes leave the store's files when its running backup ends, or 
 @options.store
 @options.from_settings(ServerSettings, "settings")
 def serve(bundle: Path, store: str, settings: ServerSettings) -> None:
-    """Serve recommendations over gRPC.
+    """Serve recommendations over gRPC, and with --http-port as JSON too.
 
     Every option is also a variable: --cache-bytes is CKV_CACHE_BYTES. Give tokens that way, since other
     users of a machine can read a command line.
     """
-    if settings.workers > 1:
+    if settings.workers > 1 or settings.frontends:
         from ckv_server.workers.supervisor import supervise
 
         supervise(bundle, store, settings)

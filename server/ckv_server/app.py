@@ -1,21 +1,12 @@
 """Starts one serving process, and stops it in order."""
 
 import asyncio
-import gc
 import logging
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
-import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-from prometheus_client.registry import Collector
 
 from ckv_models.bundle import Bundle
 from ckv_models.devices import resolve_device, use_threads
@@ -26,17 +17,16 @@ from ckv_server.control.swaps import Swapper
 from ckv_server.control.upkeep import Upkeep
 from ckv_server.control.warming import Warmer
 from ckv_server.engine.options import EngineOptions
+from ckv_server.frontends.hub import Hub
 from ckv_server.handlers.access import check_exposure
 from ckv_server.handlers.endpoints import Service
 from ckv_server.handlers.management import AdminService, CatalogueService
 from ckv_server.handlers.parsing import Parser
 from ckv_server.handlers.recommender import RecommenderService
-from ckv_server.listening import Probes, address, announce, check_free, listening, metrics_endpoint
+from ckv_server.listening import check_free
 from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
-from ckv_server.rpc.drain import Drain
-from ckv_server.rpc.health import Health
-from ckv_server.rpc.routes import ServiceRoutes
+from ckv_server.rpc.health import ping_store
 from ckv_server.rpc.tls import server_credentials
 from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
@@ -45,48 +35,10 @@ from ckv_server.serving.drift import DriftGauges
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
+from ckv_server.transports import OwnPorts, Ports, answering, stop_signal
 from ckv_store.base import Store, open_store
 
 log = logging.getLogger(__name__)
-
-_GRPC_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
-    # Calls that Python has not picked up yet. gRPC cancels those past a limit with no reason given, so a
-    # burst must fit. But a standing queue there would make every call late, so it is bounded in seconds.
-    ("grpc.server_max_unrequested_time_in_server", 2),
-    ("grpc.server.max_pending_requests", 8192),
-    ("grpc.server.max_pending_requests_hard_limit", 16_384),
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-)
-
-
-class Front(Protocol):
-    """Where a process's calls and scrapes come from: ports of its own, or a supervisor."""
-
-    grpc_options: tuple[tuple[str, int], ...]
-
-    def opened(
-        self, version: str, bind: Callable[[str], int], registry: Collector, probes: Probes
-    ) -> AbstractContextManager[Callable[[], None]]:
-        """Binds an address, and yields what to call once calls are being answered there."""
-
-
-@dataclass
-class _OwnPorts:
-    settings: ServerSettings
-    grpc_options: tuple[tuple[str, int], ...] = ()
-
-    @contextmanager
-    def opened(
-        self, version: str, bind: Callable[[str], int], registry: Collector, probes: Probes
-    ) -> Iterator[Callable[[], None]]:
-        settings = self.settings
-        with listening(settings.host, settings.port, "--port"):
-            port = bind(address(settings.host, settings.port))
-        with metrics_endpoint(settings.metrics_host, settings.metrics_port, registry, probes) as url:
-            yield partial(announce, version, settings.host, port, url)
 
 
 def serve(bundle_path: Path, store_location: str, settings: ServerSettings) -> None:
@@ -95,16 +47,18 @@ def serve(bundle_path: Path, store_location: str, settings: ServerSettings) -> N
     settings = settings.completed(bundle_path)
     check_exposure(settings)
     check_free(settings.host, settings.port, "--port")
+    if settings.http_port:
+        check_free(settings.host, settings.http_port, "--http-port")
     check_free(settings.metrics_host, settings.metrics_port, "--metrics-port")
-    run(bundle_path, store_location, settings, _OwnPorts(settings))
+    run(bundle_path, store_location, settings, OwnPorts(settings))
 
 
 def run(
-    bundle_path: Path, store_location: str, settings: ServerSettings, front: Front, *, joins: bool = False
+    bundle_path: Path, store_location: str, settings: ServerSettings, ports: Ports, *, joins: bool = False
 ) -> None:
     """A process that `joins` other workers serves what the store wants, and not what the path now holds."""
     use_threads(settings.threads)
-    credentials = server_credentials(settings)
+    server_credentials(settings)  # Unusable files are reported before the model warms up.
     options = EngineOptions(
         settings.cache_bytes, resolve_device(settings.device), settings.attention, settings.search
     )
@@ -116,7 +70,7 @@ def run(
         app = _App(*start, bundle_path, store, options, settings)
         del named, start  # So that a swap can free them.
         with exit_if_device_fails(options.device):
-            uvloop.run(app.run(front, credentials))
+            uvloop.run(app.run(ports))
 
 
 class _App:
@@ -134,41 +88,28 @@ class _App:
         self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
         self._scheduler = Scheduler(model, store, self._saver, self._metrics)
 
-    async def run(self, front: Front, credentials: grpc.ServerCredentials | None) -> None:
-        settings, stop, version = self._settings, asyncio.Event(), self._deployment.current
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        server, drain = grpc.aio.server(options=_GRPC_OPTIONS + front.grpc_options), Drain()
-
-        def bind(place: str) -> int:
-            return (
-                server.add_secure_port(place, credentials) if credentials else server.add_insecure_port(place)
-            )
-
+    async def run(self, ports: Ports) -> None:
+        settings, metrics, version = self._settings, self._metrics, self._deployment.current
+        stop, ping = stop_signal(), partial(ping_store, self._store, metrics)
         async with AsyncExitStack() as stack:  # What starts last stops first.
-            names = self._add_services(server, drain, stack)
-            checks = Health(self._store, self._metrics, names, drain.announced)
-            health_pb2_grpc.add_HealthServicer_to_server(checks.service, server)
-            reflection.enable_server_reflection(
-                (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+            dispatcher = Dispatcher(self._scheduler, settings, metrics)
+            services = self._start_services(dispatcher, stack)
+            await stack.enter_async_context(
+                Hub(services, dispatcher, self._item_sizes, ping).answering(version, ports, metrics)
+                if settings.frontends
+                else answering(services, version, ping, ports, settings, metrics)
             )
-            started = stack.enter_context(front.opened(version, bind, self._metrics.registry, checks))
-            await checks.start()
-            await server.start()
-            stack.push_async_callback(drain.stop, server, settings.drain_seconds)
-            stack.push_async_callback(checks.drain)
-            gc.freeze()  # Full collections would otherwise walk all of torch's objects, and stall requests.
-            log.info("serving model %s", version)
-            started()
             await stop.wait()
             log.info("draining")
         self._scheduler.runner.save_residents(settings.drain_seconds)
         log.info("stopped")
 
-    def _add_services(self, server: grpc.aio.Server, drain: Drain, stack: AsyncExitStack) -> list[str]:
-        """Starts the threads that they need, and returns their names."""
+    def _item_sizes(self) -> tuple[int, int]:
+        return self._scheduler.model.item_sizes
+
+    def _start_services(self, dispatcher: Dispatcher, stack: AsyncExitStack) -> list[Service]:
+        """And the threads that they need."""
         settings, metrics, store, scheduler = self._settings, self._metrics, self._store, self._scheduler
-        dispatcher = Dispatcher(scheduler, settings, metrics)
         batcher = dispatcher.batcher
         reads, writes, swaps = (SideThread(name, settings, metrics) for name in ("read", "write", "swap"))
         swapper = Swapper(
@@ -186,12 +127,9 @@ class _App:
         )
         metrics.registry.register(DriftGauges(lambda: scheduler.runner.drift))
 
-        parser = Parser(settings, lambda: scheduler.model.item_sizes)
-        services: list[Service] = [
+        parser = Parser(settings, self._item_sizes)
+        return [
             RecommenderService(parser, dispatcher, reads, scheduler, store, metrics),
             CatalogueService(parser, writes, scheduler, store),
             AdminService(swaps, swapper),
         ]
-        for service in services:
-            ServiceRoutes(service, settings, metrics, drain).add_to(server)
-        return [service.descriptor.full_name for service in services]

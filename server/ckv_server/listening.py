@@ -1,8 +1,9 @@
-"""Taking the server's two ports, with a clear reason when one cannot be had."""
+"""Taking the server's ports, with a clear reason when one cannot be had."""
 
+import os
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Protocol
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -10,6 +11,7 @@ import prometheus_client
 from prometheus_client.registry import Collector
 
 from ckv_models.errors import InputError
+from ckv_server.settings import ServerSettings
 
 
 class Probes(Protocol):
@@ -29,6 +31,18 @@ def take_port(host: str, port: int, flag: str) -> socket.socket:
     with listening(host, port, flag):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+
+
+def http_port(settings: ServerSettings) -> AbstractContextManager[socket.socket | None]:
+    port = settings.http_port
+    return nullcontext() if port is None else take_port(settings.host, port, "--http-port")
+
+
+def private_socket(path: str) -> socket.socket:
+    """A listening Unix socket, in place of any that a killed process left there."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    return socket.create_server(path, family=socket.AF_UNIX)
 
 
 def check_free(host: str, port: int, flag: str) -> None:
@@ -54,9 +68,12 @@ def metrics_endpoint(host: str, port: int, registry: Collector, probes: Probes) 
     assert metrics
 
     def answer(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
-        if not (probe := {"/readyz": probes.ready, "/livez": probes.live}.get(request["PATH_INFO"])):
+        if (path := request["PATH_INFO"]) in ("/metrics", "/"):
             return metrics(request, start)
-        status = "200 OK" if probe() else "503 Service Unavailable"
+        if probe := {"/readyz": probes.ready, "/livez": probes.live}.get(path):
+            status = "200 OK" if probe() else "503 Service Unavailable"
+        else:
+            status = "404 Not Found"
         start(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
@@ -68,6 +85,12 @@ def metrics_endpoint(host: str, port: int, registry: Collector, probes: Probes) 
             endpoint.shutdown()
 
 
-def announce(version: str, host: str, port: int, metrics_url: str) -> None:
+def announce(
+    version: str, settings: ServerSettings, port: int, metrics_url: str, http: socket.socket | None
+) -> None:
     """The one line on standard output, which scripts wait for."""
-    print(f"Serving model {version} on {address(host, port)}, with metrics at {metrics_url}", flush=True)
+    line = f"Serving model {version} on {address(settings.host, port)}, with metrics at {metrics_url}"
+    if http:
+        scheme = "https" if settings.tls_cert else "http"
+        line += f" and JSON at {scheme}://{address(settings.host, http.getsockname()[1])}"
+    print(line, flush=True)

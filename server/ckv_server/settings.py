@@ -3,12 +3,17 @@
 # ruff: noqa: RUF009  # `_setting` returns a `field`.
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ckv_models.errors import InputError
 from ckv_store.events import MAX_ID_BYTES
 from ckv_store.items import MAX_TAGS
+
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+_USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 
 def _setting(default: Any, help: str, *, least: int = 1, most: int | None = None, size: bool = False) -> Any:
@@ -23,6 +28,12 @@ def _secret(help: str) -> Any:
 class ServerSettings:
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(50051, "The gRPC port. 0 takes a free one.", least=0, most=65535)
+    http_port: int | None = _setting(
+        None, "Also serve unary calls as JSON on this port. 0 takes a free one.", least=0, most=65535
+    )
+    http_origins: str = _setting(
+        "", "Web pages that may call --http-port, such as https://shop.example. Separate them with commas."
+    )
     metrics_host: str = _setting("", "The address for metrics, which need no token. By default, --host.")
     metrics_port: int = _setting(9464, "The Prometheus port. 0 takes a free one.", least=0, most=65535)
     log_level: Literal["info", "warning", "error"] = _setting(
@@ -55,6 +66,12 @@ class ServerSettings:
 
     workers: int = _setting(
         1, "Processes that serve, behind one port. Each takes whole connections.", most=256
+    )
+    frontends: int = _setting(
+        0,
+        "Processes that take the calls, and feed one engine. For a GPU, in place of --workers.",
+        least=0,
+        most=256,
     )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
     threads: int = _setting(1, "Each worker's CPU threads for encoding histories and for FAISS.")
@@ -95,8 +112,25 @@ class ServerSettings:
         """How long a worker has to drain and save its codes before it is killed."""
         return 2 * self.drain_seconds + 5
 
+    @property
+    def origins(self) -> frozenset[str]:
+        """As browsers write them."""
+        given = self.http_origins.lower().replace(",", " ").split()
+        return frozenset(_USUAL_PORT.sub(r"\1\2", origin.removesuffix("/")) for origin in given)
+
     def completed(self, bundle: Path) -> "ServerSettings":
-        """With the defaults that depend on other settings filled in."""
+        """With the defaults that depend on other settings filled in. Refuses those that conflict."""
+        if self.frontends and self.workers > 1:
+            raise InputError(
+                "choose --frontends, which feed one engine, or --workers, which each have their own"
+            )
+        if self.origins and self.http_port is None:
+            raise InputError("--http-origins needs --http-port")
+        if odd := sorted(origin for origin in self.origins if not _ORIGIN.fullmatch(origin)):
+            raise InputError(
+                f"--http-origins has {odd[0]!r}; write each as https://HOST or http://HOST:PORT, "
+                "in ASCII, with no path and no *"
+            )
         return replace(
             self,
             metrics_host=self.metrics_host or self.host,

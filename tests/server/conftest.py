@@ -1,8 +1,9 @@
+import subprocess
 import uuid
 
 import pytest
 
-from service_harness import ADMIN, Server, small_bundle
+from service_harness import ADMIN, Server, program, small_bundle
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,17 @@ def server(bundle_path, store_path):
 @pytest.fixture(scope="module")
 def client(server):
     return server.client(token=ADMIN)
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    """Three self-signed certificates, each its own authority."""
+    directory = tmp_path_factory.mktemp("pem")
+    for name in ("server", "client", "stranger"):
+        command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        command += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+        subprocess.run([program("openssl"), *command.split()], cwd=directory, check=True, capture_output=True)
+    return directory
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2
@@ -39,14 +39,23 @@ class _Service(health.aio.HealthServicer):
         await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 
 
+def ping_store(store: Store, metrics: Metrics) -> bool:
+    try:
+        store.ping()
+    except Wiped:  # The store has logged it. Refusing every call would bring nothing back.
+        metrics.store_losses.inc()
+    except StoreError as error:
+        metrics.store_failed(error)
+        return False
+    return True
+
+
 class Health:
     """Any thread may call `ready` and `live`. The gRPC service reports readiness."""
 
-    def __init__(
-        self, store: Store, metrics: Metrics, services: Sequence[str], stopping: asyncio.Event
-    ) -> None:
+    def __init__(self, ping: Callable[[], bool], services: Sequence[str], stopping: asyncio.Event) -> None:
         self.service = _Service(stopping)
-        self._store, self._metrics, self._names = store, metrics, ("", *services)
+        self._ping, self._names = ping, ("", *services)
         self._reachable, self._draining, self._beat = False, False, time.monotonic()
 
     def ready(self) -> bool:
@@ -74,16 +83,6 @@ class Health:
                 if (reachable := ping.done() and ping.result()) != self._reachable:
                     log.warning("ready again" if reachable else "not ready: the store is unreachable")
                     await self._report(reachable)
-
-    def _ping(self) -> bool:
-        try:
-            self._store.ping()
-        except Wiped:  # The store has logged it. Refusing every call would bring nothing back.
-            self._metrics.store_losses.inc()
-        except StoreError as error:
-            self._metrics.store_failed(error)
-            return False
-        return True
 
     async def _report(self, reachable: bool) -> None:
         self._reachable, statuses = reachable, health_pb2.HealthCheckResponse

@@ -1,1 +1,1 @@
-"""`ckv serve --workers N`. Only `child` imports torch, so the supervisor stays small."""
+"""`ckv serve --workers N` and `--frontends N`. Only `child` imports torch, so the supervisor stays small."""

@@ -1,4 +1,4 @@
-"""A worker process: an ordinary server on a private socket, which does not outlive its supervisor."""
+"""A worker, engine or front end: a process on a private socket, which does not outlive its supervisor."""
 
 import logging
 import os
@@ -8,15 +8,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 
 from prometheus_client.registry import Collector
 
 from ckv_models.errors import InputError
 from ckv_server.errors import WrongState
-from ckv_server.listening import Probes
+from ckv_server.frontends import frontend
+from ckv_server.listening import Probes, private_socket
 from ckv_server.logs import use_json_logs
+from ckv_server.transports import Opened
 from ckv_server.workers.messages import Failed, Orders, Report, Started
 from ckv_store.events import StoreError
 
@@ -24,10 +26,10 @@ log = logging.getLogger("ckv_server.workers.child")
 
 
 class _Link:
-    """Implements `Front`."""
+    """Implements `Ports`."""
 
     # Clients reconnect now and then, without failing a call, or a restarted worker would stay idle.
-    grpc_options: tuple[tuple[str, int], ...] = (("grpc.max_connection_age_ms", 600_000),)
+    connection_seconds: int | None = 600
 
     def __init__(self, pipe: Connection, orders: Orders) -> None:
         self._pipe, self._orders, self._sending = pipe, orders, threading.Lock()
@@ -36,10 +38,13 @@ class _Link:
     @contextmanager
     def opened(
         self, version: str, bind: Callable[[str], int], registry: Collector, probes: Probes
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[Opened]:
         self._registry, self._probes = registry, probes
-        bind(f"unix:{self._orders.socket}")
-        yield lambda: self.send(Started(version))
+        orders = self._orders
+        bind(f"unix:{orders.socket}")
+        takes_http = orders.settings.http_port is not None and not orders.is_engine
+        with private_socket(str(orders.http_socket)) if takes_http else nullcontext() as http:
+            yield Opened(http, lambda: self.send(Started(version)))
 
     def send(self, message: Started | Failed | Report) -> None:
         with self._sending, suppress(OSError):
@@ -66,11 +71,13 @@ def main() -> None:
     orders: Orders = pipe.recv()
     use_json_logs(orders.settings.log_level, orders.number)
     link = _Link(pipe, orders)
-
-    from ckv_server import app  # Takes seconds, during which the link already watches the supervisor.
-
     try:
-        app.run(orders.bundle, orders.store, orders.settings, link, joins=orders.joins)
+        if orders.engine:
+            frontend.run(orders.engine, orders.settings, link)
+        else:
+            from ckv_server import app  # Takes seconds, during which the link already watches the supervisor.
+
+            app.run(orders.bundle, orders.store, orders.settings, link, joins=orders.joins)
     except (InputError, StoreError, WrongState) as error:
         link.send(Failed(str(error)))
         sys.exit(1)

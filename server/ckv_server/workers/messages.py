@@ -18,6 +18,20 @@ class Orders:
     settings: ServerSettings
     socket: Path  # Where to listen.
     joins: bool  # False for the first of all, which decides what the command line means for the store.
+    engine: Path | None = None  # For a front end: where the engine listens.
+
+    @property
+    def is_engine(self) -> bool:
+        """Whether only front ends connect to it."""
+        return bool(self.settings.frontends) and not self.engine
+
+    @property
+    def http_socket(self) -> Path:
+        return self.socket.with_suffix(".h")
+
+    @property
+    def name(self) -> str:
+        return "the engine" if self.is_engine else f"{'front end' if self.engine else 'worker'} {self.number}"
 
 
 @dataclass(frozen=True)

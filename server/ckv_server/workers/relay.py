@@ -49,9 +49,9 @@ class _End(asyncio.Protocol):
 class Caller(_End):
     """The client's end. It is closed at once if no worker can take it."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[Worker], http: bool) -> None:
         super().__init__()
-        self._workers = workers
+        self._workers, self._http = workers, http
         self._closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -63,16 +63,14 @@ class Caller(_End):
         self._closed.set()
 
     async def _relay(self) -> None:
-        serving = [worker for worker in self._workers if worker.serving]
-        for worker in sorted(serving, key=lambda worker: (not worker.ready, worker.connections)):
-            worker.connections += 1
+        serving = [(w, w.http_socket if self._http else w.socket) for w in self._workers if w.serving]
+        for worker, path in sorted(serving, key=lambda at: (not at[0].ready, at[0].connections[at[1]])):
+            worker.connections[path] += 1
             try:
                 with suppress(OSError):
-                    await asyncio.get_running_loop().create_unix_connection(
-                        lambda: _End(self), str(worker.socket)
-                    )
+                    await asyncio.get_running_loop().create_unix_connection(lambda: _End(self), str(path))
                     await self._closed.wait()
                     return
             finally:
-                worker.connections -= 1
+                worker.connections[path] -= 1
         self.transport.close()

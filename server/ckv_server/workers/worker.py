@@ -28,9 +28,9 @@ class Worker:
     """A thread runs one process after another, until `stop`. Each is spawned, since gRPC cannot be forked."""
 
     def __init__(self, orders: Orders, totals: Totals, restarts: Counter) -> None:
-        self.socket = orders.socket
+        self.socket, self.http_socket = orders.socket, orders.http_socket
         self.serving = self.ready = False
-        self.connections = 0  # The relay's own.
+        self.connections = {self.socket: 0, self.http_socket: 0}  # The relay's own.
         self.started: Future[str] = Future()  # The first process's model, or why it could not start.
         self.started.set_running_or_notify_cancel()
         self._orders, self._totals, self._restarts = orders, totals, restarts
@@ -70,7 +70,7 @@ class Worker:
 
     def _kill(self, reason: str) -> None:
         assert self._process
-        log.error("worker %d %s; killing it", self._orders.number, reason)
+        log.error("%s %s; killing it", self._orders.name, reason)
         self._process.kill()
 
     def _keep_running(self) -> None:
@@ -88,7 +88,7 @@ class Worker:
                 return
             if time.monotonic() - began > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
-            log.error("worker %d ended (%s); restarting it in %g s", self._orders.number, reason, pause)
+            log.error("%s ended (%s); restarting it in %g s", self._orders.name, reason, pause)
             if self._stopping.wait(pause):
                 return
             pause = min(2 * pause, _LONGEST_PAUSE)

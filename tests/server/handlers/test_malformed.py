@@ -110,11 +110,11 @@ def codes(channel, path, method, data):
 
 
 @pytest.mark.parametrize("path", METHODS)
-def test_no_request_is_an_internal_error(server, client, path):
+def test_no_request_is_an_internal_error(server, path):
     rng, seen, calls = random.Random(path), Counter(), 1500 if LONG else 60
     with grpc.insecure_channel(server.target) as channel:
         for _ in range(calls):
             seen.update(codes(channel, path, METHODS[path], generated(rng, METHODS[path])))
     assert seen.keys() <= {"OK", *REFUSALS} and len(seen) > 1, seen
-    assert client.recommend(events=events_of([1])).source == "model"
+    assert server.client().recommend(events=events_of([1])).source == "model"
     print(path, calls, dict(seen))

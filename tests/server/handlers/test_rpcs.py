@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from ckv_loadtest.local_server import LocalServer
 from collectivekv import AsyncClient, Client, ClientError, DeleteResult, Event, RecommendRequest, TagFilter
 from service_harness import (
+    ADMIN,
     ITEMS,
     NotStarted,
     Server,
@@ -30,6 +31,15 @@ from service_harness import (
 
 HISTORY = [7 * n % 61 for n in range(90)]  # Longer than the receptive field, with repeats.
 UNSEEN = [item for item in range(ITEMS) if item not in HISTORY]
+
+
+@pytest.fixture(
+    scope="module", params=[0, pytest.param(2, marks=pytest.mark.long)], ids="frontends={}".format
+)
+def server(request, bundle_path, tmp_path_factory):
+    flags = "--admin-token", ADMIN, "--http-port", 0, "--frontends", request.param
+    with Server(bundle_path, tmp_path_factory.mktemp("store"), *flags) as running:
+        yield running
 
 
 def assert_is_the_models_answer(reply, bundle, history, among, k=10):
@@ -269,7 +279,7 @@ def test_metrics_count_what_happened(server, client, user):
     assert server.metric("ckv_cache_bytes") > size
 
 
-@pytest.mark.parametrize("flag", ["--port", "--metrics-port"])
+@pytest.mark.parametrize("flag", ["--port", "--http-port", "--metrics-port"])
 def test_a_taken_port_is_one_line(bundle_path, tmp_path, flag):
     with (
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken,

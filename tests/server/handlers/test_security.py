@@ -2,9 +2,9 @@
 
 import json
 import logging
-import subprocess
 import sys
 from dataclasses import fields
+from itertools import product
 
 import pytest
 
@@ -16,7 +16,7 @@ from ckv_server.rpc.tls import server_credentials
 from ckv_server.settings import ServerSettings
 from ckv_store.events import RESERVED_PREFIX
 from collectivekv import Client, ClientError, Event, RecommendRequest
-from service_harness import ADMIN, NotStarted, Server, ckv, events_of, program, refused
+from service_harness import ADMIN, NotStarted, Server, ckv, events_of, refused
 
 APP = "app-secret"
 CALLS = {
@@ -62,35 +62,28 @@ def outcome(call, client):
     ],
 )
 def test_each_token_opens_what_it_should(bundle_path, tmp_path, env, expected):
-    with Server(bundle_path, tmp_path, env=env) as server:
-        for token, codes in expected.items():
-            client = server.client(token=token)
+    with Server(bundle_path, tmp_path, "--http-port", 0, env=env) as server:
+        for (token, codes), transport in product(expected.items(), ("grpc", "http")):
+            client = server.client(transport, token=token)
             assert [{outcome(call, client) for call in calls} for calls in CALLS.values()] == [
                 {code} for code in codes
             ]
         refused(expected[None][3], server.client().rollback_model)
 
 
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Three self-signed certificates, each its own authority."""
-    directory = tmp_path_factory.mktemp("pem")
-    for name in ("server", "client", "stranger"):
-        command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        command += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
-        subprocess.run([program("openssl"), *command.split()], cwd=directory, check=True, capture_output=True)
-    return directory
-
-
 @pytest.mark.parametrize("mutual", [False, True])
 def test_tls(bundle_path, tmp_path, pem, mutual):
     flags = ["--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key"]
     flags += ["--tls-client-ca", pem / "client.crt"] * mutual
-    with Server(bundle_path, tmp_path, *flags) as server:
+    with Server(bundle_path, tmp_path, *flags, "--http-port", 0) as server:
 
         def reaches(trusted, name=None):
             own = {"tls_cert": pem / f"{name}.crt", "tls_key": pem / f"{name}.key"} if name else {}
-            return outcome(Client.recommend, server.client(tls_ca=trusted and pem / trusted, **own)) == OK
+            clients = [
+                server.client(how, tls_ca=trusted and pem / trusted, **own) for how in ("grpc", "http")
+            ]
+            [reached] = {outcome(Client.recommend, client) == OK for client in clients}
+            return reached
 
         assert reaches("server.crt", "client")
         assert reaches("server.crt") == reaches("server.crt", "stranger") == (not mutual)
@@ -146,9 +139,9 @@ def test_every_setting_is_a_flag_and_a_variable():
     }
 
 
-def test_logs_are_free_of_user_data_and_tokens(bundle_path, tmp_path):
-    with Server(bundle_path, tmp_path, "--admin-token", ADMIN) as server:
-        client = server.client(token=ADMIN)
+def test_logs_are_free_of_user_data_and_tokens(bundle_path, tmp_path, transport):
+    with Server(bundle_path, tmp_path, "--admin-token", ADMIN, "--http-port", 0) as server:
+        client = server.client(transport, token=ADMIN)
         client.recommend("secret-user", events=[*events_of(range(50)), Event(item_id="secret-item")])
         refused("INVALID_ARGUMENT", client.recommend, "secret-user" * 99)
         refused("INVALID_ARGUMENT", client.load_model, "secret-path")

@@ -18,10 +18,12 @@ from service_harness import (
     LONG,
     NotStarted,
     Server,
+    children_of,
     events_of,
     eventually,
     grows,
     in_threads,
+    is_running,
     scored,
     small_bundle,
 )
@@ -29,18 +31,6 @@ from service_harness import (
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 
 CACHE_BYTES = 8_000_000
-
-
-def workers_of(server):
-    files = Path(f"/proc/{server.process.pid}/task").glob("*/children")
-    return sorted(int(pid) for file in files for pid in file.read_text().split())
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 def connect(server, **options):
@@ -64,7 +54,7 @@ def path(bundle, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(path, store_path):
     flags = "--workers", 2, "--cache-bytes", CACHE_BYTES, "--admin-token", ADMIN, "--drain-seconds", 60
-    with Server(path, store_path, *flags) as running:
+    with Server(path, store_path, *flags, "--http-port", 0) as running:
         yield running
 
 
@@ -78,7 +68,7 @@ def test_workers_share_the_store_the_cache_bytes_and_one_set_of_metrics(server, 
     first, second = clients
     written = first.recommend("u", events=events_of(range(20)))
     assert scored(second.recommend("u")) == pytest.approx(scored(written), abs=1e-4)
-    assert server.metric("ckv_cache_users") == server.metric("ckv_workers") == len(workers_of(server)) == 2
+    assert server.metric("ckv_cache_users") == server.metric("ckv_workers") == len(children_of(server)) == 2
     assert server.metric("ckv_requests_total", method="Recommend") == 4
     assert 0.99 * CACHE_BYTES < server.metric("ckv_cache_capacity_bytes") <= CACHE_BYTES
     assert server.get("/readyz")[0] == server.get("/livez")[0] == 200
@@ -89,6 +79,14 @@ def test_messages_larger_than_any_buffer_pass_both_ways(clients):
     assert clients[0].ingest(events).accepted == 1000
     page = clients[1].get_history("large", page_size=1000)
     assert [event.item_id for event in page.events] == [event.item_id for event in events]
+
+
+def test_the_http_port_reaches_the_workers_too(server, clients):
+    counted = server.metric("ckv_requests_total", method="Rank")
+    assert server.client("http").rank("u", ["item-1", "item-50"]) == clients[0].rank(
+        "u", ["item-1", "item-50"]
+    )
+    assert server.metric("ckv_requests_total", method="Rank") == counted + 2
 
 
 def test_nothing_else_can_share_the_port(server, path, tmp_path):
@@ -118,7 +116,7 @@ def test_a_killed_worker_is_replaced_and_no_series_is_added_or_falls(server, cli
     before, counted = series(server), server.metric("ckv_requests_total", method="Recommend")
     with in_threads(2, send):
         grows(acknowledged, 10)
-        os.kill(workers_of(server)[0], signal.SIGKILL)
+        os.kill(children_of(server)[0], signal.SIGKILL)
         eventually(lambda: server.metric("ckv_workers") == 1)
         assert server.get("/readyz")[0] == 200
         grows(acknowledged, 10)
@@ -135,7 +133,7 @@ def test_a_killed_worker_is_replaced_and_no_series_is_added_or_falls(server, cli
 
 
 def test_sigterm_finishes_running_calls_and_leaves_no_process(server, clients):
-    workers = workers_of(server)
+    workers = children_of(server)
 
     def is_refused():
         with Client(server.target, retries=0) as client:
@@ -168,7 +166,7 @@ def test_a_worker_that_cannot_start_stops_the_server_with_its_reason(bundle_path
 def test_no_worker_outlives_a_killed_supervisor(bundle_path, tmp_path):
     """A worker that is still starting costs least. The long trials kill a supervisor that is serving."""
     server = Server(bundle_path, tmp_path, "--workers", 2, wait=LONG)
-    workers = eventually(lambda: workers_of(server))
+    workers = eventually(lambda: children_of(server))
     status = Path(f"/proc/{workers[0]}/status")
     eventually(lambda: not re.search(r"Threads:\s+1\n", status.read_text()))
     server.kill()

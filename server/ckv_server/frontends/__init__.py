@@ -1,0 +1,1 @@
+"""`ckv serve --frontends N`: processes that parse calls and build replies, and feed one engine in batches."""

@@ -1,0 +1,1 @@
+"""The HTTP transport: every unary RPC, by the Connect protocol."""
