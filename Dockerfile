@@ -31,7 +31,7 @@ ENV PATH=/opt/ckv/bin:$PATH \
     CKV_STORE=/data/store \
     CKV_HOST=0.0.0.0
 VOLUME /data
-EXPOSE 50051 9464
+EXPOSE 50051 8080 9464
 ENTRYPOINT ["ckv"]
 CMD ["serve", "/models/current"]
 

@@ -13,7 +13,8 @@ services:
       CKV_APP_TOKEN: ${CKV_APP_TOKEN:?choose a token for your apps}
       CKV_ADMIN_TOKEN: ${CKV_ADMIN_TOKEN:-}
       CKV_CACHE_BYTES: ${CKV_CACHE_BYTES:-1GiB}
-    ports: ["127.0.0.1:50051:50051"]
+      CKV_HTTP_PORT: "8080"
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:${CKV_HTTP_PORT:-8080}:8080"]
     volumes:
       - ${CKV_MODELS:?name the directory that holds the bundle}:/models:ro
       - data:/data

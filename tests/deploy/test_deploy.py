@@ -24,16 +24,20 @@ CHART = ROOT / "deploy" / "helm" / "collectivekv"
 LEAST = "image.repository=example/ckv,models.claim=models,secrets.appToken=app"
 RETRAINING = "retraining.enabled=true,secrets.adminToken=admin"
 CASES = {
-    "sqlite": ["--set", f"{RETRAINING},tls.secret=tls"],
+    "sqlite": ["--set", f"{RETRAINING},tls.secret=tls,http.enabled=true"],
     "cpu": [
         "--set",
         f"{RETRAINING},store.url=valkeys://valkey?ack=replicas,store.caSecret=ca,replicas=3,envoy.enabled=true",
+        "--set",
+        "http.enabled=true,http.origins={https://a.example,https://b.example}",
     ],
     "gpu": [
         "-f",
         CHART / "values-gpu.yaml",
         "--set",
         "store.url=valkey://valkey,secrets.existing=ours,autoscaling.enabled=true,serviceMonitor.enabled=true",
+        "--set",
+        "frontends=4,http=null",  # As with an earlier chart's values.
     ],
 }
 
@@ -103,6 +107,27 @@ def test_the_stores_url_gains_its_ca_and_a_gpu_pod_its_gpu(charts):
     assert server["resources"]["limits"]["nvidia.com/gpu"] == 1 and server["image"].endswith("-gpu")
 
 
+def test_the_http_service_leads_to_the_port_that_the_server_opens(charts):
+    def server_of(case):
+        [spec] = [
+            pod["spec"] for pod in pods(charts[case]) if pod["spec"]["containers"][0]["name"] == "server"
+        ]
+        [container] = spec["containers"]
+        return container, {variable["name"]: variable.get("value") for variable in container["env"]}
+
+    [service] = [
+        s["spec"] for s in of_kind(charts["cpu"], "Service") if s["metadata"]["name"].endswith("-http")
+    ]
+    container, env = server_of("cpu")
+    port = {"name": service["ports"][0]["targetPort"], "containerPort": int(env["CKV_HTTP_PORT"])}
+    assert port in container["ports"] and "server" in service["selector"].values()
+    assert ServerSettings(http_origins=env["CKV_HTTP_ORIGINS"]).origins == {
+        "https://a.example",
+        "https://b.example",
+    }
+    assert server_of("gpu")[1]["CKV_FRONTENDS"] == "4" and "CKV_HTTP_PORT" not in server_of("gpu")[1]
+
+
 def test_the_autoscaler_reads_what_the_adapter_offers_from_our_metrics(charts):
     rules = yaml.safe_load((ROOT / "deploy" / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
     sources = [rule["seriesQuery"].partition("{")[0] for rule in rules]
@@ -121,6 +146,7 @@ def test_the_autoscaler_reads_what_the_adapter_offers_from_our_metrics(charts):
         ("store.url=valkey://:secret@valkey", "not kept secret"),
         ("retraining.enabled=true", "adminToken"),
         ("secrets.appToken=", "appToken"),
+        ("frontends=2,workers=2", "choose frontends"),
         ("replicaCount=3", "replicaCount"),
     ],
 )

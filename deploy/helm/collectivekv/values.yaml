@@ -35,6 +35,7 @@ tls:
 
 replicas: 1
 workers: 1  # In each pod. Envoy routes users to pods, not to workers, so prefer more pods.
+frontends: 0  # For a GPU: processes that take the calls, and feed one engine. Request a core for each.
 device: cpu
 cacheBytes: 1GiB  # For each pod.
 drainSeconds: 10
@@ -51,6 +52,12 @@ affinity: {}
 service:
   type: ClusterIP
   port: 50051
+
+# A second Service, NAME-http, for calls as JSON. It leads straight to the pods, even with Envoy.
+http:
+  enabled: false
+  port: 8080
+  origins: []  # Web pages that may call it. Read docs/http.md first.
 
 # With it the Service leads to Envoy, which sends each user to one replica.
 envoy:

@@ -26,6 +26,9 @@
 {{- if and .envoy.enabled .tls.secret }}
   {{- fail "the chart's Envoy speaks plain text on both sides: unset tls.secret and let a mesh encrypt, or run your own Envoy" }}
 {{- end }}
+{{- if and .frontends (gt (int .workers) 1) }}
+  {{- fail "choose frontends, which feed one engine, or workers, which each have their own" }}
+{{- end }}
 {{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
   {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
 {{- end }}

@@ -37,6 +37,13 @@ spec:
           env:
             - {name: CKV_MODEL_ROOT, value: /models}
             - {name: CKV_WORKERS, value: {{ .Values.workers | quote }}}
+            {{- with .Values.frontends }}
+            - {name: CKV_FRONTENDS, value: {{ quote . }}}
+            {{- end }}
+            {{- if (.Values.http).enabled }}
+            - {name: CKV_HTTP_PORT, value: "8080"}
+            - {name: CKV_HTTP_ORIGINS, value: {{ join "," .Values.http.origins | quote }}}
+            {{- end }}
             - {name: CKV_DEVICE, value: {{ .Values.device | quote }}}
             - {name: CKV_CACHE_BYTES, value: {{ .Values.cacheBytes | quote }}}
             - {name: CKV_DRAIN_SECONDS, value: {{ .Values.drainSeconds | quote }}}
@@ -57,6 +64,9 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
+            {{- if (.Values.http).enabled }}
+            - {name: http, containerPort: 8080}
+            {{- end }}
           # A new pod compiles its kernels first.
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
