@@ -10,6 +10,7 @@ from collectivekv import _calls, _messages
 from collectivekv._base import BaseClient, client_error, describe
 from collectivekv._calls import Call, Result
 from collectivekv._channel import user_header
+from collectivekv._parts import Parts
 from collectivekv._types import ClientError, Recommendations, RecommendRequest
 
 Arguments = ParamSpec("Arguments")
@@ -20,14 +21,14 @@ def _method(
 ) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
     async def method(self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = build(*args, **kwargs)
-        send, attempts = self._methods[call.method], self._attempts(call)
-        metadata = self._metadata + user_header(call.message)
-        while True:
+        if not call.divisible:
+            return call.convert(await self._send(call, call.message))
+        for message in (parts := Parts(call)):
             try:
-                reply = await send(call.message, timeout=attempts.remaining, metadata=metadata)
-                return call.convert(reply)
-            except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+                parts.done(await self._send(call, message))
+            except ClientError as error:
+                parts.refused(error)
+        return call.convert(parts.reply)
 
     describe(method, build)
     return method
@@ -47,11 +48,23 @@ class AsyncClient(BaseClient):
     get_history = _method(_calls.get_history)
     delete_user = _method(_calls.delete_user)
     delete_events = _method(_calls.delete_events)
+    merge_users = _method(_calls.merge_users)
     update_items = _method(_calls.update_items)
     get_items = _method(_calls.get_items)
     load_model = _method(_calls.load_model)
     rollback_model = _method(_calls.rollback_model)
+    promote_canary = _method(_calls.promote_canary)
+    drop_canary = _method(_calls.drop_canary)
     get_model = _method(_calls.get_model)
+
+    async def _send(self, call: Call[Any], message: Any) -> Any:
+        send, attempts = self._methods[call.method], self._attempts(call)
+        metadata = self._metadata + user_header(message)
+        while True:
+            try:
+                return await send(message, timeout=attempts.remaining, metadata=metadata)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def stream_recommend(
         self, requests: Iterable[RecommendRequest] | AsyncIterable[RecommendRequest]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Concatenate, ParamSpec, Self
+from typing import Any, Concatenate, ParamSpec, Self
 
 import grpc
 
@@ -10,6 +10,7 @@ from collectivekv import _calls, _messages
 from collectivekv._base import BaseClient, client_error, describe
 from collectivekv._calls import Call, Result
 from collectivekv._channel import user_header
+from collectivekv._parts import Parts
 from collectivekv._types import ClientError, Recommendations, RecommendRequest
 
 Arguments = ParamSpec("Arguments")
@@ -18,13 +19,14 @@ Arguments = ParamSpec("Arguments")
 def _method(build: Callable[Arguments, Call[Result]]) -> Callable[Concatenate["Client", Arguments], Result]:
     def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = build(*args, **kwargs)
-        send, attempts = self._methods[call.method], self._attempts(call)
-        metadata = self._metadata + user_header(call.message)
-        while True:
+        if not call.divisible:
+            return call.convert(self._send(call, call.message))
+        for message in (parts := Parts(call)):
             try:
-                return call.convert(send(call.message, timeout=attempts.remaining, metadata=metadata))
-            except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error))
+                parts.done(self._send(call, message))
+            except ClientError as error:
+                parts.refused(error)
+        return call.convert(parts.reply)
 
     describe(method, build)
     return method
@@ -44,11 +46,23 @@ class Client(BaseClient):
     get_history = _method(_calls.get_history)
     delete_user = _method(_calls.delete_user)
     delete_events = _method(_calls.delete_events)
+    merge_users = _method(_calls.merge_users)
     update_items = _method(_calls.update_items)
     get_items = _method(_calls.get_items)
     load_model = _method(_calls.load_model)
     rollback_model = _method(_calls.rollback_model)
+    promote_canary = _method(_calls.promote_canary)
+    drop_canary = _method(_calls.drop_canary)
     get_model = _method(_calls.get_model)
+
+    def _send(self, call: Call[Any], message: Any) -> Any:
+        send, attempts = self._methods[call.method], self._attempts(call)
+        metadata = self._metadata + user_header(message)
+        while True:
+            try:
+                return send(message, timeout=attempts.remaining, metadata=metadata)
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
 
     def stream_recommend(
         self, requests: Iterable[RecommendRequest]

@@ -1,13 +1,16 @@
 """Between the client's types and the wire's."""
 
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from numbers import Integral, Real
 from typing import Any
 
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from collectivekv._tables import is_table
 from collectivekv._types import (
     ClientError,
     Event,
@@ -59,20 +62,35 @@ def _set_time(stamp: Timestamp, time: Any) -> None:
     stamp.ToDatetime()  # Checks the range, which older releases of protobuf do only here.
 
 
-def id_list(ids: Sequence[str]) -> Sequence[str]:
+def text(name: str, value: str, optional: bool = False) -> str:
+    """Ids are never converted, since the number 7 may have been `007`."""
+    if isinstance(value, str):
+        return value
+    if optional and value is None:
+        return ""
+    raise TypeError(f"{name} must be a string, not the {type(value).__name__} {value!r:.60}")
+
+
+def id_list(name: str, ids: Iterable[str]) -> list[str]:
     if isinstance(ids, str):
-        raise TypeError(f"expected a list, not the string {ids!r}")
-    return ids
+        raise TypeError(f"{name}: expected a list, not the string {ids!r}")
+    listed = [] if ids is None else list(ids)
+    for value in listed:
+        if not isinstance(value, str):
+            text(f"each of {name}", value)
+    return listed
 
 
 def event_messages(events: Iterable[Event]) -> list[pb.Event]:
+    if is_table(events):
+        raise TypeError("events must be a list of Event; only ingest takes a table")
     return [
         pb.Event(
-            user_id=event.user_id,
-            item_id=event.item_id,
+            user_id=text("an event's user_id", event.user_id, optional=True),
+            item_id=text("an event's item_id", event.item_id),
             time=timestamp(event.time),
-            event_id=event.event_id or uuid.uuid4().hex,
-            event_type=event.event_type,
+            event_id=text("event_id", event.event_id, optional=True) or uuid.uuid4().hex,
+            event_type=text("event_type", event.event_type, optional=True),
         )
         for event in events
     ]
@@ -82,10 +100,31 @@ def filter_fields(
     exclude_item_ids: Sequence[str], allow: Sequence[str] | None, tags: TagFilter | None
 ) -> dict[str, Any]:
     return {
-        "exclude_item_ids": id_list(exclude_item_ids),
-        "allow": None if allow is None else pb.AllowList(item_ids=id_list(allow)),
-        "tags": tags and pb.TagFilter(**{name: id_list(given) for name, given in vars(tags).items()}),
+        "exclude_item_ids": id_list("exclude_item_ids", exclude_item_ids),
+        "allow": None if allow is None else pb.AllowList(item_ids=id_list("allow", allow)),
+        "tags": tags and pb.TagFilter(**{name: id_list(name, given) for name, given in vars(tags).items()}),
     }
+
+
+def rule_fields(
+    max_per_tag: Mapping[str, int] | None, boosts: Mapping[str, float] | None, include_tags: bool
+) -> dict[str, Any]:
+    fields: dict[str, Any] = {"include_tags": True} if include_tags else {}
+    if max_per_tag:
+        limits = _entries("max_per_tag", max_per_tag, Integral, '{"brand:": 2}')
+        fields["max_per_tag"] = [pb.TagLimit(prefix=prefix, limit=int(limit)) for prefix, limit in limits]
+    if boosts:
+        added = _entries("boosts", boosts, Real, '{"sale": 0.5}')
+        fields["boosts"] = [pb.Boost(tag=tag, add=float(add)) for tag, add in added]
+    return fields
+
+
+def _entries(name: str, given: Mapping[str, Any], kind: type, example: str) -> Iterable[tuple[str, Any]]:
+    if isinstance(given, Mapping) and all(
+        isinstance(k, str) and isinstance(v, kind) for k, v in given.items()
+    ):
+        return given.items()
+    raise TypeError(f"{name} must be a dict such as {example}, not {given!r:.100}")
 
 
 def context_map(context: Mapping[str, str] | None) -> Mapping[str, str] | None:
@@ -97,14 +136,15 @@ def context_map(context: Mapping[str, str] | None) -> Mapping[str, str] | None:
 
 def recommend_message(request: RecommendRequest) -> pb.RecommendRequest:
     return pb.RecommendRequest(
-        user_id=request.user_id,
+        user_id=text("user_id", request.user_id, optional=True),
         k=request.k,
         events=event_messages(request.events),
         time=timestamp(request.time),
         include_seen=request.include_seen,  # type: ignore[arg-type]
-        request_id=request.request_id,
+        request_id=text("request_id", request.request_id, optional=True),
         context=context_map(request.context),
         **filter_fields(request.exclude_item_ids, request.allow, request.tags),
+        **rule_fields(request.max_per_tag, request.boosts, request.include_tags),
     )
 
 
@@ -112,14 +152,19 @@ def _outcomes(messages: Iterable[pb.EventOutcome]) -> list[EventOutcome]:
     return [EventOutcome(message.event_id, _STATUSES[message.status]) for message in messages]
 
 
-def ingest_result(reply: pb.IngestResponse) -> IngestResult:
+def ingest_result(reply: pb.IngestResponse, rows: Sequence[int] = ()) -> IngestResult:
+    """With the `rows` that the events came from, the outcomes are put in the rows' order."""
+    outcomes = _outcomes(reply.outcomes)
+    if rows:
+        outcomes = [outcomes[place] for place in sorted(range(len(rows)), key=rows.__getitem__)]
+    counts = Counter(outcome.status for outcome in outcomes)
     return IngestResult(
-        reply.accepted, reply.duplicates, reply.conflicts, reply.erased, _outcomes(reply.outcomes)
+        counts["accepted"], counts["duplicate"], counts["conflict"], counts["erased"], outcomes
     )
 
 
 def scored_items(reply: pb.RecommendResponse | pb.SimilarItemsResponse) -> list[ScoredItem]:
-    return [ScoredItem(item.item_id, item.score, item.unscored) for item in reply.items]
+    return [ScoredItem(item.item_id, item.score, item.unscored, item.tags[:]) for item in reply.items]
 
 
 def recommendations(reply: pb.RecommendResponse) -> Recommendations:

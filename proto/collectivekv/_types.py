@@ -57,6 +57,9 @@ class RecommendRequest:
     allow: Sequence[str] | None = None
     tags: TagFilter | None = None
     context: Mapping[str, str] | None = None
+    max_per_tag: Mapping[str, int] | None = None  # By tag prefix: {"brand:": 2}.
+    boosts: Mapping[str, float] | None = None  # By tag: what is added to its items' scores.
+    include_tags: bool = False
     request_id: str = ""
 
 
@@ -80,6 +83,7 @@ class ScoredItem:
     item_id: str
     score: float
     unscored: bool = False  # Only from `rank`: the model does not know the item, and `score` means nothing.
+    tags: list[str] = field(default_factory=list, hash=False)  # Only with `include_tags`.
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,15 @@ class DeleteResult:
 
 
 @dataclass(frozen=True)
+class MergeResult:
+    """What became of the guest's events."""
+
+    merged: int
+    duplicates: int  # The account had them already.
+    erased: int  # The account had deleted them, or they predate its deletion.
+
+
+@dataclass(frozen=True)
 class ItemUpdate:
     """None keeps a field's value. An empty title or vector removes it."""
 
@@ -131,8 +144,25 @@ class Item:
 
 
 @dataclass(frozen=True)
+class LiveQuality:
+    """How a model is doing on a sample of real users' replies."""
+
+    model_version: str
+    next_events: int  # Replies that the user followed with an event.
+    hits: int  # Those that held the event's item.
+    hit_rate: float
+    hit_rate_low: float  # With the next, a 95% interval.
+    hit_rate_high: float
+    recommended_items: int  # Distinct ones, in recent replies.
+    catalogue_items: int
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     model_version: str
     previous_model_version: str  # What a rollback would serve, or empty.
     warnings: list[str] = field(default_factory=list, compare=False)  # From a swap: doubts about the model.
     encoder_version: str = field(default="", compare=False)  # A swap that leaves it alone keeps all codes.
+    canary_version: str = ""
+    canary_share: float = 0.0
+    live_quality: list[LiveQuality] = field(default_factory=list, compare=False)  # The current model's first.

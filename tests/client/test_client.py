@@ -122,3 +122,13 @@ def test_the_protos_name_one_go_and_one_java_package(module):
     options = module.DESCRIPTOR.GetOptions()
     assert (options.go_package, options.java_package) == ("collectivekv/v1;collectivekvv1", "collectivekv.v1")
     assert options.java_multiple_files
+
+
+def test_business_rules_reach_the_wire(recorder):
+    with Client(f"127.0.0.1:{recorder.port}") as client:
+        client.recommend(max_per_tag={"brand:": np.int64(2)}, boosts={"sale": 1}, include_tags=True)
+        for wrong in ({"max_per_tag": {"brand:": 1.5}}, {"boosts": [("sale", 1)]}):
+            with pytest.raises(TypeError, match=f"{next(iter(wrong))} must be a dict such as"):
+                client.recommend(**wrong)
+    rules = {"max_per_tag": [{"prefix": "brand:", "limit": 2}], "boosts": [{"tag": "sale", "add": 1}]}
+    assert recorder.requests == [recommender_pb2.RecommendRequest(k=10, include_tags=True, **rules)]

@@ -23,9 +23,7 @@ from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, number_as_text, trimmed
 from ckv_offline.files.tables import Sample, Table, first_rows
 from ckv_offline.files.times import LOCAL_TIME
-
-EXPORTED = ["user_id", "item_id", "timestamp", "event_type", "event_id"]
-"""A file with just these columns came from a store, so its ids are exact and its event ids are real."""
+from collectivekv._columns import EXPORTED as EXPORTED
 
 PLACEHOLDERS = (*MISSING, "(not set)", "<na>", "undefined", "unknown", "anonymous", "guest", "-1")
 _DATE = r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b|\d{4}-\d\d-\d\dT|.*[A-Za-z]{3}.*\b\d{4}\b.*\d:\d\d).*"

@@ -2,24 +2,10 @@
 
 import re
 
-USUAL_NAMES = {
-    "user": (
-        *("userid", "user", "customerid", "customer", "visitorid", "reviewerid", "memberid", "accountid"),
-        *("clientid", "uid", "sessionid", "session", "userpseudoid"),
-    ),
-    "item": (
-        *("itemid", "item", "movieid", "productid", "videoid", "articleid", "trackid", "songid", "bookid"),
-        *("contentid", "businessid", "asin", "sku", "isbn", "iid", "movie", "product"),
-        *("aid", "nextitem"),
-    ),
-    "time": (
-        *("timestamp", "timestampms", "eventtimestamp", "eventtime", "timems", "unixtime", "unixreviewtime"),
-        *("ts", "datetime", "time", "occurredat", "createdat", "eventdate", "date", "unixtimestamp"),
-    ),
-    "type": ("eventtype", "event", "eventname", "behaviortype", "actiontype", "action"),
-    "label": ("label", "isclick", "clicked", "click", "rating", "overall"),
-    "order": ("timeframe",),
-}
+from collectivekv._columns import USUAL_NAMES as USUAL_NAMES
+from collectivekv._columns import plain as plain
+from collectivekv._columns import usual as usual
+
 MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-")
 REFORMATTED = r"\d+[.,]0|\d[.,]\d+E\+\d+|\d{1,3}(,\d{3})+"  # Ids, by pandas or a spreadsheet.
 HISTORY = re.compile(r"(?i)^hist(ory|_|$)|history$|^prev(ious)?_?items|(item|_id)s?_?(list|seq(uence)?)(:|$)")
@@ -30,11 +16,6 @@ _STEP = (
     r"(number|num|no|index|idx|position|pos|seq|sequence|order|step)|seq|sequence|step|order|turn|hour"
 )
 _PLACE = r"position|pos|rank|index|idx|t|day|week(no)?|period|round|.*cartorder"
-
-
-def plain(name: str) -> str:
-    """`User ID`, `userId` and RecBole's `user_id:token` are all `userid`."""
-    return re.sub(r":(token|float)\w*|\(.*\)|[\W_]", "", name[:200].lower())
 
 
 def element(name: str) -> set[str]:
@@ -51,10 +32,6 @@ def steps(columns: list[str], timed: bool) -> list[str]:
     """Those that may number a user's events. Beside times, a `position` is only a place on a page."""
     patterns = (_STEP,) if timed else (_STEP, _PLACE)
     return [name for p in patterns for name in columns if re.fullmatch(p, plain(name.rpartition(".")[2]))]
-
-
-def usual(columns: list[str], names: tuple[str, ...]) -> list[str]:
-    return [column for name in names for column in columns if plain(column) == name]
 
 
 def label_name(column: str) -> str:
