@@ -12,6 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ckv_models.errors import InputError
 
+_READY = re.compile(r" on (\S+), with metrics at (\S+)(?: and JSON at (\S+))?")
+
 
 class ServerProcess:
     def __init__(
@@ -28,12 +30,12 @@ class ServerProcess:
         )
         assert self.process.stdout
         try:
-            if not (ready := re.search(r" on (\S+), with metrics at (\S+)", self.process.stdout.readline())):
+            if not (ready := _READY.search(self.process.stdout.readline())):
                 raise InputError("the server did not start")
         except BaseException:
             self.stop()
             raise
-        self.target, self.metrics_url = ready.groups()
+        self.target, self.metrics_url, self.http_url = ready.groups()
 
     def metric(self, name: str, **labels: str) -> float:
         """Scrapes the server, and sums the samples with this name and these labels."""

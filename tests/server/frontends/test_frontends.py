@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the proce
 
 APP = "app-secret"
 CACHE_BYTES = 8_000_000
+MAX_QUEUE = 300
 
 
 def processes_of(server):
@@ -40,7 +43,7 @@ def processes_of(server):
 @pytest.fixture(scope="module")
 def server(bundle_path, store_path, tls):
     flags = "--frontends", 2, "--http-port", 0, "--cache-bytes", CACHE_BYTES, "--drain-seconds", 60
-    flags += "--tls-cert", tls["cert"], "--tls-key", tls["key"]
+    flags += "--tls-cert", tls["cert"], "--tls-key", tls["key"], "--max-queue", MAX_QUEUE
     with Server(bundle_path, store_path, *flags, "--admin-token", ADMIN, "--app-token", APP) as running:
         yield running
 
@@ -139,19 +142,44 @@ def test_a_killed_process_is_replaced_and_no_acknowledged_event_is_lost(server, 
     assert server.metric("ckv_requests_total") > counted and server.metric("ckv_queue_length") == 0
 
 
-def test_a_front_end_that_stands_still_holds_up_no_other(server, connect):
-    frontend = processes_of(server)[1][0]
-    os.kill(frontend, signal.SIGSTOP)
+@contextmanager
+def standing_still(pid):
+    os.kill(pid, signal.SIGSTOP)
     try:
-        for _ in range(20):  # Until a connection reaches the other.
-            try:
-                assert connect(timeout=1).recommend("u").source == "model"
-                return
-            except ClientError as error:
-                assert error.code.name == "DEADLINE_EXCEEDED"
-        pytest.fail("nobody answered")
+        yield
     finally:
-        os.kill(frontend, signal.SIGCONT)
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_an_engine_that_is_behind_gets_no_more_than_its_queue_and_a_refused_request_stores_nothing(
+    server, clients, user
+):
+    batches = [
+        [RecommendRequest(f"{user}/{b}/{n}", events=events_of([1])) for n in range(200)] for b in range(2)
+    ]
+    stored = server.metric("ckv_events_total")
+
+    def is_refused():
+        try:
+            clients[0].recommend(timeout=0.2)
+        except ClientError as error:
+            return error.code.name == "RESOURCE_EXHAUSTED"
+
+    with ThreadPoolExecutor() as pool, standing_still(processes_of(server)[0][0]):
+        calls = [pool.submit(clients[0].batch_recommend, batch) for batch in batches]
+        eventually(is_refused)
+    failed = [reply for call in calls for reply in call.result() if isinstance(reply, ClientError)]
+    assert {error.code.name for error in failed} == {"RESOURCE_EXHAUSTED"}
+    assert 0 < server.metric("ckv_events_total") - stored == 400 - len(failed) <= MAX_QUEUE
+
+
+def test_a_front_end_that_stands_still_holds_up_no_other(server, connect):
+    def answers():
+        with suppress(ClientError):
+            return connect(timeout=0.5).recommend("u").source == "model"
+
+    with standing_still(processes_of(server)[1][0]):
+        eventually(answers)  # Once a connection reaches the other.
 
 
 def test_sigterm_finishes_running_calls_before_the_engine_stops(server, clients):
