@@ -3,6 +3,7 @@
 Every field of a job travels both ways unless it is named here, so a new one cannot be lost.
 """
 
+import struct
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ckv_server.handlers.status import portable
 from ckv_server.scheduler.jobs import Job
+from ckv_store.events import Outcome
 
 KEPT_BY_EACH_SIDE = frozenset({"waiter", "abandoned"})
 KEPT_BY_ENGINE = frozenset({"state", "length", "newest", "submitted", "prepared", "prepared_by", "forecast"})
@@ -21,13 +23,40 @@ UNCHANGED_BY_ENGINE = frozenset(
 PackedJob = tuple[type[Job], dict[str, Any]]
 """The job's class, and the arguments that make it."""
 
-Result = tuple[Any, ...]
+Result = list[Any]
+
+
+class _Form(NamedTuple):
+    """A form of a field's list that pickles in a fraction of the time. `squeeze` may return the list."""
+
+    squeeze: Callable[[list[Any]], Any]
+    restore: Callable[[Any], list[Any]]
+    kind: type
+
+
+def _joined(ids: list[str]) -> str | list[str]:
+    text = "\0".join(ids)
+    return text if text.count("\0") == len(ids) - 1 else ids
+
+
+_FORMS = {
+    "item_ids": _Form(_joined, lambda text: text.split("\0"), str),
+    "scores": _Form(
+        lambda scores: struct.pack(f"{len(scores)}d", *scores),
+        lambda data: memoryview(data).cast("d").tolist(),
+        bytes,
+    ),
+    "outcomes": _Form(
+        lambda outcomes: tuple(map(tuple, outcomes)), lambda rows: [*map(Outcome._make, rows)], tuple
+    ),
+}
 
 
 class _Layout(NamedTuple):
     defaults: list[tuple[str, Any]]  # Of the fields that go to the engine.
     returned: list[str]
-    get_returned: Callable[[Job], Result]
+    get_returned: Callable[[Job], tuple[Any, ...]]
+    forms: list[tuple[int, _Form]]  # By place in `returned`.
 
 
 def pack_job(job: Job) -> PackedJob:
@@ -38,18 +67,28 @@ def pack_job(job: Job) -> PackedJob:
 def pack_result(job: Job) -> Result:
     if job.error:
         job.error = portable(job.error)
-    return _layout(type(job)).get_returned(job)
+    layout = _layout(type(job))
+    result = [*layout.get_returned(job)]
+    for place, form in layout.forms:
+        if type(result[place]) is list:
+            result[place] = form.squeeze(result[place])
+    return result
 
 
 def unpack_result(job: Job, result: Result) -> None:
-    for name, value in zip(_layout(type(job)).returned, result, strict=True):
+    layout = _layout(type(job))
+    for place, form in layout.forms:
+        if type(result[place]) is form.kind:
+            result[place] = form.restore(result[place])
+    for name, value in zip(layout.returned, result, strict=True):
         setattr(job, name, value)
 
 
 def _lay_out(kind: type[Job]) -> _Layout:
     defaults = [(field.name, field.default) for field in fields(kind) if field.name not in KEPT_BY_EACH_SIDE]
     returned = [name for name, _ in defaults if name not in KEPT_BY_ENGINE | UNCHANGED_BY_ENGINE]
-    return _Layout(defaults, returned, attrgetter(*returned))
+    forms = [(place, _FORMS[name]) for place, name in enumerate(returned) if name in _FORMS]
+    return _Layout(defaults, returned, attrgetter(*returned), forms)
 
 
 _layout: Callable[[type[Job]], _Layout] = cache(_lay_out)

@@ -13,7 +13,8 @@ from ckv_server.frontends import wire
 from ckv_server.frontends.packing import PackedJob, pack_job, unpack_result
 from ckv_server.scheduler.admission import Admission, Place, queue_for, refusal
 from ckv_server.scheduler.job_queue import JobQueue, SomeJob
-from ckv_server.scheduler.jobs import Job
+from ckv_server.scheduler.jobs import Job, RecommendJob
+from ckv_server.serving.params import RecommendParams
 from ckv_server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class RemoteEngine(JobQueue):
         self._jobs: dict[int, Job] = {}
         self._calls: dict[int, asyncio.Future[bytes | Exception]] = {}
         self._unsent: list[PackedJob] = []
+        self._wanted = RecommendParams(0)
         self._sweeping = False
 
     async def stay_connected(self, path: Path) -> None:
@@ -68,6 +70,8 @@ class RemoteEngine(JobQueue):
         self.check(job.user_id, place := queue_for(job.weight))
         if not self._unsent:
             self._loop.call_soon(self._send_jobs)
+        if isinstance(job, RecommendJob):  # Pickle sends an object once, however many jobs share it.
+            self._wanted = job.wanted = self._wanted if job.wanted == self._wanted else job.wanted
         self._unsent.append(pack_job(job))
         self._admission.put(job, place)
         self._jobs[self._job_numbers], job.waiter = job, done

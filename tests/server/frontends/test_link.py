@@ -1,6 +1,7 @@
 """A front end's link to the engine, over a real socket. Jobs end only when a test says so."""
 
 import asyncio
+import math
 import pickle
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
@@ -21,7 +22,7 @@ from ckv_server.scheduler.dispatch import Dispatcher
 from ckv_server.scheduler.jobs import IngestJob, Job, RecommendJob
 from ckv_server.settings import ServerSettings
 from ckv_server.transports import Opened
-from ckv_store.events import StoreError
+from ckv_store.events import Outcome, Status, StoreError
 from collectivekv.v1 import admin_pb2
 
 SETTINGS = ServerSettings(max_queue=80, drain_seconds=0)
@@ -40,16 +41,29 @@ class LaterJob(RecommendJob):
 @pytest.mark.parametrize("kind", [IngestJob, RecommendJob, LaterJob])
 def test_every_field_travels_both_ways_unless_it_is_named(kind):
     names = {each.name for each in fields(kind)} - {"error"} - packing.KEPT_BY_EACH_SIDE
-    sent = kind(**{name: f"asked {name}" for name in names})
+    sent = kind(**{name: {"asked", name} for name in names})
     made, arguments = pickle.loads(pickle.dumps(packing.pack_job(sent)))
     taken = made(**arguments)
-    assert {name: getattr(taken, name) for name in names} == {name: f"asked {name}" for name in names}
+    assert {name: getattr(taken, name) for name in names} == {name: {"asked", name} for name in names}
     for name in names:
-        setattr(taken, name, f"answered {name}")
+        setattr(taken, name, {"answered", name})
     packing.unpack_result(sent, pickle.loads(pickle.dumps(packing.pack_result(taken))))
-    stayed = {name for name in names if getattr(sent, name) != f"answered {name}"}
+    stayed = {name for name in names if getattr(sent, name) != {"answered", name}}
     assert stayed == names & (packing.KEPT_BY_ENGINE | packing.UNCHANGED_BY_ENGINE)
     assert not stayed & {"asked", "listed", "answered", "outcomes", "model_version"}
+
+
+@pytest.mark.parametrize("item_ids", [[], [""], ["a"], ["007", "é", ""], ["a\0b", "c"], ["\0"]])
+def test_a_result_arrives_exactly_as_it_was(item_ids):
+    scores = [1 / 3, -math.inf, -0.0][: len(item_ids)]
+    results = {
+        "item_ids": item_ids,
+        "scores": scores,
+        "outcomes": [Outcome(Status.ERASED, i) for i in item_ids],
+    }
+    finished, job = RecommendJob(wanted=None, time=0, **results), RecommendJob(wanted=None, time=0)
+    packing.unpack_result(job, pickle.loads(pickle.dumps(packing.pack_result(finished))))
+    assert repr({name: getattr(job, name) for name in results}) == repr(results)
 
 
 class Engine(Dispatcher):
