@@ -22,13 +22,14 @@ _NAMES = (
     "search",
     "scaling",
     "workers",
+    "frontends",
     "resume",
     "cold",
     "partial",
     "refresh",
 )
 _TRAINED = ("step", "serve", "capacity", "partial")
-_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "cold": 20.0, "refresh": 5.0}
+_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, "cold": 20.0, "refresh": 5.0}
 
 
 @click.command()
