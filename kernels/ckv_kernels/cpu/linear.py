@@ -30,8 +30,9 @@ Floats = NDArray[np.float32]
 # Not Python ints, each of which Numba would treat as a type of its own and compile for.
 IDENTITY, RELU, SILU, ACCUMULATE = np.arange(4)
 
-# A tile is eight rows of one panel, and must fit in the vector registers.
-PANEL = 32 if WIDE_REGISTERS else 8
+# A tile is some rows of one panel, and must fit in the vector registers.
+PANEL, _TILE = (32, 8) if WIDE_REGISTERS else (16, 6)
+_ROWS_AT_ONCE = 144  # Whole tiles.
 _AHEAD = 2048  # Weights to prefetch ahead.
 
 
@@ -50,7 +51,7 @@ def _finish(out: Any, offset: int, columns: int, sums: Any, mode: int) -> None:
 
 
 @leaf
-def _eight_rows(
+def _tile(
     x: Any, first: int, stride: int, last: int, weights: Any, panel: int, bias: Any, ahead: int, share: int
 ) -> Any:
     """Rows past `last` repeat it, and the caller drops them."""
@@ -69,24 +70,28 @@ def _eight_rows(
         s3 += w * at(x, x3 + k)
         s4 += w * at(x, x4 + k)
         s5 += w * at(x, x5 + k)
-        s6 += w * at(x, x6 + k)
-        s7 += w * at(x, x7 + k)
+        if _TILE > 6:
+            s6 += w * at(x, x6 + k)
+            s7 += w * at(x, x7 + k)
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
 @leaf
 def _one_row(x: Any, first: int, weights: Any, panel: int, bias: Any) -> Any:
-    """Two running sums, so that each multiply-add need not wait for the one before."""
+    """Four running sums, so that each multiply-add need not wait for the one before."""
     depth = weights.shape[2]
-    even, odd = bias, splat(0.0, PANEL)
-    for k in range(0, depth - 1, 2):
-        prefetch(weights, panel + k * PANEL + _AHEAD)
-        prefetch(weights, panel + (k + 1) * PANEL + _AHEAD)
-        even += load(weights, panel + k * PANEL, PANEL) * at(x, first + k)
-        odd += load(weights, panel + (k + 1) * PANEL, PANEL) * at(x, first + k + 1)
-    if depth % 2:
-        even += load(weights, panel + (depth - 1) * PANEL, PANEL) * at(x, first + depth - 1)
-    return even + odd
+    s0 = bias
+    s1 = s2 = s3 = splat(0.0, PANEL)
+    for k in range(0, depth - 3, 4):
+        for line in range(0, 4 * PANEL, 64 // weights.itemsize):
+            prefetch(weights, panel + k * PANEL + line + _AHEAD)
+        s0 += load(weights, panel + k * PANEL, PANEL) * at(x, first + k)
+        s1 += load(weights, panel + (k + 1) * PANEL, PANEL) * at(x, first + k + 1)
+        s2 += load(weights, panel + (k + 2) * PANEL, PANEL) * at(x, first + k + 2)
+        s3 += load(weights, panel + (k + 3) * PANEL, PANEL) * at(x, first + k + 3)
+    for k in range(depth - depth % 4, depth):
+        s0 += load(weights, panel + k * PANEL, PANEL) * at(x, first + k)
+    return (s0 + s1) + (s2 + s3)
 
 
 @leaf
@@ -98,9 +103,9 @@ def _group_stride(matrix: Any, rows: int, columns: int) -> int:
 @leaf
 def product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, mode: int) -> None:
     groups, depth, x_stride, out_stride = len(weights), weights.shape[2], x.shape[1], out.shape[1]
-    for block in range(0, rows, 128):  # These rows stay in the cache while every panel passes over them.
-        end = min(block + 128, rows)
-        share = -(-PANEL // -(-(end - block) // 8))  # Each tile prefetches its share of the next panel.
+    for block in range(0, rows, _ROWS_AT_ONCE):  # These rows stay in the cache while every panel passes over them.
+        end = min(block + _ROWS_AT_ONCE, rows)
+        share = -(-PANEL // -(-(end - block) // _TILE))  # Each tile prefetches its share of the next panel.
         for group in range(groups):
             x_start, out_start = (
                 group * _group_stride(x, rows, depth),
@@ -118,12 +123,12 @@ def product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, 
                         continue
                     last, ahead = (
                         x_start + (end - 1) * x_stride,
-                        (PANEL + (row - block) // 8 * share) * depth,
+                        (PANEL + (row - block) // _TILE * share) * depth,
                     )
-                    tile = _eight_rows(x, first, x_stride, last, weights, panel, start, panel + ahead, share)
-                    for i in range(min(8, end - row)):
+                    tile = _tile(x, first, x_stride, last, weights, panel, start, panel + ahead, share)
+                    for i in range(min(_TILE, end - row)):
                         _finish(out, target + i * out_stride, columns - column, tile[i], mode)
-                    row += 8
+                    row += _TILE
 
 
 class Linear(Record):
@@ -141,15 +146,20 @@ def pack(weights: NDArray[np.floating], bias: NDArray[np.floating] | None = None
     groups, outputs, inputs = weights.shape
     padded = np.pad(weights, ((0, 0), (0, -outputs % PANEL), (0, 0)))
     single = padded.reshape(groups, -1, PANEL, inputs).swapaxes(2, 3)
+    biases = np.zeros(padded.shape[:2], np.float32)
+    biases[:, :outputs] = 0 if bias is None else bias
+    return Linear(*half_or_single(single), biases, outputs)
+
+
+def half_or_single(single: Floats) -> tuple[NDArray[np.int16], Floats]:
+    """A copy in fp16 if that loses nothing, or else in fp32. The other has no rows."""
     with np.errstate(over="ignore"):
         half = single.astype(np.float16)
     half, single = (half, single[:0]) if (half == single).all() else (half[:0], single)
-    biases = np.zeros(padded.shape[:2], np.float32)
-    biases[:, :outputs] = 0 if bias is None else bias
-    return Linear(_aligned(half.view(np.int16)), _aligned(single), biases, outputs)
+    return aligned(half.view(np.int16)), aligned(single)
 
 
-def _aligned(array: NDArray[Any]) -> NDArray[Any]:
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
     """A copy that starts on a cache line, so that no vector load straddles two."""
     raw = np.empty(array.nbytes + 64, np.uint8)
     copy = raw[-raw.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)

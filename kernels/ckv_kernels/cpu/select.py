@@ -6,15 +6,50 @@ import numpy as np
 
 from ckv_kernels.cpu.simd import at, jit, leaf, prefetch
 
+_MAGNITUDE = 2**31 - 1
+_LAST_KEY = -(2**63)
+
 
 @leaf
-def _holds(ordered: Any, value: int) -> bool:
+def holds(ordered: Any, value: int) -> bool:
     first, count = 0, len(ordered)
     while count > 1:
         half = count // 2
         first += half * (at(ordered, first + half) <= value)
         count -= half
     return bool(count and at(ordered, first) == value)
+
+
+@leaf
+def sort_best(
+    best: Any, best_scores: Any, k: int, items: Any, scores: Any, count: int, least: Any, keys: Any
+) -> int:
+    """Writes the best k of those that reach `least`, with ties by number, and returns how many there were.
+
+    It is a merge sort, which has no branch to mispredict. `keys` is two rows of scratch.
+    """
+    kept, source, target = 0, 0, keys.shape[1]
+    flat = keys.reshape(keys.size)
+    for n in range(count):
+        bits = np.int64(np.float32(scores[n] + np.float32(0)).view(np.int32))
+        flat[np.uint64(kept)] = (bits ^ bits >> 31 & _MAGNITUDE) << 32 | _MAGNITUDE - items[n]
+        kept += scores[n] >= least
+    run = 1
+    while run < kept:
+        for first in range(0, kept, 2 * run):
+            middle, stop = min(first + run, kept), min(first + 2 * run, kept)
+            left, right = first, middle
+            for place in range(first, stop):
+                a = at(flat, source + min(left, kept - 1)) if left < middle else _LAST_KEY
+                b = at(flat, source + min(right, kept - 1)) if right < stop else _LAST_KEY
+                flat[np.uint64(target + place)] = max(a, b)
+                left, right = left + (a >= b), right + (a < b)
+        source, target, run = target, source, 2 * run
+    for n in range(min(k, kept)):
+        key = at(flat, source + n)
+        best[n] = _MAGNITUDE - (key & _MAGNITUDE)
+        best_scores[n] = np.int32(key >> 32 ^ key >> 63 & _MAGNITUDE).view(np.float32)
+    return min(k, kept)
 
 
 @jit
@@ -27,9 +62,9 @@ def first_eligible(
         if count == k:
             break
         item = items[rank]
-        if item < 0 or _holds(seen, item) or _holds(excluded, item):
+        if item < 0 or holds(seen, item) or holds(excluded, item):
             continue
-        if restricted and not _holds(allowed, item):
+        if restricted and not holds(allowed, item):
             continue
         kept[count], kept_scores[count] = item, scores[rank]
         count += 1

@@ -84,13 +84,13 @@ def lanes_times(_: Any, lanes: Any, factor: Any) -> Any:
     return longer(lanes, factor), lambda context, *_: context.get_constant_null(longer)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: ir.Type) -> Any:
+def address(context: Any, builder: Any, signature: Any, args: Any, pointee: ir.Type) -> Any:
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     offset = context.cast(builder, args[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(data, [offset]), pointee.as_pointer())
 
 
-def _call(builder: Any, name: str, result: ir.Type, args: list[Any], **options: Any) -> Any:
+def call(builder: Any, name: str, result: ir.Type, args: list[Any], **options: Any) -> Any:
     function = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args, **options)
 
@@ -100,7 +100,7 @@ def at(_: Any, array: Any, offset: Any) -> Any:
     """`array.flat[offset]`, without the test for a negative index."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args, context.get_data_type(array.dtype)))
+        return builder.load(address(context, builder, signature, args, context.get_data_type(array.dtype)))
 
     return array.dtype(array, offset), emit
 
@@ -110,8 +110,8 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Asks for a cache line ahead of its use. Any offset is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
+        line = address(context, builder, signature, args, ir.IntType(8))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, _INT(0), _INT(2), _INT(1)])
 
     return types.void(array, offset), emit
 
@@ -125,7 +125,7 @@ def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored = ir.VectorType(element, count)
-        value = builder.load(_address(context, builder, signature, args, stored), align=1)
+        value = builder.load(address(context, builder, signature, args, stored), align=1)
         return value if element == _FLOAT else builder.fpext(value, ir.VectorType(_FLOAT, stored.count))
 
     return Vector(count)(array, offset, lanes), emit
@@ -138,7 +138,7 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         stored = ir.VectorType(element, vector.lanes)
         value = args[2] if element == _FLOAT else builder.fptrunc(args[2], stored)
-        builder.store(value, _address(context, builder, signature, args, stored), align=1)
+        builder.store(value, address(context, builder, signature, args, stored), align=1)
 
     return types.void(array, offset, vector), emit
 
@@ -148,7 +148,7 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: int) ->
         return value
     empty = ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined)
     first = builder.insert_element(empty, context.cast(builder, value, kind, types.float32), _INT(0))
-    return _shuffle(builder, first, empty, [0] * lanes)
+    return shuffle(builder, first, empty, [0] * lanes)
 
 
 @intrinsic(prefer_literal=True)
@@ -162,7 +162,7 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
     return Vector(count)(value, lanes), emit
 
 
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), order))
 
 
@@ -172,7 +172,7 @@ def join(_: Any, first: Any, second: Any) -> Any:
     order = list(range(2 * first.lanes))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[1], order)
+        return shuffle(builder, args[0], args[1], order)
 
     return Vector(len(order))(first, second), emit
 
@@ -183,7 +183,7 @@ def repeat(_: Any, vector: Any, times: Any) -> Any:
     order = [lane for lane in range(vector.lanes) for _ in range(times.count)]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[0], order)
+        return shuffle(builder, args[0], args[0], order)
 
     return Vector(len(order))(vector, times), emit
 
@@ -194,7 +194,7 @@ def transpose(_: Any, vector: Any, columns: Any) -> Any:
     order = [lane for first in range(columns.count) for lane in range(first, vector.lanes, columns.count)]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[0], order)
+        return shuffle(builder, args[0], args[0], order)
 
     return vector(vector, columns), emit
 
@@ -205,7 +205,7 @@ def load_second_bytes(_: Any, array: Any, offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = ir.VectorType(ir.IntType(16), 4)
-        value = builder.load(_address(context, builder, signature, args, pairs), align=1)
+        value = builder.load(address(context, builder, signature, args, pairs), align=1)
         return builder.sitofp(builder.ashr(value, ir.Constant(pairs, [8] * 4)), ir.VectorType(_FLOAT, 4))
 
     return Vector(4)(array, offset), emit
@@ -256,7 +256,7 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
 def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{vector.lanes}f32"
-        return _call(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=["reassoc"])
+        return call(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=["reassoc"])
 
     return types.float32(vector), emit
 
@@ -264,7 +264,7 @@ def total(_: Any, vector: Any) -> Any:
 @intrinsic
 def largest(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.vector.reduce.fmax.v{vector.lanes}f32", _FLOAT, list(args))
+        return call(builder, f"llvm.vector.reduce.fmax.v{vector.lanes}f32", _FLOAT, list(args))
 
     return types.float32(vector), emit
 
