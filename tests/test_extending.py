@@ -19,7 +19,7 @@ from ckv_offline.research.studies.finding import Finding
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.tasks import TASKS
 from ckv_offline.tasks.next_item.task import NextItemTask
-from ckv_server.engine.retrieval import Filter
+from ckv_server.engine.filters import Filter
 from ckv_server.serving import snapshots
 from ckv_store.events import HistoryVersion
 from ckv_vllm.exported import export

@@ -104,7 +104,7 @@ class _App:
         self._scheduler.runner.save_residents(settings.drain_seconds)
         log.info("stopped")
 
-    def _item_sizes(self) -> tuple[int, int]:
+    def _item_sizes(self) -> tuple[int, int, int]:
         return self._scheduler.model.item_sizes
 
     def _start_services(self, dispatcher: Dispatcher, stack: AsyncExitStack) -> list[Service]:

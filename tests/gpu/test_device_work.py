@@ -6,11 +6,10 @@ from contextlib import closing
 import pytest
 import torch
 
-from ckv_server.engine import retrieval
 from ckv_server.engine.core import Engine
+from ckv_server.engine.filters import Filter
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import Filter
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.jobs import RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
@@ -63,9 +62,7 @@ def store(tmp_path):
         yield opened
 
 
-@pytest.mark.parametrize("faiss", [True, False])
-def test_a_step_is_one_upload_one_replay_and_one_download(pretend, store, faiss, monkeypatch):
-    monkeypatch.setattr(retrieval, "faiss_serves", lambda _: faiss)
+def test_a_step_is_one_upload_one_replay_and_one_download(pretend, store):
     site = Site(pretend, store, users=10)
     assert site.batch(a=1, b=1, c=1) == STEADY
     assert site.batch(a=1, b=5, c=0, d=2) == STEADY
@@ -109,9 +106,11 @@ def test_triton_has_nothing_to_compile_after_the_warm_up(pretend, bundle, option
     assert compiled and pretend.variants == compiled
 
 
-def test_only_the_item_search_has_a_faiss_index_and_it_pins_nothing(pretend):
+def test_faiss_has_indexes_only_when_asked_for_and_they_pin_nothing(pretend):
     Harness(bundle_of("sasrec", "default"), device=CUDA).engine.warm_up()
-    assert (pretend.counts["FAISS index"], pretend.counts["bytes pinned by FAISS"]) == (1, 0)
+    assert not pretend.counts["FAISS index"]
+    Harness(bundle_of("sasrec", "paper"), device=CUDA, **PAPER).engine.warm_up()
+    assert pretend.counts["FAISS index"] and not pretend.counts["bytes pinned by FAISS"]
 
 
 def test_the_papers_routing_stays_on_the_device(pretend):

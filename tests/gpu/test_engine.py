@@ -9,8 +9,9 @@ import torch
 
 import device_cases
 from ckv_models import faiss_search
-from ckv_server.engine import graph_forward, retrieval
-from ckv_server.engine.retrieval import Filter, ItemSearch
+from ckv_server.engine import graph_forward
+from ckv_server.engine.filters import Filter
+from ckv_server.engine.retrieval import ItemSearch
 from click_harness import LATEST, VARIANTS, chances, click_bundle
 from engine_harness import ITEMS, Harness, bundle_of, recompute
 
@@ -51,13 +52,14 @@ def test_click_models_give_their_own_chances(cuda, variant, more):
 
 
 @pytest.mark.parametrize("faiss", [True, False])
-def test_item_search_matches_the_cpus(cuda, faiss, monkeypatch):
-    monkeypatch.setattr(retrieval, "faiss_serves", lambda x: faiss and faiss_search.faiss_serves(x))
+def test_item_search_matches_the_cpus(cuda, faiss):
     generator = torch.Generator().manual_seed(0)
     vectors, queries = torch.randn(5000, 32, generator=generator), torch.randn(3, 32, generator=generator)
     filters = [Filter(20, torch.arange(0, seen, 2).int().numpy()) for seen in (0, 400, 5000)]
+    odd = torch.arange(1, 6000, 2).int().numpy()
+    filters[1] = filters[1]._replace(allowed=odd[::3], boosts=[(odd[::2], 4.0), (odd[::5], -1.0)])
     on_cpu, on_gpu = (
-        ItemSearch(vectors.to(device), torch.ones(5000)).search(queries.to(device), filters)
+        ItemSearch(vectors.to(device), torch.ones(5000), faiss=faiss).search(queries.to(device), filters)
         for device in ("cpu", cuda)
     )
     assert [r.items.tolist() for r in on_gpu] == [r.items.tolist() for r in on_cpu]

@@ -43,7 +43,9 @@ def start_sums(_: Any, pair: Any, items: Any) -> Any:
     if not isinstance(items, types.IntegerLiteral):
         return None
     count = items.literal_value
-    return Sums(count)(types.int32, items), lambda _, builder, __, args: _repeated(builder, args[0], count, _SHORT)
+    return Sums(count)(types.int32, items), lambda _, builder, __, args: _repeated(
+        builder, args[0], count, _SHORT
+    )
 
 
 def _pair_products(context: Any, builder: Any, unsigned: Any, signed: Any) -> Any:

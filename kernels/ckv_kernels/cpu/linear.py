@@ -103,7 +103,9 @@ def _group_stride(matrix: Any, rows: int, columns: int) -> int:
 @leaf
 def product(out: Any, x: Any, rows: int, columns: int, weights: Any, bias: Any, mode: int) -> None:
     groups, depth, x_stride, out_stride = len(weights), weights.shape[2], x.shape[1], out.shape[1]
-    for block in range(0, rows, _ROWS_AT_ONCE):  # These rows stay in the cache while every panel passes over them.
+    for block in range(
+        0, rows, _ROWS_AT_ONCE
+    ):  # These rows stay in the cache while every panel passes over them.
         end = min(block + _ROWS_AT_ONCE, rows)
         share = -(-PANEL // -(-(end - block) // _TILE))  # Each tile prefetches its share of the next panel.
         for group in range(groups):

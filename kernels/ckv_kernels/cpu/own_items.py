@@ -46,6 +46,7 @@ TYPE_FLOORS = (0.3, 0.01, 0.3, 0.3, 0.05)
 whether the user's did, and the type's share of the user's last 20 or so."""
 
 _COUNT, _OF_ITEM = len(FEATURES), 23
+_TINY = 1e-20  # Keeps what decays clear of denormals, which are slow.
 _FEW, _DOZENS, _LONGEST_RUN = 6, 40, 12
 
 
@@ -97,9 +98,11 @@ def _likeness(slots: NDArray[np.int64], visit: NDArray[np.int64], distinct: int)
 
 @numba.njit(cache=True, nogil=True)
 def own_items(
-    items: NDArray[np.int64], gaps: NDArray[np.float32], in_visits: bool
+    items: NDArray[np.int64], gaps: NDArray[np.int64], gap_seconds: NDArray[np.float32], in_visits: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """The distinct items, and their `FEATURES`. `gaps` are the seconds from each event to the next."""
+    """The distinct items, and their `FEATURES`. `gaps` say which of `gap_seconds` follows each event."""
+    days = gap_seconds.astype(np.float64) / 86_400
+    day_factors, month_factors = 0.5**days, 0.5 ** (days / 30)
     events = len(items)
     distinct, slots = _slots(items)
     visit = np.zeros(events, np.int64)
@@ -109,10 +112,10 @@ def own_items(
     near = np.zeros((visits + 4, 4))  # After the last few, before them, and the same for the dozens.
     for row in range(2, visits + 2):
         back = visits + 3 - row
-        near[row, 0] = like[row - 1, 2] + 0.7 * near[row - 1, 0]
-        near[back, 1] = like[back + 1, 2] + 0.7 * near[back + 1, 1]
-        near[row, 2] = like[row - 1, 3] + 0.9 * near[row - 1, 2]
-        near[back, 3] = like[back + 1, 3] + 0.9 * near[back + 1, 3]
+        near[row, 0] = like[row - 1, 2] + 0.7 * near[row - 1, 0] + _TINY
+        near[back, 1] = like[back + 1, 2] + 0.7 * near[back + 1, 1] + _TINY
+        near[row, 2] = like[row - 1, 3] + 0.9 * near[row - 1, 2] + _TINY
+        near[back, 3] = like[back + 1, 3] + 0.9 * near[back + 1, 3] + _TINY
 
     found = np.zeros((len(distinct), _COUNT), np.float32)
     by_10 = by_50 = by_400 = by_2_visits = by_10_visits = by_day = by_month = 1.0
@@ -120,19 +123,24 @@ def own_items(
     by_match = 1.0
     for event in range(events - 1, -1, -1):
         if event < events - 1 and visit[event] != visit[event + 1]:
-            gap = gaps[event]
+            gap = gap_seconds[gaps[event]]
             last_gap = gap if visit[event] == visits - 2 else last_gap
             seconds += gap
             by_match = max(by_match * (1 - 0.5 * like[visit[event] + 2, 0]), 1e-9)
             by_2_visits, by_10_visits = max(by_2_visits * 0.707, 1e-9), max(by_10_visits * 0.933, 1e-9)
-            by_day, by_month = 2.0 ** -min(seconds / 86_400, 30.0), 2.0 ** -min(seconds / 2_592_000, 30.0)
+            by_day = max(by_day * day_factors[gaps[event]], 1e-9)
+            by_month = max(by_month * month_factors[gaps[event]], 1e-9)
         own, row = found[slots[event]], visit[event] + 2
         if not own[0]:
             own[8], own[9], own[10] = events - 1 - event, visits - 1 - visit[event], seconds
-        for feature, amount in enumerate(
-            (1.0, by_10, by_50, by_400, by_2_visits, by_10_visits, by_day, by_month)
-        ):
-            own[feature] += amount
+        own[0] += 1
+        own[1] += by_10
+        own[2] += by_50
+        own[3] += by_400
+        own[4] += by_2_visits
+        own[5] += by_10_visits
+        own[6] += by_day
+        own[7] += by_month
         own[11] = seconds
         follows = like[row - 1, 0]
         own[12] += follows
@@ -154,7 +162,7 @@ def own_items(
 
     repeats, known = 0.0, -1
     for slot in slots:
-        repeats, known = 0.9 * repeats + (slot <= known), max(known, slot)
+        repeats, known = 0.9 * repeats + (slot <= known) + _TINY, max(known, slot)
     pairs, newest = (like[1:, 0] * like[:-1, 1]).sum(), (visit == visits - 1).sum()
     user = np.array([events, visits, len(distinct), like[:, 0].sum(), pairs, repeats, last_gap, newest])
     found[:, _OF_ITEM:] = user

@@ -1,8 +1,11 @@
 """An upper bound on every item's score, from a product of bytes.
 
 An item is mean + scale × (levels + error), and a query is its own scale × levels + error. By Cauchy and
-Schwarz, the errors move a score by at most the item's scale × (|query| |item's error| + |query's error| |levels|).
-The same inequality keeps the 16-bit sums in range: the scales bound the levels' norms, not only their sizes.
+Schwarz the errors move a score by at most
+
+    the item's scale × (|query| |item's error| + |query's error| |item's levels|).
+
+The same inequality keeps the 16-bit sums in range, since the scales bound the levels' norms too.
 """
 
 from typing import Any
@@ -56,7 +59,11 @@ def _sizes(vector: Any) -> tuple[float, float]:
     peak = first = second = 0.0
     for i in range(0, len(vector), 4):
         a, b, c, d = float(vector[i]), float(vector[i + 1]), float(vector[i + 2]), float(vector[i + 3])
-        peak, first, second = max(peak, abs(a), abs(b), abs(c), abs(d)), first + a * a + b * b, second + c * c + d * d
+        peak, first, second = (
+            max(peak, abs(a), abs(b), abs(c), abs(d)),
+            first + a * a + b * b,
+            second + c * c + d * d,
+        )
     return peak, max(first, second) ** 0.5
 
 

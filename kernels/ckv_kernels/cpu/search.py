@@ -1,7 +1,7 @@
 """The exact best items for a batch of queries, under filters and boosts.
 
-Bounds from `screen` rule out all but a few items for each one wanted. About k of the highest are scored, which
-gives a score that the best k must reach, and then so is every other item whose bound reaches it.
+Bounds from `screen` rule out all but a few items for each one wanted. About k of the highest are scored,
+which gives a score that the best k must reach. Then so is every other item whose bound reaches that.
 """
 
 from typing import Any
@@ -108,7 +108,10 @@ def _boost(added: Any, bounds: Any, request: Any, lists: Any, boosts: Any, amoun
 
 @leaf
 def _listed(items: Any, request: Any, lists: Any, known: int) -> int:
-    seen, excluded = lists[request[SEEN] : request[SEEN + 1]], lists[request[EXCLUDED] : request[EXCLUDED + 1]]
+    seen, excluded = (
+        lists[request[SEEN] : request[SEEN + 1]],
+        lists[request[EXCLUDED] : request[EXCLUDED + 1]],
+    )
     count = 0
     for i in range(request[ALLOWED], request[ALLOWED + 1]):
         item = lists[i]
@@ -126,6 +129,22 @@ def _score(scores: Any, table: ItemTable, query: Any, items: Any, first: int, st
 
 
 @jit
+def best_listed(
+    items: Any, scores: Any, k: int, seen: Any, excluded: Any, restricted: bool, allowed: Any
+) -> tuple[Any, Any]:
+    """As `select.first_eligible`, of items in any order."""
+    kept, kept_scores, count = np.empty(len(items), np.int32), np.empty(len(items) + BLOCK, np.float32), 0
+    for n in range(len(items)):
+        item = kept[count] = items[n]
+        kept_scores[count] = scores[n]
+        count += not (holds(seen, item) or holds(excluded, item) or (restricted and not holds(allowed, item)))
+    best, best_scores = np.empty(min(k, count), np.int64), np.empty(min(k, count), np.float32)
+    least, keys = _reached_by(kept_scores, count, k), np.empty((2, count + 1), np.int64)
+    count = sort_best(best, best_scores, k, kept, kept_scores, count, least, keys)
+    return best[:count], best_scores[:count]
+
+
+@jit
 def search(table: ItemTable, queries: Any, requests: Any, lists: Any, boosts: Any, amounts: Any) -> Any:
     """Each request's items and their scores, one after another, and how many each has.
 
@@ -137,7 +156,11 @@ def search(table: ItemTable, queries: Any, requests: Any, lists: Any, boosts: An
     room = 0
     for n in range(len(queries)):
         room += min(requests[n, K], known)
-    best, best_scores, counts = np.empty(room, np.int64), np.empty(room, np.float32), np.empty(len(queries), np.int64)
+    best, best_scores, counts = (
+        np.empty(room, np.int64),
+        np.empty(room, np.float32),
+        np.empty(len(queries), np.int64),
+    )
     bounds = aligned_floats(at_once * padded).reshape(at_once, padded)
     scores, all_added = aligned_floats(padded + BLOCK), aligned_floats(padded)
     items, keys = np.empty(padded, np.int32), np.empty((2, padded), np.int64)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ckv_kernels.cpu.simd import at, jit, leaf, prefetch
 
-_MAGNITUDE = 2**31 - 1
+UNLIMITED = _MAGNITUDE = 2**31 - 1
 _LAST_KEY = -(2**63)
 
 
@@ -33,7 +33,7 @@ def sort_best(
     for n in range(count):
         bits = np.int64(np.float32(scores[n] + np.float32(0)).view(np.int32))
         flat[np.uint64(kept)] = (bits ^ bits >> 31 & _MAGNITUDE) << 32 | _MAGNITUDE - items[n]
-        kept += scores[n] >= least
+        kept += not scores[n] < least
     run = 1
     while run < kept:
         for first in range(0, kept, 2 * run):
@@ -69,6 +69,46 @@ def first_eligible(
         kept[count], kept_scores[count] = item, scores[rank]
         count += 1
     return kept[:count], kept_scores[:count]
+
+
+@jit
+def merge(items: Any, scores: Any, other_items: Any, other_scores: Any, k: int) -> tuple[Any, Any]:
+    """The best k of two rankings, each item once. The first wins a tie."""
+    k = min(k, len(items) + len(other_items))
+    best, best_scores, mask = np.empty(k, np.int64), np.empty(k, np.float32), 1
+    while mask < 2 * k:
+        mask = 2 * mask + 1
+    met, count, left, right = np.full(mask + 1, -1), 0, 0, 0
+    while count < k and (left < len(items) or right < len(other_items)):
+        if right == len(other_items) or (left < len(items) and scores[left] >= other_scores[right]):
+            item, score, left = items[left], scores[left], left + 1
+        else:
+            item, score, right = other_items[right], other_scores[right], right + 1
+        place = (item * 0x9E3779B1 >> 15) & mask
+        while met[place] >= 0 and met[place] != item:
+            place = (place + 1) & mask
+        if met[place] < 0:
+            met[place], best[count], best_scores[count] = item, item, score
+            count += 1
+    return best[:count], best_scores[:count]
+
+
+@jit
+def within_limits(rows: Any, k: int, starts: Any, tags: Any, left: Any) -> Any:
+    """The places of the first k rows whose tags all have room. It uses up what is `left` of each tag's."""
+    places, count = np.empty(min(k, len(rows)), np.int64), 0
+    for place in range(len(rows)):
+        if count == k:
+            break
+        fits, own = True, range(starts[rows[place]], starts[rows[place] + 1])
+        for n in own:
+            fits &= at(left, at(tags, n)) > 0
+        if fits:
+            for n in own:
+                left[at(tags, n)] -= 1
+            places[count] = place
+            count += 1
+    return places[:count]
 
 
 @jit

@@ -293,3 +293,26 @@ def exp(x: Any) -> Any:
     r = x - (shifted - _ROUNDER) * 0.6931471805599453
     series = ((((r * (1 / 120) + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0) * r + 1.0
     return series * _power_of_two(shifted)
+
+
+@intrinsic
+def _split(_: Any, x: Any) -> Any:
+    """A positive x as n and m, where x = 2ⁿ m and m is between √½ and √2."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        integers = ir.VectorType(_INT, x.lanes)
+        bits, places = builder.bitcast(args[0], integers), ir.Constant(integers, [23] * x.lanes)
+        power = builder.ashr(builder.sub(bits, ir.Constant(integers, [0x3F3504F3] * x.lanes)), places)
+        rest = builder.bitcast(builder.sub(bits, builder.shl(power, places)), args[0].type)
+        return context.make_tuple(builder, signature.return_type, (builder.sitofp(power, args[0].type), rest))
+
+    return types.UniTuple(x, 2)(x), emit
+
+
+@njit(inline="always")
+def log(x: Any) -> Any:
+    """ln x for a positive, finite x, to about 1e-7."""
+    power, rest = _split(x)
+    s = (rest - 1.0) / (rest + 1.0)
+    square = s * s
+    return (((square * (2 / 7) + 2 / 5) * square + 2 / 3) * square + 2.0) * s + power * 0.6931471805599453

@@ -7,8 +7,8 @@ import numpy as np
 from ckv_loadtest.bench.harness import Options
 from ckv_models.errors import InputError
 from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.filters import NO_ITEMS, Filter
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import NO_ITEMS, Filter
 
 _NEWEST = (256, 64, 16)
 _K = 10

@@ -10,9 +10,9 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.filters import NO_ITEMS, Filter, Ranking
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import NO_ITEMS, Filter, Ranking
 
 _MINUTE = 60_000_000
 _VERSION = 0

@@ -13,9 +13,9 @@ from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
 from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.filters import Filter, Ranking
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import Filter, Ranking
 from ckv_server.engine.state import Snapshot
 
 _MINUTE = 60_000_000

@@ -12,7 +12,8 @@ from torch import Tensor
 from ckv_loadtest.bench.harness import K, Options, time_side_by_side
 from ckv_models.errors import InputError
 from ckv_offline.tasks.next_item.search_plan import calibrate
-from ckv_server.engine.retrieval import Filter, ItemSearch
+from ckv_server.engine.filters import Filter
+from ckv_server.engine.retrieval import ItemSearch
 
 _CALIBRATION, _MEASURED = 256, 128
 _SEEN_OF_THE_BEST, _SEEN_AT_RANDOM = 20, 500

@@ -115,7 +115,8 @@ class HistoryHead(OutputHead):
             items = (trail >> GAP_BITS).astype(np.int64)
             if self._types > 1:
                 items, types = np.divmod(items, self._types)
-            distinct, described = own_items(items, GAP_SECONDS[trail % 2**GAP_BITS], self._visits)
+            gaps = (trail % 2**GAP_BITS).astype(np.int64)
+            distinct, described = own_items(items, gaps, GAP_SECONDS, self._visits)
             if self._types > 1:
                 described = np.hstack((described, own_types(items, types, self._types)))
             found.append((distinct, described))

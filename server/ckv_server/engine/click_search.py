@@ -18,13 +18,17 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.batch import Forward
 from ckv_server.engine.click_forward import ByIdForward, ClickForward, Window, numbers_in, open_window
+from ckv_server.engine.filters import Filter, Ranking, boosted, rank
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
-from ckv_server.engine.retrieval import Filter, ItemSearch, Ranking
+from ckv_server.engine.retrieval import ItemSearch
 from ckv_server.engine.self_check import SelfCheck
 
 SHORTLIST = 1024
-"""A request with more eligible items than this, and than it asks for, has only the most clicked scored."""
+"""A request with more eligible items than this, and than it asks for, has only the most clicked scored.
+
+As many of its boosted items are scored beside them.
+"""
 
 _SCORES_AT_ONCE = 1 << 20  # Bounds the scratch memory of many candidates on a long window.
 
@@ -36,7 +40,7 @@ class ClickSearch(ItemSearch):
         self, bundle: Bundle, model: SequenceModel, backend: ops.Backend, options: EngineOptions
     ) -> None:
         assert isinstance(model, ClickModel)
-        super().__init__(bundle.popularity[:, None], bundle.popularity)
+        super().__init__(bundle.popularity[:, None][:, :0], bundle.popularity)
         self._layout = CacheLayout(model.config)
         self._model, self._backend, self._options, config = model, backend, options, model.config
         self._formats = [format_of(block, backend, faiss=False) for block in model.blocks]
@@ -70,10 +74,13 @@ class ClickSearch(ItemSearch):
         return self._best(None, wanted)
 
     def _best(self, window: Window | None, wanted: Filter) -> Ranking:
-        items = super().popular(wanted._replace(k=max(wanted.k, SHORTLIST))).items
+        plain = wanted._replace(k=max(wanted.k, SHORTLIST), boosts=())
+        items = super().popular(plain).items
+        if raised := [(members, 2.0) for members, amount in wanted.boosts if amount > 0]:  # Above any share.
+            items = np.union1d(items, super().popular(plain._replace(boosts=raised)).items)
         chances = self.probabilities(window, torch.from_numpy(items), wanted.context).float().cpu().numpy()
-        best = np.argsort(-chances, kind="stable")[: wanted.k]
-        return Ranking(items[best], chances[best])
+        best = rank(items, boosted(items, chances, wanted.boosts))
+        return Ranking(best.items[: wanted.k], best.scores[: wanted.k])
 
     @torch.inference_mode()
     def probabilities(

@@ -18,13 +18,13 @@ from ckv_models.errors import InputError
 from ckv_server.engine.batch import Forward, ForwardBatch, gather_batch
 from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
+from ckv_server.engine.filters import Filter, Items, best_of, merged
 from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.forward import choose_forward
 from ckv_server.engine.limits import MAX_STEP_EVENTS
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
 from ckv_server.engine.pasts import NO_PAST, Arrival, Past, Pasts, Token, known_only
-from ckv_server.engine.retrieval import Filter, Items
 from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, UserState
@@ -123,7 +123,8 @@ class Engine:
         records = self.snapshot(state).records
         self.cache.release(state)
         self.search.verify(check, records, vectors[0])
-        self.search.search(vectors, [Filter(1, trail=user.trail)])
+        [found] = self.search.search(vectors, [Filter(1, trail=user.trail)])
+        merged(self.search.popular(Filter(1)), best_of(*found, Filter(1)), 1)
 
     def scores_are_finite(self) -> bool:
         """Tries a history of one event."""

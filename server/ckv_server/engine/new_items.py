@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_server.engine.retrieval import Filter, NewItems, Ranking, best_of, merged, within
+from ckv_server.engine.filters import Filter, NewItems, Ranking, best_of, boosted, merged, within
 
 
 @torch.inference_mode()
@@ -21,10 +21,9 @@ def with_new_items(rankings: list[Ranking], users: Tensor, filters: Sequence[Fil
 
 
 def with_scores(ranking: Ranking, new: NewItems, scores: Tensor, wanted: Filter) -> Ranking:
-    stop = new.first + len(scores)
-    items = torch.arange(new.first, stop)
-    if wanted.allowed is not None:
-        items = torch.from_numpy(within(wanted.allowed, new.first, stop).astype(np.int64))
-        scores = scores[items - new.first]
-    seen, excluded = (within(banned, new.first, stop) for banned in (wanted.seen, wanted.excluded))
-    return merged(ranking, best_of(scores, items, wanted._replace(seen=seen, excluded=excluded)), wanted.k)
+    stop, values = new.first + len(scores), scores.float().cpu().numpy()
+    items = np.arange(new.first, stop) if wanted.allowed is None else within(wanted.allowed, new.first, stop)
+    values = boosted(items, values[items - new.first], wanted.boosts)
+    depth = wanted.k + sum(len(within(banned, new.first, stop)) for banned in (wanted.seen, wanted.excluded))
+    near = np.argpartition(-values, depth)[:depth] if depth < len(items) else slice(None)
+    return merged(ranking, best_of(items[near], values[near], wanted._replace(boosts=())), wanted.k)

@@ -22,6 +22,7 @@ from collectivekv.v1 import recommender_pb2 as pb
 DEFAULT_K = 10
 DEFAULT_PAGE_SIZE = 100
 MAX_CONTEXT_ENTRIES = 64
+MAX_BOOST = 1_000_000
 MAX_REPLY_BYTES = 4 << 20  # What gRPC clients accept unless told otherwise.
 ENTRY_BYTES = 16  # Tags, lengths and a score or status.
 
@@ -33,8 +34,8 @@ _Filtered = pb.RecommendRequest | pb.RankRequest | pb.SimilarItemsRequest
 
 
 class Parser:
-    def __init__(self, limits: ServerSettings, item_sizes: Callable[[], tuple[int, int]]) -> None:
-        """`item_sizes` gives the served model's number of items, and the bytes of its longest id."""
+    def __init__(self, limits: ServerSettings, item_sizes: Callable[[], tuple[int, int, int]]) -> None:
+        """`item_sizes` is the served model's."""
         self._limits, self._item_sizes = limits, item_sizes
         self._id_bytes = limits.max_id_bytes
 
@@ -67,7 +68,7 @@ class Parser:
 
     def recommend(self, request: pb.RecommendRequest) -> RecommendJob:
         job = self._job(request, self._wanted(request, self._k(request.k)))
-        check_reply(self._reply_bytes(job.wanted.k, len(job.events)))
+        check_reply(self._reply_bytes(job.wanted.k, len(job.events), job.wanted.include_tags))
         return job
 
     def rank(self, request: pb.RankRequest) -> RecommendJob:
@@ -78,8 +79,9 @@ class Parser:
             candidates = list(filter(set(wanted.allow).__contains__, candidates))
         job = self._job(request, wanted._replace(allow=candidates))
         job.ranks, job.include_seen = True, job.include_seen is not False
-        size = sum(len(item_id.encode()) + ENTRY_BYTES for item_id in candidates)
-        check_reply(size + self._reply_bytes(0, len(job.events)))
+        entry = ENTRY_BYTES + wanted.include_tags * self._item_sizes()[2]
+        size = sum(len(item_id.encode()) + entry for item_id in candidates)
+        check_reply(size + self._reply_bytes(0, len(job.events), False))
         return job
 
     def prefetch(self, request: pb.PrefetchRequest) -> list[str]:
@@ -88,7 +90,7 @@ class Parser:
 
     def similar(self, request: pb.SimilarItemsRequest) -> tuple[str, RecommendParams]:
         wanted = self._wanted(request, self._k(request.k))
-        check_reply(self._reply_bytes(wanted.k, 0))
+        check_reply(self._reply_bytes(wanted.k, 0, wanted.include_tags))
         return self.id("item_id", request.item_id, required=True), wanted
 
     def history(self, request: pb.GetHistoryRequest) -> tuple[str, int, tuple[int, int] | None]:
@@ -129,9 +131,11 @@ class Parser:
         """Checks the limits on the call as a whole."""
         limits = self._limits
         _check_count("the batch", len(batch.requests), "requests", limits.max_batch_requests)
-        sizes = [(request.k, len(request.events)) for request in batch.requests]
-        _check_count("the call", sum(events for _, events in sizes), "events", limits.max_events)
-        check_reply(sum(self._reply_bytes(k if 0 < k <= limits.max_k else DEFAULT_K, n) for k, n in sizes))
+        sizes = [(request.k, len(request.events), request.include_tags) for request in batch.requests]
+        _check_count("the call", sum(events for _, events, _ in sizes), "events", limits.max_events)
+        check_reply(
+            sum(self._reply_bytes(k if 0 < k <= limits.max_k else DEFAULT_K, *rest) for k, *rest in sizes)
+        )
 
     def id(self, name: str, value: str, required: bool = False) -> str:
         if not value:
@@ -151,6 +155,28 @@ class Parser:
         return k or min(DEFAULT_K, self._limits.max_k)
 
     def _wanted(self, request: _Filtered, k: int) -> RecommendParams:
+        wanted = self._filters(request, k)
+        if not (request.max_per_tag or request.boosts or request.include_tags):
+            return wanted
+        _check_count(
+            "the request", len(request.max_per_tag) + len(request.boosts), "rules", self._limits.max_tags
+        )
+        limits = tuple(
+            (self.id("max_per_tag's prefix", rule.prefix), rule.limit) for rule in request.max_per_tag
+        )
+        boosts = tuple((self.id("a boost's tag", boost.tag, True), boost.add) for boost in request.boosts)
+        for prefix, limit in limits:
+            if limit < 1:
+                raise InputError(
+                    f"max_per_tag's limit for {prefix!r} is {limit}; it must be at least 1. "
+                    "To leave a tag out, use tags.none_of"
+                )
+        for tag, add in boosts:
+            if not abs(add) <= MAX_BOOST:
+                raise InputError(f"the boost of {tag!r} is {add:g}; it must be between ±{MAX_BOOST:,}")
+        return wanted._replace(max_per_tag=limits, boosts=boosts, include_tags=request.include_tags)
+
+    def _filters(self, request: _Filtered, k: int) -> RecommendParams:
         exclude, tags = request.exclude_item_ids, None
         allow = request.allow.item_ids if request.HasField("allow") else None
         if request.HasField("tags"):
@@ -187,10 +213,10 @@ class Parser:
             weight=weight_of(len(events) + len(wanted.exclude) + len(wanted.allow or ())),
         )
 
-    def _reply_bytes(self, k: int, events: int) -> int:
-        items, id_bytes = self._item_sizes()
+    def _reply_bytes(self, k: int, events: int, with_tags: int) -> int:
+        items, id_bytes, tag_bytes = self._item_sizes()
         return (
-            min(k, items) * (id_bytes + ENTRY_BYTES)
+            min(k, items) * (id_bytes + ENTRY_BYTES + with_tags * tag_bytes)
             + self._outcome_bytes(events)
             + self._id_bytes
             + _RESPONSE_BYTES

@@ -6,6 +6,7 @@ from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.job_calls import JobCalls
 from ckv_server.handlers.parsing import Parser, page_token
+from ckv_server.handlers.replies import add_tags
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
@@ -53,6 +54,8 @@ class RecommenderService:
 
         item_ids, scores = await self._reads.run(similar)
         items = [pb.ScoredItem(item_id=i, score=score) for i, score in zip(item_ids, scores, strict=True)]
+        if wanted.include_tags:
+            add_tags(items, model.replies.tags(item_ids))
         return pb.SimilarItemsResponse(items=items, model_version=model.version)
 
     async def _get_history(self, request: pb.GetHistoryRequest) -> pb.GetHistoryResponse:

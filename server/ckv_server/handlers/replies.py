@@ -1,12 +1,16 @@
 """Turns finished jobs into replies."""
 
+import struct
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from ckv_server.handlers.status import status_of
 from ckv_server.scheduler.jobs import IngestJob, RecommendJob
 from ckv_store.events import Status
 from collectivekv.v1 import recommender_pb2 as pb
 
+_SCORE = struct.Struct("<f")
 _STATUSES = {status: getattr(pb, f"EVENT_STATUS_{status.name}") for status in Status}
 
 
@@ -30,15 +34,36 @@ def ingest_reply(job: IngestJob) -> pb.IngestResponse:
 
 
 def recommend_reply(job: RecommendJob, request_id: str) -> pb.RecommendResponse:
-    source = pb.SOURCE_POPULAR if job.popular else pb.SOURCE_MODEL
-    reply = pb.RecommendResponse(model_version=job.model_version, source=source, request_id=request_id)
-    if job.partial:
-        reply.partial = True
-    add = reply.items.add
-    for item_id, score in zip(job.item_ids, job.scores, strict=True):
-        add(item_id=item_id, score=score)
+    """Parsing the items from bytes takes a fraction of the time that adding them one by one does."""
+    parts = [_head(job.model_version, job.popular, job.partial)] * (2 * len(job.item_ids) + 1)
+    parts[1::2], parts[2::2] = map(_up_to_score, job.item_ids), map(_SCORE.pack, job.scores)
+    reply = pb.RecommendResponse.FromString(b"".join(parts))
+    if request_id:
+        reply.request_id = request_id
     for item_id in job.unscored:
-        add(item_id=item_id, unscored=True)
+        reply.items.add(item_id=item_id, unscored=True)
+    if job.tags:
+        add_tags(reply.items, job.tags)
     for status, event_id in job.outcomes or ():
         reply.outcomes.add(status=_STATUSES[status], event_id=event_id)
     return reply
+
+
+def add_tags(items: Iterable[pb.ScoredItem], tags: Iterable[Sequence[str]]) -> None:
+    for item, own in zip(items, tags, strict=True):
+        item.tags.extend(own)
+
+
+@lru_cache(16)
+def _head(model_version: str, popular: bool, partial: bool) -> bytes:
+    source = pb.SOURCE_POPULAR if popular else pb.SOURCE_MODEL
+    return pb.RecommendResponse(
+        model_version=model_version, source=source, partial=partial
+    ).SerializeToString()
+
+
+@lru_cache(1 << 16)
+def _up_to_score(item_id: str) -> bytes:
+    """A reply of this one item, less the score that ends it."""
+    reply = pb.RecommendResponse(items=[pb.ScoredItem(item_id=item_id, score=1)])
+    return reply.SerializeToString()[: -_SCORE.size]

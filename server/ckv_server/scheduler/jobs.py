@@ -139,6 +139,7 @@ class RecommendJob(Job):
     item_ids: Sequence[str] = ()
     scores: Sequence[float] = ()
     unscored: Sequence[str] = ()
+    tags: Sequence[Sequence[str]] = ()  # If asked for: of the scored items, and then the unscored.
     popular: bool = False
     partial: bool = False
     model_version: str = ""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from time import perf_counter
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
-from ckv_server.engine.retrieval import Filter, Ranking
+from ckv_server.engine.filters import Filter, Ranking
 from ckv_server.engine.state import Snapshot, UserState
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.deadlines import Pace
@@ -207,14 +207,16 @@ class ModelRunner:
                 metrics.partial.inc()
             if result.row is None:
                 job.popular = True
-                self._fill(job, self.model.replies.popular(self._filter(job, result)), result)
+                asked = job.wanted, result.past.unknown
+                self._fill(job, self.model.replies.popular(self._filter(job, result), asked), result)
                 metrics.sources["popular"].inc()
             else:
                 searched.append(job)
                 users.append(result)
                 filters.append(self._filter(job, result))
         if searched:
-            rankings = self.model.replies.best(vectors, filters)
+            wanted = [(job.wanted, user.past.unknown) for job, user in zip(searched, users, strict=True)]
+            rankings = self.model.replies.best(vectors, filters, wanted)
             for job, ranking, user in zip(searched, rankings, users, strict=True):
                 self._fill(job, ranking, user)
             metrics.stages["model"].observe(encoded - began)
@@ -234,6 +236,8 @@ class ModelRunner:
         job.model_version, job.prepared = self.model.version, None
         if job.ranks:
             job.unscored = self.model.replies.unscored(job.wanted, job.item_ids)
+        if job.wanted.include_tags:
+            job.tags = self.model.replies.tags((*job.item_ids, *job.unscored))
         job.move(RequestState.DONE)
 
     def is_warm(self, user_id: str, used: bool) -> bool:

@@ -11,8 +11,9 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_models.content import Candidates, with_rows
-from ckv_server.engine.retrieval import NO_ITEMS, Items, NewItems
-from ckv_server.serving.params import Tags
+from ckv_server.engine.filters import NO_ITEMS, Boosts, Items, NewItems, intersection, union
+from ckv_server.serving.params import TagBoosts, Tags
+from ckv_server.serving.tag_table import TagTable
 from ckv_store.base import Store
 from ckv_store.events import Listing
 
@@ -22,34 +23,18 @@ _UNLISTED = Listing()
 _CACHED_FILTERS = 128
 
 
-def union(first: Items, second: Items) -> Items:
-    """Of sorted arrays without repeats, as are the results here."""
-    if len(first) < len(second):
-        first, second = second, first
-    if not len(second):
-        return first
-    extra = second[~_within(second, first)]
-    return np.insert(first, np.searchsorted(first, extra), extra)
-
-
-def intersection(first: Items, second: Items) -> Items:
-    fewer, more = sorted((first, second), key=len)
-    return fewer[_within(fewer, more)]
-
-
-def _within(items: Items, others: Items) -> np.ndarray:
-    if not len(others):
-        return np.zeros(len(items), bool)
-    return others.take(np.searchsorted(others, items), mode="clip") == items
-
-
 class Masks:
     """The items with a score that are hidden, and that have each tag, and the new ones. It never changes."""
 
-    def __init__(self, members: dict[str | None, Items], new: NewItems | None = None) -> None:
-        self.members, self.new = members, new  # None stands for the hidden ones.
+    def __init__(self, members: dict[str | None, Items], tags: TagTable, new: NewItems | None = None) -> None:
+        self.members, self.tags, self.new = members, tags, new  # None stands for the hidden ones.
         self.hidden = members.get(None, NO_ITEMS)
         self.under = lru_cache(_CACHED_FILTERS)(partial(_under, members))
+        self.boosts = lru_cache(_CACHED_FILTERS)(partial(_boosts, members))
+
+
+def _boosts(members: dict[str | None, Items], boosts: TagBoosts) -> Boosts:
+    return tuple((members[tag], amount) for tag, amount in boosts if tag in members)
 
 
 def _under(members: dict[str | None, Items], tags: Tags) -> tuple[Items, Items | None]:
@@ -71,10 +56,12 @@ class Catalogue:
         self.index = dict(bundle.output_index) if bundle.content else bundle.output_index
         self.item_ids = list(bundle.item_ids) if bundle.content else bundle.item_ids
         self.longest_id = max(len(item_id.encode()) for item_id in self.item_ids)
+        self.most_tag_bytes = 0  # That one item has had, with what a reply adds to each.
         self._listings: dict[str, Listing] = {}
         self._version = 0
         self._refreshing = threading.Lock()
-        self.masks = Masks({})
+        self.masks = Masks({}, TagTable(bundle.output_index, self._own))
+        self.masks.tags.within((), ())  # Compiles its kernel now, so that no request waits.
         self.refresh()
 
     def listing(self, item_id: str) -> Listing:
@@ -98,7 +85,10 @@ class Catalogue:
                 changes |= page[1]
             if changes:
                 new = self._new_items(changes)
-                self.masks = Masks(self._members(changes), new)
+                sizes = (sum(len(tag.encode()) + 3 for tag in each.tags) for each in changes.values())
+                self.most_tag_bytes = max(self.most_tag_bytes, *sizes)
+                tags = {i: (self.listing(i).tags, each.tags) for i, each in changes.items()}
+                self.masks = Masks(self._members(changes), self.masks.tags.after(tags), new)
                 self._listings |= changes
                 self._version = version
 

@@ -29,12 +29,12 @@ class ServedModel:
         self._types = {name: number for number, name in enumerate(engine.config.types or (), 1)}
 
     @property
-    def item_sizes(self) -> tuple[int, int]:
-        """The most items that a reply can have, and the bytes of the longest id."""
+    def item_sizes(self) -> tuple[int, int, int]:
+        """The most items that a reply can have, and the most bytes of an item's id and of its tags."""
         config, items = self.engine.config, len(self.catalogue.item_ids)
         if config.own_new_items:
-            return items + (config.history or 0), MAX_ID_BYTES
-        return items, self.catalogue.longest_id
+            return items + (config.history or 0), MAX_ID_BYTES, self.catalogue.most_tag_bytes
+        return items, self.catalogue.longest_id, self.catalogue.most_tag_bytes
 
     def counts(self, item_id: str, event_type: str) -> bool:
         """A click model has no use for an item that it lacks."""

@@ -10,9 +10,18 @@ class Tags(NamedTuple):
     none_of: frozenset[str]
 
 
+TagLimits = tuple[tuple[str, int], ...]
+"""Prefixes, and the most items for each tag that starts with one."""
+
+TagBoosts = tuple[tuple[str, float], ...]
+
+
 class RecommendParams(NamedTuple):
     k: int
     exclude: Sequence[str] = ()
     allow: Sequence[str] | None = None
     tags: Tags | None = None
     context: Mapping[str, str] | None = None
+    max_per_tag: TagLimits = ()
+    boosts: TagBoosts = ()
+    include_tags: bool = False

@@ -1,7 +1,7 @@
 """From a request's filters to named items: the bundle's, the catalogue's new ones, and the user's own."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -10,13 +10,17 @@ from torch import Tensor
 from ckv_models.content import PAST_EVENTS
 from ckv_models.trail import GAP_BITS
 from ckv_server.engine.core import Encoded, Engine
+from ckv_server.engine.filters import NO_ITEMS, Filter, Items, Ranking, intersection, union
 from ckv_server.engine.new_items import with_new_items, with_scores
-from ckv_server.engine.retrieval import NO_ITEMS, Filter, Items, ItemSearch, Ranking
+from ckv_server.engine.retrieval import ItemSearch
 from ckv_server.errors import NotFound
-from ckv_server.serving.catalogue import Catalogue, intersection, union
+from ckv_server.serving.catalogue import Catalogue
 from ckv_server.serving.params import RecommendParams
+from ckv_server.serving.tag_limits import Search, Walk, walk_down
 
 Named = tuple[list[str], list[float]]
+Asked = tuple[RecommendParams, Sequence[str]]
+"""A request, and the ids of its user's items that the encoder lacks."""
 
 _UNLISTED = 1 << 30  # Within one request, the first number of the user's own items that have no other.
 
@@ -37,30 +41,56 @@ class Replies:
             found = found._replace(trail=user.trail)
         return found._replace(recent=self._recent(user)) if found.new else found
 
-    def best(self, vectors: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
+    def best(self, vectors: Tensor, filters: Sequence[Filter], asked: Sequence[Asked]) -> list[Ranking]:
+        return self._limited(partial(self._best, vectors), filters, asked)
+
+    def popular(self, wanted: Filter, asked: Asked) -> Ranking:
+        return self._limited(lambda _, filters: [self._popular(*filters)], [wanted], [asked])[0]
+
+    def _best(self, vectors: Tensor, rows: list[int] | None, filters: Sequence[Filter]) -> list[Ranking]:
+        vectors = vectors if rows is None else vectors[rows]
         rankings = self._engine.search.search(vectors, filters)
         return with_new_items(rankings, vectors, filters) if self._engine.bundle.content else rankings
 
-    def popular(self, wanted: Filter) -> Ranking:
+    def _popular(self, wanted: Filter) -> Ranking:
         """New items have had no events, so they come last."""
         ranking, new = self._engine.search.popular(wanted), wanted.new
-        if not new or len(ranking.items) == wanted.k:
+        if not new or (len(ranking.items) == wanted.k and not wanted.boosts):
             return ranking
         return with_scores(ranking, new, torch.zeros(len(new.candidates.terms)), wanted)
 
-    def named(self, ranking: Ranking, unknown: Sequence[str] = ()) -> Named:
-        item_ids, items = self._catalogue.item_ids, ranking.items.tolist()
+    def _limited(self, search: Search, filters: Sequence[Filter], asked: Sequence[Asked]) -> list[Ranking]:
+        if not any(wanted.max_per_tag for wanted, _ in asked):
+            return search(None, filters)
+        masks = self._catalogue.masks
+        walks = {
+            row: Walk(masks, wanted.max_per_tag, filters[row], partial(self._ids, unknown=unknown))
+            for row, (wanted, unknown) in enumerate(asked)
+            if wanted.max_per_tag
+        }
+        return walk_down(search, filters, walks)
+
+    def _ids(self, items: list[int], unknown: Sequence[str]) -> list[str]:
+        item_ids = self._catalogue.item_ids
         if not unknown:
-            return [item_ids[item] for item in items], ranking.scores.tolist()
-        return [
-            item_ids[n] if n < _UNLISTED else unknown[n - _UNLISTED] for n in items
-        ], ranking.scores.tolist()
+            return [item_ids[item] for item in items]
+        return [item_ids[n] if n < _UNLISTED else unknown[n - _UNLISTED] for n in items]
+
+    def named(self, ranking: Ranking, unknown: Sequence[str] = ()) -> Named:
+        return self._ids(ranking.items.tolist(), unknown), ranking.scores.tolist()
+
+    def tags(self, item_ids: Iterable[str]) -> list[Sequence[str]]:
+        return [self._catalogue.listing(item_id).tags for item_id in item_ids]
 
     def unscored(self, wanted: RecommendParams, scored: Sequence[str]) -> list[str]:
         """The candidates that have no score and pass the filters, in the order given."""
         index, left_out = self._catalogue.index, {*wanted.exclude, *scored}
         unknown = (item_id for item_id in wanted.allow or () if item_id not in index)
-        return [i for i in unknown if i not in left_out and self._catalogue.passes(i, wanted.tags)]
+        passing = [i for i in unknown if i not in left_out and self._catalogue.passes(i, wanted.tags)]
+        if not (passing and wanted.max_per_tag):
+            return passing
+        within = self._catalogue.masks.tags.within(wanted.max_per_tag, [*scored, *passing])
+        return [item_id for item_id in within if item_id not in left_out]
 
     @torch.inference_mode()
     def similar(self, item_id: str, wanted: RecommendParams) -> Named:
@@ -71,10 +101,13 @@ class Replies:
         if number >= len(vectors) + len(later):
             raise NotFound("the model does not know this item")
         query = vectors[number] if number < len(vectors) else later[number - len(vectors)].to(vectors)
-        [ranking] = search.search(query[None], [found])
-        return self.named(
-            with_scores(ranking, found.new, later @ query.float().cpu(), found) if found.new else ranking
-        )
+
+        def nearest(_: object, filters: Sequence[Filter]) -> list[Ranking]:
+            [ranking] = search.search(query[None], filters)
+            new = found.new
+            return [with_scores(ranking, new, later @ query.float().cpu(), *filters) if new else ranking]
+
+        return self.named(self._limited(nearest, [found], [(wanted, ())])[0])
 
     @cached_property
     def _by_cosine(self) -> tuple[Tensor, ItemSearch]:
@@ -93,7 +126,8 @@ class Replies:
         if wanted.allow is not None:
             listed = self._numbers(wanted.allow)
             allowed = listed if allowed is None else intersection(allowed, listed)
-        return Filter(wanted.k, seen, excluded, allowed, wanted.context, new=masks.new)
+        boosts = masks.boosts(wanted.boosts) if wanted.boosts else ()
+        return Filter(wanted.k, seen, excluded, allowed, wanted.context, boosts, new=masks.new)
 
     def _with_unknown(
         self, found: Filter, wanted: RecommendParams, unknown: Sequence[str], include_seen: bool
@@ -120,9 +154,13 @@ class Replies:
             bool,
         )
         allowed = None if found.allowed is None else np.concatenate((found.allowed, own[unlisted[passes]]))
-        return found._replace(
-            unknown=own, allowed=allowed, excluded=np.concatenate((found.excluded, own[unlisted[~passes]]))
-        )
+        excluded_numbers = np.concatenate((found.excluded, own[unlisted[~passes]]))
+        tags = self.tags(map(unknown.__getitem__, unlisted.tolist())) if wanted.boosts else []
+        raised = [
+            (own[unlisted[np.array([tag in each for each in tags], bool)]], add) for tag, add in wanted.boosts
+        ]
+        boosts = (*found.boosts, *(boost for boost in raised if len(boost[0])))
+        return found._replace(unknown=own, allowed=allowed, excluded=excluded_numbers, boosts=boosts)
 
     def _recent(self, user: Encoded) -> Items:
         if not self._config.history:

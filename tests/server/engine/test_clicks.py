@@ -14,8 +14,8 @@ from ckv_models.errors import InputError
 from ckv_models.synthetic import random_bundle
 from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
+from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import Filter
 from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle, held_chances
 from engine_harness import Harness, in_float64
 

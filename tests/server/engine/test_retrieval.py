@@ -11,8 +11,9 @@ from ckv_models.synthetic import random_bundle
 from ckv_offline.tasks.next_item import search_plan
 from ckv_offline.tasks.next_item.search_plan import TARGET_RECALL, calibrate, exact_top
 from ckv_server.engine.core import Engine
+from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import Filter, ItemSearch
+from ckv_server.engine.retrieval import ItemSearch
 
 ITEMS = 6000
 
@@ -34,22 +35,32 @@ def random_filters(rng, scores):
             np.sort(np.argsort(-row)[: rng.choice([0, 30, 900, 3000])]).astype(np.int32),
             some(rng.choice([0, 0, 50, ITEMS - 5, ITEMS])),
             some(rng.choice([0, 3, 700, 2500, ITEMS])) if rng.random() < 0.5 else None,
+            boosts=[
+                (some(rng.choice([1, 60, 3000])), rng.choice([-9, -0.25, 0.5])) for _ in range(rng.choice(3))
+            ],
         )
         for row in scores
     ]
 
 
 def expected_items(scores, wanted):
+    """It boosts `scores`."""
+    for members, amount in wanted.boosts:
+        scores[members] += amount
     eligible = np.arange(ITEMS) if wanted.allowed is None else wanted.allowed
     eligible = np.setdiff1d(eligible, np.union1d(wanted.seen, wanted.excluded))
     return eligible, eligible[np.argsort(-scores[eligible], kind="stable")][: wanted.k]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["faiss", "product"])
+@pytest.mark.parametrize(
+    ("dtype", "faiss"),
+    [(torch.float32, False), (torch.float32, True), (torch.float64, False)],
+    ids=["screen", "faiss", "product"],
+)
 @pytest.mark.parametrize("batch", [1, 40])
-def test_exact_search_equals_brute_force_under_any_filter(catalogue, dtype, batch):
+def test_exact_search_equals_brute_force_under_any_filter(catalogue, dtype, faiss, batch):
     vectors, queries = (tensor.to(dtype) for tensor in catalogue)
-    search, scores = ItemSearch(vectors, torch.ones(ITEMS)), (queries @ vectors.T).numpy()
+    search, scores = ItemSearch(vectors, torch.ones(ITEMS), faiss=faiss), (queries @ vectors.T).numpy()
     filters = random_filters(np.random.default_rng(0), scores)
     for first in range(0, len(queries), batch):
         part = slice(first, first + batch)
@@ -66,7 +77,11 @@ def test_popular_items_obey_the_same_filters(catalogue):
     popularity = torch.randint(50, (ITEMS,), generator=torch.Generator().manual_seed(0)).float()
     search = ItemSearch(catalogue[0], popularity)
     for wanted in random_filters(np.random.default_rng(1), np.tile(popularity.numpy(), (60, 1))):
-        assert search.popular(wanted).items.tolist() == expected_items(popularity.numpy(), wanted)[1].tolist()
+        shares, found = (popularity / popularity.sum()).numpy(), search.popular(wanted)
+        eligible, best = expected_items(shares, wanted)
+        assert np.isin(found.items, eligible).all() and len(set(found.items)) == len(best)
+        np.testing.assert_allclose([found.scores, shares[found.items]], [shares[best]] * 2, atol=1e-6)
+        assert wanted.boosts or found.items.tolist() == best.tolist()
 
 
 def test_even_a_poor_approximate_index_keeps_filters_lengths_and_scores_right(catalogue):

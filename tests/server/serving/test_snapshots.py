@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
-from ckv_server.engine.retrieval import Filter
 from ckv_server.serving.snapshots import pack, unpack
 from ckv_store.events import HistoryVersion
 from click_harness import click_bundle

@@ -1,0 +1,150 @@
+"""What a request asks of a search, what it gets back, and filtering and boosting on the host."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckv_kernels.cpu.search import COLUMNS, best_listed
+from ckv_kernels.cpu.select import first_eligible, merge
+from ckv_models.content import Candidates, ContentModel
+
+Items = NDArray[np.int32]
+NO_ITEMS: Items = np.empty(0, np.int32)
+NO_TRAIL: NDArray[np.uint32] = np.empty(0, np.uint32)
+
+Boosts = Sequence[tuple[Items, float]]
+"""Items, and what to add to each one's score. An item may be in several."""
+
+
+class NewItems(NamedTuple):
+    """A catalogue's items that the bundle lacks. Their numbers follow the bundle's."""
+
+    first: int
+    candidates: Candidates
+    model: ContentModel
+
+
+class Filter(NamedTuple):
+    """Each array is sorted, without repeats. `allowed` None allows everything."""
+
+    k: int
+    seen: Items = NO_ITEMS
+    excluded: Items = NO_ITEMS
+    allowed: Items | None = None
+    context: Mapping[str, str] | None = None  # The request's, for a click model.
+    boosts: Boosts = ()
+    # The rest filters nothing, and is what scoring needs beside the user's vector.
+    trail: NDArray[np.uint32] = NO_TRAIL
+    unknown: Items = NO_ITEMS  # Today's number for each of the user's items that the encoder lacks.
+    new: NewItems | None = None
+    recent: Items = NO_ITEMS  # The user's newest known items, with which to compare new ones.
+
+
+class Ranking(NamedTuple):
+    """Best first. It is shorter than k only when too few items pass the filter."""
+
+    items: NDArray[np.int64]
+    scores: NDArray[np.float32]
+
+
+class Packed(NamedTuple):
+    """A batch's filters as `ckv_kernels.cpu.search` describes them."""
+
+    requests: NDArray[np.int64]
+    lists: Items
+    boosts: NDArray[np.int64]
+    amounts: NDArray[np.float32]
+
+
+def pack(filters: Sequence[Filter]) -> Packed:
+    """A list that several filters share, such as the hidden items, is copied once."""
+    lists, places, size = [NO_ITEMS], {id(NO_ITEMS): (0, 0), id(None): (-1, -1)}, 0
+    requests: list[int] = []
+    boosts: list[int] = []
+    amounts: list[float] = []
+    shared: dict[int, tuple[int, int]] = {id(()): (0, 0)}
+
+    def place(items: Items | None) -> tuple[int, int]:
+        nonlocal size
+        if (found := places.get(id(items))) is None:
+            assert items is not None
+            found = places[id(items)] = size, size + len(items)
+            lists.append(items)
+            size += len(items)
+        return found
+
+    for wanted in filters:
+        if (rows := shared.get(id(wanted.boosts))) is None:
+            rows = shared[id(wanted.boosts)] = len(amounts), len(amounts) + len(wanted.boosts)
+            for items, amount in wanted.boosts:
+                boosts += place(items)
+                amounts.append(amount)
+        requests += (wanted.k, *place(wanted.seen), *place(wanted.excluded), *place(wanted.allowed), *rows)
+    return Packed(
+        np.array(requests, np.int64).reshape(-1, COLUMNS),
+        np.concatenate(lists),
+        np.array(boosts, np.int64).reshape(-1, 2),
+        np.array(amounts, np.float32),
+    )
+
+
+def union(first: Items, second: Items) -> Items:
+    """Of sorted arrays without repeats, as are the results here."""
+    if len(first) < len(second):
+        first, second = second, first
+    if not len(second):
+        return first
+    extra = second[~among(second, first)]
+    return np.insert(first, np.searchsorted(first, extra), extra)
+
+
+def intersection(first: Items, second: Items) -> Items:
+    fewer, more = sorted((first, second), key=len)
+    return fewer[among(fewer, more)]
+
+
+def among(items: NDArray[np.integer], ordered: NDArray[np.integer]) -> NDArray[np.bool_]:
+    if not len(ordered):
+        return np.zeros(len(items), bool)
+    return (
+        ordered.take(np.searchsorted(ordered, items.astype(ordered.dtype, copy=False)), mode="clip") == items
+    )
+
+
+def within(items: Items, first: int, stop: int) -> Items:
+    return items[slice(*np.searchsorted(items, np.array((first, stop), items.dtype)))]
+
+
+def boosted(items: NDArray[np.integer], scores: NDArray[np.float32], boosts: Boosts) -> NDArray[np.float32]:
+    for members, amount in boosts:
+        scores = scores + np.float32(amount) * among(items, members)
+    return scores
+
+
+def rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
+    order = np.argsort(-scores, kind="stable")
+    return Ranking(items[order].astype(np.int64), scores[order])
+
+
+def keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
+    """The first of a ranking that pass."""
+    k, seen, excluded, allowed = wanted[:4]
+    restricted = allowed is not None
+    return Ranking(
+        *first_eligible(items, scores, k, seen, excluded, restricted, allowed if restricted else NO_ITEMS)
+    )
+
+
+def best_of(items: NDArray[np.integer], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
+    """Of items in any order, with their scores before any boost."""
+    k, seen, excluded, allowed = wanted[:4]
+    lists = seen, excluded, allowed is not None, NO_ITEMS if allowed is None else allowed
+    scores = np.ascontiguousarray(boosted(items, scores, wanted.boosts), np.float32)
+    return Ranking(*best_listed(items.astype(np.int32, copy=False), scores, k, *lists))
+
+
+def merged(first: Ranking, second: Ranking, k: int) -> Ranking:
+    """An item that both list keeps its higher score."""
+    return Ranking(*merge(*first, *second, k))
