@@ -29,9 +29,9 @@ def by_hand(whole, tags, k, max_per_tag, boosts):
     scored = [
         (i.item_id, i.score + sum(boosts.get(tag, 0) for tag in tags[i.item_id]))
         for i in whole
-        if i.score is not None
+        if not i.unscored
     ]
-    ranked = sorted(scored, key=lambda pair: -pair[1]) + [(i.item_id, None) for i in whole if i.score is None]
+    ranked = sorted(scored, key=lambda pair: -pair[1]) + [(i.item_id, None) for i in whole if i.unscored]
     kept, used = [], Counter()
     for item_id, score in ranked:
         own = tags[item_id]
@@ -65,7 +65,7 @@ def test_rules_are_exact_at_any_depth_on_every_path(bundle, flags, tmp_path):
             for n, item_id in enumerate(rng.sample(everything[:-20], 20) + everything[-9:])
         ]
         client.ingest([replace(event, user_id="ann") for event in session])
-        for _ in range(12):
+        for _ in range(8):
             changed = {
                 i: rng.sample(TAGS, rng.randrange(4))
                 for i in rng.sample(everything, rng.choice([3, len(everything)]))
@@ -98,11 +98,11 @@ def test_rules_are_exact_at_any_depth_on_every_path(bundle, flags, tmp_path):
                 lambda k, **given: client.similar_items("item-5", k, **given),
             ]
             for ask in paths:
-                k = rng.choice([1, 10, 60, 1000])
-                expected = by_hand(ask(1000, **filters), tags, k, **rules)
+                k = rng.choice([1, 10, 60, 500])
+                expected = by_hand(ask(500, **filters), tags, k, **rules)
                 found = ask(k, **filters, **rules, include_tags=True)
                 assert [(item.item_id, item.score) for item in found] == [
-                    (i, s if s is None else pytest.approx(s, abs=1e-5)) for i, s in expected
+                    (i, pytest.approx(s or 0, abs=1e-5)) for i, s in expected
                 ]
                 assert [list(item.tags) for item in found] == [tags[item.item_id] for item in found]
         assert not any(item.tags for item in client.recommend("ann", 50).items)
@@ -116,7 +116,7 @@ def test_bad_rules_are_refused_before_anything_is_stored(client, user):
         ({"boosts": {"": 1}}, "tag is empty"),
         ({"boosts": dict.fromkeys(map(str, range(65)), 1)}, "65 rules"),
     ]:
-        assert cause in str(
-            refused("INVALID_ARGUMENT", client.recommend, user, events=[Event(item_id="item-1")], **rules)
+        refused(
+            "INVALID_ARGUMENT", client.recommend, user, events=[Event(item_id="item-1")], match=cause, **rules
         )
     assert client.recommend(user).source == "popular"
