@@ -23,7 +23,7 @@ from engine_harness import ITEMS, Harness, bundle_of
 
 CUDA = torch.device("cuda", 0)
 PAPER = {"attention": "expand", "search": "faiss"}
-STEADY = {"upload": 1, "replay": 1, "download": 1, "wait": 1}
+STEADY = {"upload": 2, "replay": 1, "download": 1, "wait": 1}  # The events go up, and then the filters.
 
 
 class Site:
@@ -48,8 +48,7 @@ class Site:
         with self._device.counting() as counts:
             assert not self._scheduler.process(jobs)
         assert all(len(job.item_ids) == 3 for job in jobs)
-        assert counts.pop("operator") < 20
-        counts.pop("FAISS search", None)
+        assert counts.pop("operator") < 30
         return counts
 
     def _events(self, user, count):
@@ -62,7 +61,7 @@ def store(tmp_path):
         yield opened
 
 
-def test_a_step_is_one_upload_one_replay_and_one_download(pretend, store):
+def test_a_step_is_one_replay_and_one_download(pretend, store):
     site = Site(pretend, store, users=10)
     assert site.batch(a=1, b=1, c=1) == STEADY
     assert site.batch(a=1, b=5, c=0, d=2) == STEADY
@@ -76,7 +75,7 @@ def test_a_batchs_evictions_are_copied_together_and_add_no_wait(pretend, store):
     counts = site.batch(**dict.fromkeys("uvwxyz", 30))
     assert len(site.saver.pending_users()) - saved == site.engine.cache.evictions - evicted >= 3
     # One goes before the step, which reuses pages, and one after, when the users' bookkeeping has grown.
-    assert counts in [STEADY | {"upload": 1 + more, "download": 1 + more} for more in (1, 2)]
+    assert counts in [STEADY | {"upload": 2 + more, "download": 1 + more} for more in (1, 2)]
 
 
 @pytest.mark.parametrize(

@@ -106,8 +106,8 @@ def round_query(table: ItemTable, query: Any, quads: Any, terms: Any) -> bool:
             level = np.rint(value * inverse)
             norm, error = norm + value * value, error + (value - level * scale) ** 2
             common += value * at(mean, 4 * quad + byte)
-            word |= (np.int64(level) & 255) << 8 * byte
-            first, second = first + np.int64(level) * (byte < 2), second + np.int64(level) * (byte >= 2)
+            word |= (int(level) & 255) << 8 * byte
+            first, second = first + int(level) * (byte < 2), second + int(level) * (byte >= 2)
         quads[quad] = word
     quads[len(query) // 4] = -_ZERO_LEVEL * first & 0xFFFF | -_ZERO_LEVEL * second << 16
     terms[0] = scale

@@ -28,7 +28,8 @@ class ScreenedItems:
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
         rows = np.ascontiguousarray(queries.numpy()[:, : self._width])
         items, scores, counts = search.search(self.table, rows, *pack(filters))
-        found, start = [], 0
+        found: list[Ranking] = []
+        start = 0
         for count in counts.tolist():
             if count == search.NOT_FINITE:
                 found += scan(self._vectors, queries[len(found), None], [filters[len(found)]])

@@ -1,7 +1,7 @@
 """What a request asks of a search, what it gets back, and filtering and boosting on the host."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from ckv_kernels.cpu.select import first_eligible, merge
 from ckv_models.content import Candidates, ContentModel
 
 Items = NDArray[np.int32]
+Sorted = TypeVar("Sorted", Items, NDArray[np.int64])
 NO_ITEMS: Items = np.empty(0, np.int32)
 NO_TRAIL: NDArray[np.uint32] = np.empty(0, np.uint32)
 
@@ -90,7 +91,7 @@ def pack(filters: Sequence[Filter]) -> Packed:
     )
 
 
-def union(first: Items, second: Items) -> Items:
+def union(first: Sorted, second: Sorted) -> Sorted:
     """Of sorted arrays without repeats, as are the results here."""
     if len(first) < len(second):
         first, second = second, first
@@ -119,7 +120,7 @@ def within(items: Items, first: int, stop: int) -> Items:
 
 def boosted(items: NDArray[np.integer], scores: NDArray[np.float32], boosts: Boosts) -> NDArray[np.float32]:
     for members, amount in boosts:
-        scores = scores + np.float32(amount) * among(items, members)
+        scores = np.where(among(items, members), scores + np.float32(amount), scores)
     return scores
 
 

@@ -34,7 +34,9 @@ class Walk:
             rows[later] = [*map(table.row, self._ids(rows[later].tolist()))]
         places = within_limits(rows, self._owed, *table.arrays, self._left)
         kept = Ranking(fetched.items[places], fetched.scores[places])
-        self.found = Ranking(*map(np.concatenate, zip(self.found, kept, strict=True))) if self.found else kept
+        if self.found:
+            kept = Ranking(np.append(self.found.items, kept.items), np.append(self.found.scores, kept.scores))
+        self.found = kept
         self._owed -= len(places)
         if not self._owed or len(rows) < self.fetch.k:
             return True

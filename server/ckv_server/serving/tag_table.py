@@ -24,13 +24,14 @@ class TagTable:
         # Successors share these two, which only grow.
         self._others: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
-        self._pairs: NDArray = np.empty(0, np.int64)  # Sorted: row << 32 | tag.
+        self._pairs: NDArray[np.int64] = np.empty(0, np.int64)  # Sorted: row << 32 | tag.
         self._rows, self.names = own, list(self._numbers)
         self.limits = lru_cache(_CACHED_LIMITS)(self._limits)
 
     def after(self, changes: Mapping[str, tuple[Sequence[str], Sequence[str]]]) -> "TagTable":
         """Given the tags that items had, and those that they have now."""
-        lost, gained = [], []
+        lost: list[int] = []
+        gained: list[int] = []
         for item_id, (old, new) in changes.items():
             if (row := self._index.get(item_id, self.own)) >= self.own:
                 row = self._others.setdefault(item_id, self.own + len(self._others))
