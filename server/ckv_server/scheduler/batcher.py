@@ -163,6 +163,8 @@ class Batcher:
         cost more for each request, while calls pile up inside gRPC, where no limit of ours can see them.
         But once a batch's worth is waiting, the engine would stand idle only so that more could be refused.
         """
+        if self._settings.frontends:  # The transport is in other processes.
+            return
         admission = self.admission
         for _ in range(_MOST_YIELDS):
             if (
