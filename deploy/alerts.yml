@@ -85,3 +85,27 @@ groups:
         for: 30m
         labels: {severity: ticket}
         annotations: {summary: Live users are over 1.5 standard deviations from those that the model was trained on.}
+
+      # The best model of the last day, at its worst plausible rate, over each model's best plausible rate now.
+      - alert: CkvHitRateFell
+        expr: |
+          max by (job) (
+            clamp_min(sqrt(sum by (job, version) (increase(ckv_live_hits_total[1d]))) - 1.5, 0) ^ 2
+              / clamp_min(sum by (job, version) (increase(ckv_live_next_events_total[1d])), 1)
+          ) / on (job) group_right () (
+            (sqrt(sum by (job, version) (increase(ckv_live_hits_total[15m]))) + 1.5) ^ 2
+              / sum by (job, version) (increase(ckv_live_next_events_total[15m]))
+          ) > 1.5
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: A model's replies hold the next event a third less often than the best of the last day.}
+
+      - alert: CkvFewItemsRecommended
+        expr: |
+          (
+            sum by (job, version) (ckv_live_reply_items) < sum by (job, version) (ckv_live_catalogue_items)
+              or sum by (job, version) (ckv_live_catalogue_items)
+          ) / clamp_min(sum by (job, version) (ckv_live_recommended_items), 1) > 50
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: A model recommends under 2% of the items that it could.}

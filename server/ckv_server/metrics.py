@@ -2,18 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from ckv_server.process_metrics import ProcessMetrics
 from ckv_store.events import Status, StoreError
-
-if TYPE_CHECKING:  # A front end counts requests, and imports no torch.
-    from ckv_server.engine.core import Engine
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +38,10 @@ class Metrics:
         self.events = {status: events.labels(status.value) for status in Status}
         sources = self._counter("recommendations", "Replies, by where their items came from.", "source")
         self.sources = {source: sources.labels(source) for source in ("model", "popular")}
+        self.live_events = self._counter(
+            "live_next_events", "Sampled replies that the user followed with an event.", "version"
+        )
+        self.live_hits = self._counter("live_hits", "Those that held the event's item.", "version")
         self.unknown_items = self._counter(
             "unknown_item_events", "Accepted events whose item the model lacks."
         )
@@ -85,43 +82,8 @@ class Metrics:
             self._store_warned = time.monotonic()
             log.error("%s", error)
 
-    def watch(
-        self, engine: Callable[[], "Engine"], waiting: Callable[[], int], cold: Callable[[str], int]
-    ) -> None:
-        self.registry.register(_Gauges(engine, waiting, cold))
-
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"ckv_{name}", help, labels, registry=self.registry)
 
     def _histogram(self, name: str, help: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
         return Histogram(f"ckv_{name}", help, labels, registry=self.registry, buckets=buckets)
-
-
-class _Gauges(Collector):
-    """Read at each scrape, so they cost requests nothing."""
-
-    def __init__(
-        self, engine: Callable[[], "Engine"], waiting: Callable[[], int], cold: Callable[[str], int]
-    ) -> None:
-        self._engine, self._waiting, self._cold = engine, waiting, cold
-
-    def collect(self) -> Iterator[Metric]:
-        engine = self._engine()
-        cache, config = engine.cache, engine.config
-        yield GaugeMetricFamily(
-            "ckv_cache_bytes", "Pools, pages in use and users' bookkeeping.", cache.nbytes
-        )
-        yield GaugeMetricFamily("ckv_cache_capacity_bytes", "What the cache may use.", cache.budget_bytes)
-        yield GaugeMetricFamily("ckv_cache_users", "Users whose codes are resident.", len(cache))
-        yield GaugeMetricFamily(
-            "ckv_queue_length", "Requests accepted and not yet answered.", self._waiting()
-        )
-        backlog = GaugeMetricFamily("ckv_warming_backlog", "Users waiting to be warmed.", labels=["reason"])
-        for reason in _REASONS:
-            backlog.add_metric([reason], self._cold(reason))
-        yield backlog
-        model = GaugeMetricFamily(
-            "ckv_model_info", "Workers that serve this model.", labels=["version", "kind", "kv"]
-        )
-        model.add_metric([engine.bundle.version, config.kind, "collective" if config.codes else "full"], 1)
-        yield model

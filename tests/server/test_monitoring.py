@@ -41,6 +41,13 @@ HEALTHY = {
     "ckv_worker_restarts_total{}": 0,
     'ckv_drift_users{version="v"}': 100,
     'ckv_drift_weighted_squared_distance{version="v"}': 100,
+    'ckv_live_next_events_total{version="v"}': 100,
+    'ckv_live_hits_total{version="v"}': 28,
+    'ckv_live_next_events_total{version="canary"}': 1,  # Too few to tell.
+    'ckv_live_hits_total{version="canary"}': 0,
+    'ckv_live_recommended_items{version="v"}': 10,
+    'ckv_live_reply_items{version="v"}': 100,
+    'ckv_live_catalogue_items{version="v"}': 100_000,
 }
 TROUBLES = {
     None: {},
@@ -56,6 +63,11 @@ TROUBLES = {
     "CkvSwapRefused": {'ckv_model_swaps_total{result="refused"}': 1},
     "CkvWorkersRestarting": {"ckv_worker_restarts_total{}": 1},
     "CkvDrift": {'ckv_drift_weighted_squared_distance{version="v"}': 400},
+    "CkvHitRateFell": {
+        'ckv_live_next_events_total{version="canary"}': 10,
+        'ckv_live_hits_total{version="canary"}': 0.4,
+    },
+    "CkvFewItemsRecommended": {'ckv_live_reply_items{version="v"}': 10_000},
 }
 
 

@@ -28,7 +28,7 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from ckv_server.control.swaps import prepare_model
+from ckv_server.control.starting import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.jobs import RecommendJob

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import tempfile
+import time
 import zipfile
 import zlib
 from contextlib import suppress
@@ -35,7 +36,7 @@ class Superseded(NamedTuple):
 
 @dataclass(frozen=True)
 class Deployment:
-    """The store keeps copies of `current` and `previous`: their paths may be rewritten, or far away."""
+    """The store keeps copies of `current`, `previous` and `canary`: paths may be rewritten, or far away."""
 
     started_path: str
     started: str  # The version that the command line named.
@@ -45,6 +46,13 @@ class Deployment:
     superseded: tuple[Superseded, ...] = ()
     cause: Literal["start", "load", "rollback"] = "load"  # Of the change from `previous` to `current`.
     immediate: bool = False  # Whether servers make that change without warming users.
+    canary: str = ""  # The first release ignores it, and serves `current` to all.
+    share: float = 0.0
+    since: int = 0  # When the models or the share last changed, in Unix microseconds.
+
+    @property
+    def lineup(self) -> tuple[str, str, float]:
+        return self.current, self.canary, self.share
 
     def continues(self, path: Path, version: str) -> bool:
         """Whether a command line is the one that these swaps followed, and not a new deployment."""
@@ -64,11 +72,22 @@ class Deployment:
     def swapped_to(
         self, version: str, cause: Literal["start", "load", "rollback"] = "load", immediate: bool = False
     ) -> "Deployment":
-        changed = replace(self, cause=cause, immediate=immediate)
+        """It ends any canary."""
+        changed = replace(self.with_canary("", 0.0), cause=cause, immediate=immediate)
         if version == self.current:
             return changed
         loaded = (*self.loaded, version)[-_REMEMBERED_VERSIONS:]
-        return replace(changed, current=version, previous=self.current, loaded=loaded)
+        return replace(changed, current=version, previous=self.current, loaded=loaded, since=self._later())
+
+    def with_canary(self, version: str, share: float) -> "Deployment":
+        if (version, share) == (self.canary, self.share):
+            return self
+        loaded = (*self.loaded, version)[-_REMEMBERED_VERSIONS:] if version else self.loaded
+        changed = replace(self, canary=version, share=share, since=self._later())
+        return replace(changed, loaded=loaded, cause="load", immediate=False)
+
+    def _later(self) -> int:
+        return max(self.since + 1, time.time_ns() // 1000)
 
     def succeeded_by(self, path: Path, started: str, current: str) -> "Deployment":
         """A new deployment, from which a rollback returns to this one's model."""
@@ -91,16 +110,16 @@ class Record:
         self.deployment = _parse(self._text) if self._text else None
 
     def replace(self, new: Deployment, source: Path | None) -> bool:
-        """False if another server changed it first. `source` holds `new.current`, if the store may not."""
+        """False if another server changed it first. `source` holds the newest model, if the store may not."""
         store = self._store
         copies = store.bundle_versions()  # Listed first, so that a copy made for the next swap is spared.
         if source:
-            keep_copy(store, source, new.current)
+            keep_copy(store, source, new.canary or new.current)
         text = json.dumps({"format_version": _FORMAT_VERSION, **asdict(new)})
         if not store.replace_note(_NOTE, self._text, text):
             return False
         try:
-            for version in set(copies) - {new.current, new.previous}:
+            for version in set(copies) - {new.current, new.previous, new.canary}:
                 store.drop_bundle(version)
         except StoreError:
             pass  # The swap stands, and the next one drops them.

@@ -36,8 +36,7 @@ class Retention:
         active = []
         for user_ids in () if until is None else self._store.expiring(until):
             yield 0
-            for first in range(0, len(user_ids), _USERS_PER_READ):
-                runner, group = self._scheduler.runner, user_ids[first : first + _USERS_PER_READ]
+            for runner, group in self._groups(user_ids):
                 for user_id, saved in zip(group, self._saver.load(group, runner.model.engine), strict=True):
                     if saved and saved.recent and (newest := saved.recent[-1][0]) > now - DAY_US:
                         active.append((newest, user_id))
@@ -49,6 +48,12 @@ class Retention:
                         yield self._carry_over(runner, user_id, saved, until)
         yield from self._store.expire(until, now - DAY_US)
         self._scheduler.backlog.add(Reason.RECENT, [user_id for _, user_id in sorted(active)])
+
+    def _groups(self, user_ids: list[str]) -> Iterator[tuple[ModelRunner, list[str]]]:
+        for first in range(0, len(user_ids), _USERS_PER_READ):
+            lineup, some = self._scheduler.lineup, user_ids[first : first + _USERS_PER_READ]
+            for runner in lineup.runners:
+                yield runner, [user_id for user_id in some if lineup.runner_of(user_id) is runner]
 
     def _carry_over(self, runner: ModelRunner, user_id: str, saved: Snapshot, until: int) -> int:
         """Expires the user's events, and returns how many."""
@@ -63,7 +68,7 @@ class Retention:
         assert isinstance(after, HistoryVersion)
 
         def carry() -> None:
-            current = self._scheduler.runner
+            current = self._scheduler.lineup.runner_of(user_id)
             if current.model.encoder_version != runner.model.encoder_version:
                 return
             if snapshot := current.model.engine.extended(saved, tokens):

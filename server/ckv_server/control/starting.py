@@ -8,6 +8,7 @@ from pathlib import Path
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_server.control import roll_call
+from ckv_server.control.budget import divide
 from ckv_server.control.deployment import Deployment, Record, keep_copy, load_copy
 from ckv_server.control.doubts import doubts
 from ckv_server.engine.core import Engine
@@ -28,7 +29,14 @@ def prepare_model(
 ) -> ServedModel:
     engine = Engine(bundle, options, successor_of)
     engine.warm_up()
-    return ServedModel(engine, store)
+    return ServedModel(engine, store, options.cache_bytes)
+
+
+def _alone(bundle: Bundle, options: EngineOptions, store: Store) -> ServedModel:
+    """Any canary joins it before the first call is taken."""
+    return prepare_model(
+        bundle, replace(options, cache_bytes=divide(options.cache_bytes, bundle).main), store
+    )
 
 
 def starting_model(
@@ -41,7 +49,7 @@ def starting_model(
         deployment, is_new = _chosen(record.deployment, named.version, path, store, settings)
         if not model or model.version != deployment.current:
             bundle = named if deployment.current == named.version else _copy(store, deployment.current, path)
-            model = prepare_model(bundle, options, store)
+            model = _alone(bundle, options, store)
         if not is_new:
             if model.version == named.version:
                 keep_copy(store, path, named.version)
@@ -62,7 +70,7 @@ def wanted_model(path: Path, store: Store, options: EngineOptions, settings: Ser
         return None
     if wanted.current not in store.bundle_versions():
         return None
-    return prepare_model(load_copy(store, wanted.current), options, store), wanted
+    return _alone(load_copy(store, wanted.current), options, store), wanted
 
 
 def _chosen(

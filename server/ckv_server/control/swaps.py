@@ -1,31 +1,28 @@
 """Swapping the model under load, in step with the store's other servers."""
 
-import gc
 import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ckv_models.bundle import Bundle
-from ckv_models.devices import release_cached_memory
 from ckv_models.errors import InputError
 from ckv_server.control import roll_call
+from ckv_server.control.changeover import Changeover, Plan
 from ckv_server.control.deployment import Deployment, Record, load_copy
 from ckv_server.control.doubts import doubts
-from ckv_server.control.starting import prepare_model
+from ckv_server.control.scoreboard import Scoreboard
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
 from ckv_server.metrics import Metrics
-from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.batcher import Batcher
-from ckv_server.scheduler.runner import ModelRunner
 from ckv_server.scheduler.scheduler import Scheduler
-from ckv_server.serving.model import ServedModel
+from ckv_server.serving.live_quality import Coverage
 from ckv_server.settings import ServerSettings
 from ckv_store.base import Store
 from ckv_store.events import StoreError
@@ -72,21 +69,60 @@ class Swapper:
         settings: ServerSettings,
         metrics: Metrics,
     ) -> None:
-        self.deployment = deployment  # As served here, which may be behind the store.
-        self.encoder_version = scheduler.model.encoder_version
-        self.stopping = threading.Event()
-        self._scheduler, self._batcher, self._store = scheduler, batcher, store
-        self._options, self._settings, self._metrics = options, settings, metrics
+        """It returns once any canary is serving, or has been refused."""
+        self._deployment = replace(deployment, canary="", share=0.0)
+        self.stopping, self.scoreboard = threading.Event(), Scoreboard(store, scheduler.quality, deployment)
+        self._scheduler, self._store, self._settings, self._metrics = scheduler, store, settings, metrics
+        self._changeover = Changeover(scheduler, batcher, store, options, metrics, self.stopping)
         self._path, self._started = path.absolute(), deployment.started  # As the command line names them.
         self._turn, self._give_way = threading.Lock(), threading.Event()
-        self._failed, self._retry_at, self._roll_call_at = "", 0.0, 0.0
+        self._failed: object = None
+        self._retry_at = self._roll_call_at = self._resize_at = 0.0
+        self._catch_up(deployment)
 
-    def load(self, given: str) -> list[str]:
-        """Returns any warnings about the new model, as `roll_back` does."""
+    @property
+    def deployment(self) -> Deployment:
+        """As served here, which may be behind the store."""
+        return self._deployment
+
+    @deployment.setter
+    def deployment(self, deployment: Deployment) -> None:
+        self.scoreboard.follow(deployment)
+        self._deployment = deployment
+
+    @property
+    def encoder_version(self) -> str:
+        return self._scheduler.model.encoder_version
+
+    def coverage(self, version: str) -> Coverage:
+        return self._scheduler.quality.coverage(version)
+
+    def load(self, given: str, share: float = 1.0) -> list[str]:
+        """Returns any warnings about the new model, as the other changes do."""
         with self._turn, self._counted():
             bundle = Bundle.load(path := self._under_root(given))
-            record = Record(self._store)
-            return self._swap(record, self._wanted(record).swapped_to(bundle.version), bundle, path)
+            old = self._wanted(record := Record(self._store))
+            if share == 1:
+                return self._swap(record, old.swapped_to(bundle.version), bundle, path)
+            if share == 0:
+                return self._swap(record, old.with_canary("", 0.0))
+            if bundle.version == old.current:
+                raise WrongState(f"{bundle.version} is the current model, so it cannot be the canary too")
+            return self._swap(record, old.with_canary(bundle.version, share), bundle, path)
+
+    def promote(self, version: str = "") -> list[str]:
+        with self._turn:
+            old = self._wanted(record := Record(self._store))
+            if version != old.current and not old.canary:
+                raise WrongState("there is no canary")
+            if version not in ("", old.canary, old.current):
+                raise WrongState(f"the canary is {old.canary}")
+            with self._counted():
+                return self._swap(record, old if version == old.current else old.swapped_to(old.canary))
+
+    def drop_canary(self) -> list[str]:
+        with self._turn, self._counted():
+            return self._swap(record := Record(self._store), self._wanted(record).with_canary("", 0.0))
 
     def roll_back(self, version: str = "", immediate: bool = False) -> list[str]:
         if immediate:
@@ -94,14 +130,13 @@ class Swapper:
         with self._turn:
             self._give_way.clear()
             old = self._wanted(record := Record(self._store))
-            if not (version := version or old.previous):
+            if not (version := version or (old.current if old.canary else old.previous)):
                 raise WrongState("no model has been swapped out, so there is none to return to")
             if version not in (old.current, old.previous):
                 kept = " and ".join(filter(None, (old.current, old.previous)))
                 raise WrongState(f"the store keeps only {kept}; load any other model from its bundle")
             with self._counted():
-                new = old.swapped_to(version, "rollback", immediate)
-                return self._swap(record, new, load_copy(self._store, version), None)
+                return self._swap(record, old.swapped_to(version, "rollback", immediate))
 
     def follow(self) -> None:
         """Catches up with a swap that another worker or replica made."""
@@ -113,8 +148,10 @@ class Swapper:
                 self._started = wanted.started
             if not self._stays_out_of(wanted):
                 self._catch_up(wanted)
+                self._take_back_memory()
                 return
-            self.deployment = replace(wanted, current=self.deployment.current)
+            current, canary, share = self.deployment.lineup
+            self.deployment = replace(wanted, current=current, canary=canary, share=share)
         if time.monotonic() >= self._roll_call_at:
             self._take_over_if_abandoned(record)
 
@@ -140,22 +177,36 @@ class Swapper:
             log.error("nobody serves model %s, and the store has no copy of %s", wanted.current, served)
 
     def _catch_up(self, wanted: Deployment) -> None:
-        if wanted.current == self.deployment.current:
+        if wanted.lineup == self.deployment.lineup:
             self.deployment = wanted
-        elif wanted.current != self._failed or time.monotonic() >= self._retry_at:
-            self._failed, self._retry_at = wanted.current, time.monotonic() + _RETRY_SECONDS
+        elif wanted.lineup != self._failed or time.monotonic() >= self._retry_at:
+            self._failed, self._retry_at = wanted.lineup, time.monotonic() + _RETRY_SECONDS
             try:
                 with self._counted():
-                    self._serve(self._prepared(load_copy(self._store, wanted.current)), wanted)
+                    self._serve(self._prepared(wanted), wanted)
             except (InputError, WrongState) as error:
-                log.error("cannot serve %s, which the store wants: %s", wanted.current, error)
+                names = " with the canary ".join(filter(None, (wanted.current, wanted.canary)))
+                log.error("cannot serve %s, which the store wants: %s", names, error)
                 return
             except _CalledOff:
                 pass
             except StoreError:
-                self._failed = ""
+                self._failed = None
                 raise
-            self._failed = ""
+            self._failed = None
+
+    def _take_back_memory(self) -> None:
+        """Apart from the end of a canary, which must be quick and must not fail."""
+        if time.monotonic() < self._resize_at or not self._changeover.has_idle_memory:
+            return
+        try:
+            with _sharing_the_interpreter(), suppress(_CalledOff):
+                plan = self._changeover.prepare(self._scheduler.model.bundle, None, 0.0, resize=True)
+                self._changeover.carry_out(plan, partial(next, self._warming(self.deployment), False))
+        except InputError as error:
+            self._resize_at = time.monotonic() + _RETRY_SECONDS
+            log.error("cannot take back the canary's part of the cache: %s", error)
+        self._changeover.free_memory()
 
     def _under_root(self, given: str) -> Path:
         assert self._settings.model_root
@@ -188,66 +239,50 @@ class Swapper:
             raise
         self._metrics.swaps["ok"].inc()
 
-    def _swap(self, record: Record, new: Deployment, bundle: Bundle, source: Path | None) -> list[str]:
+    def _swap(
+        self, record: Record, new: Deployment, bundle: Bundle | None = None, source: Path | None = None
+    ) -> list[str]:
         """Records it once it is known to work and before warming it, so that all servers warm together."""
-        model = None if bundle.version == self.deployment.current else self._prepared(bundle)
+        plan = None if new.lineup == self.deployment.lineup else self._prepared(new, bundle)
         if not record.replace(new, source):
             raise Busy("another server swapped the model meanwhile")
-        warnings = self._serve(model, new) if model else []
+        warnings = self._serve(plan, new) if plan else []
         self.deployment = new
         return warnings
 
-    def _prepared(self, bundle: Bundle) -> ServedModel:
-        if (task := bundle.config.task) != (served := self._scheduler.model.bundle.config.task):
-            raise InputError(f"a {task} model's scores mean something else than this {served} model's")
-        release_cached_memory(self._options.device)  # A refused model may have left an arena.
-        old = self._scheduler.model
-        same = bundle.encoder_version == old.encoder_version
-        model = prepare_model(bundle, self._options, self._store, old.engine if same else None)
-        if not model.engine.scores_are_finite():
-            raise InputError("the bundle's model gives scores that are not finite")
-        return model
+    def _prepared(self, new: Deployment, given: Bundle | None = None) -> Plan:
+        held = {model.version: model.bundle for model in self._scheduler.models}
+        held |= {given.version: given} if given else {}
+        main = held.get(new.current) or load_copy(self._store, new.current)
+        canary = held.get(new.canary) or load_copy(self._store, new.canary) if new.canary else None
+        return self._changeover.prepare(main, canary, new.share)
 
-    def _serve(self, model: ServedModel, deployment: Deployment) -> list[str]:
-        scheduler, warnings = self._scheduler, doubts(model.bundle, self._scheduler.model.bundle)
-        runner = scheduler.runner_for(model)
-        if model.encoder_version == scheduler.model.encoder_version:
-            self._batcher.control(partial(scheduler.hand_over, runner))
-        else:
-            self._replace_cache(runner, deployment)
-        log.info(
-            _CHANGES.get(deployment.cause, _CHANGES["load"]), self.deployment.current, deployment.current
-        )
+    def _serve(self, plan: Plan, new: Deployment) -> list[str]:
+        old, newest = self.deployment, plan.lineup.runners[-1].model
+        served = self._scheduler.model
+        warnings = [] if newest.version == served.version else doubts(newest.bundle, served.bundle)
+        del served
+        self._changeover.carry_out(plan, partial(next, self._warming(new), False))
+        if new.current != old.current:
+            log.info(_CHANGES.get(new.cause, _CHANGES["load"]), old.current, new.current)
+        if new.canary:
+            log.info("serving the canary %s to %g%% of users", new.canary, 100 * new.share)
+        elif old.canary not in ("", new.current):
+            log.info("dropped the canary %s", old.canary)
         for warning in warnings:
             log.warning("%s", warning)
-        self.deployment, self.encoder_version = deployment, model.encoder_version
-        gc.collect()  # Cheap, since what was there at start-up is frozen.
-        release_cached_memory(self._options.device)
+        self.deployment = new
+        plan.predecessors.clear()
+        self._changeover.free_memory()
         return warnings
 
-    def _replace_cache(self, runner: ModelRunner, deployment: Deployment) -> None:
-        """The most recently active users are encoded before the switch, and the rest after it."""
-        scheduler, control = self._scheduler, self._batcher.control
-        recent = control(partial(scheduler.begin_swap, runner))
-        try:
-            runner.warm(recent, partial(next, self._warming(deployment), False))
-            runner.model.catalogue.refresh()
-        except StoreError as error:  # The swap is recorded, so it goes on, with fewer users warm.
-            self._metrics.store_failed(error)
-        except BaseException:
-            control(lambda: scheduler.end_swap(serve=False))
-            raise
-        scheduler.backlog.add(Reason.RECENT, control(scheduler.end_swap))
-
     def _warming(self, deployment: Deployment) -> Iterator[bool]:
-        """Lasts while users may be warmed. An immediate rollback hurries the swap, or calls it off."""
+        """Whether users may still be encoded. An immediate rollback hurries the swap, or calls it off."""
         wanted, looked = deployment, time.monotonic()
         deadline = looked + self._settings.swap_warm_seconds
-        while (now := time.monotonic()) < deadline and not self.stopping.is_set():
-            if now - looked > _LOOK_SECONDS:
+        while not self.stopping.is_set():
+            if (now := time.monotonic()) - looked > _LOOK_SECONDS:
                 wanted, looked = self._wanted(Record(self._store)), now
-            if self._give_way.is_set() or (wanted.immediate and wanted.current != deployment.current):
+            if self._give_way.is_set() or (wanted.immediate and wanted.lineup != deployment.lineup):
                 raise _CalledOff("an immediate rollback has called this swap off")
-            if wanted.immediate:
-                return
-            yield True
+            yield now < deadline and not wanted.immediate

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ckv_models.devices import use_threads
 from ckv_server.control.retention import DAY_US, Retention
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _SAVE_SECONDS = 0.5
 _RESIDENTS_PER_SAVE = 16  # Copying their codes holds up a batch, so it is rationed.
 _FOLLOW_SECONDS = 0.5  # Only changes made by other processes wait for this.
+_SCORES_SECONDS = 2
 _EXPIRY_SECONDS = 3600
 _EXPIRY_NOTE = "expiry"
 _ENCODER_NOTE = "encoder"
@@ -44,7 +46,7 @@ class Upkeep:
     ) -> None:
         self._scheduler, self._batcher, self._saver = scheduler, batcher, saver
         self._store, self._settings, self._metrics = store, settings, metrics
-        self._closing = threading.Event()
+        self._closing, self._scoreboard = threading.Event(), swapper.scoreboard
         self._retention, self._encoder_version = Retention(scheduler, batcher.control, saver, store), ""
         chores = {
             self._save: _SAVE_SECONDS,
@@ -52,6 +54,7 @@ class Upkeep:
             self._follow_deletions: _FOLLOW_SECONDS,
             store.finish_merges: _FOLLOW_SECONDS,
             swapper.follow: _FOLLOW_SECONDS,
+            swapper.scoreboard.sync: _SCORES_SECONDS,
             self._list_recent_users: _FOLLOW_SECONDS,
             self._expire: _EXPIRY_SECONDS,
         }
@@ -66,6 +69,8 @@ class Upkeep:
         self._closing.set()
         for thread in self._threads:
             thread.join()
+        with suppress(StoreError):
+            self._scoreboard.sync()
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
         use_threads(self._settings.threads)
@@ -79,11 +84,16 @@ class Upkeep:
             self._closing.wait(seconds)
 
     def _save(self) -> None:
-        self._batcher.control(lambda: self._scheduler.runner.save_unsaved(_RESIDENTS_PER_SAVE))
+        def save() -> None:
+            for runner in self._scheduler.lineup.holders:
+                runner.save_unsaved(_RESIDENTS_PER_SAVE)
+
+        self._batcher.control(save)
         self._saver.flush()
 
     def _follow(self) -> None:
-        self._scheduler.model.catalogue.refresh()
+        for model in self._scheduler.models:
+            model.catalogue.refresh()
 
     def _follow_deletions(self) -> None:
         self._scheduler.follow_deletions(self._batcher.control)

@@ -71,14 +71,15 @@ class Warmer:
 
     def _warm(self, user_id: str, reason: Reason) -> None:
         scheduler, control, used = self._scheduler, self._batcher.control, reason is not Reason.RECENT
-        if control(lambda: scheduler.runner.is_warm(user_id, used)):
+        if control(lambda: scheduler.lineup.runner_of(user_id).is_warm(user_id, used)):
             return
-        runner = scheduler.runner
+        runner = scheduler.lineup.runner_of(user_id)
         snapshot = runner.loader.load_or_rebuild(user_id, partial(self._stand_aside, reason))
 
         def adopt() -> None:
-            if scheduler.model.encoder_version == runner.model.encoder_version:
-                scheduler.runner.adopt(user_id, snapshot, used)
+            current = scheduler.lineup.runner_of(user_id)
+            if current.model.encoder_version == runner.model.encoder_version:
+                current.adopt(user_id, snapshot, used)
                 self._metrics.warmed[reason.value].inc()
 
         control(adopt)

@@ -5,7 +5,7 @@ from functools import partial
 
 from ckv_models.errors import InputError
 from ckv_server.control.swaps import Swapper
-from ckv_server.errors import Busy, WrongState
+from ckv_server.errors import Busy
 from ckv_server.handlers.access import Access
 from ckv_server.handlers.endpoints import Endpoint
 from ckv_server.handlers.parsing import Parser, check_reply
@@ -45,7 +45,8 @@ class CatalogueService:
         if content := self._scheduler.model.bundle.content:
             content.check_vectors(updates)
         self._store.update_items(updates)
-        self._scheduler.model.catalogue.refresh()
+        for model in self._scheduler.models:
+            model.catalogue.refresh()
 
     async def _get_items(self, request: catalogue_pb2.GetItemsRequest) -> catalogue_pb2.GetItemsResponse:
         model, reply = self._scheduler.model, catalogue_pb2.GetItemsResponse()
@@ -66,21 +67,27 @@ class AdminService:
         self.endpoints = {
             "LoadModel": Endpoint(self._load_model, Access.ADMIN),
             "RollbackModel": Endpoint(self._rollback_model, Access.ADMIN),
-            "PromoteCanary": Endpoint(self._no_canary, Access.ADMIN),
-            "DropCanary": Endpoint(self._get_model, Access.ADMIN),
+            "PromoteCanary": Endpoint(self._promote_canary, Access.ADMIN),
+            "DropCanary": Endpoint(self._drop_canary, Access.ADMIN),
             "GetModel": Endpoint(self._get_model, Access.ADMIN),
         }
 
     async def _load_model(self, request: admin_pb2.LoadModelRequest) -> admin_pb2.ModelStatus:
         if not 0 < len(request.path.encode()) <= _PATH_BYTES:
             raise InputError(f"path must have from 1 to {_PATH_BYTES} bytes")
-        return await self._swap(partial(self._swapper.load, request.path))
+        share = request.traffic_share if request.HasField("traffic_share") else 1.0
+        if not 0 <= share <= 1:
+            raise InputError(f"traffic_share is {share:g}; it must be from 0 to 1")
+        return await self._swap(partial(self._swapper.load, request.path, share))
 
     async def _rollback_model(self, request: admin_pb2.RollbackModelRequest) -> admin_pb2.ModelStatus:
         return await self._swap(partial(self._swapper.roll_back, request.model_version, request.immediate))
 
-    async def _no_canary(self, _: object) -> admin_pb2.ModelStatus:
-        raise WrongState("there is no canary")
+    async def _promote_canary(self, request: admin_pb2.PromoteCanaryRequest) -> admin_pb2.ModelStatus:
+        return await self._swap(partial(self._swapper.promote, request.model_version))
+
+    async def _drop_canary(self, _: object) -> admin_pb2.ModelStatus:
+        return await self._swap(self._swapper.drop_canary)
 
     async def _swap(self, work: Callable[[], list[str]]) -> admin_pb2.ModelStatus:
         if self._swaps.waiting:
@@ -92,8 +99,21 @@ class AdminService:
 
     async def _get_model(self, _: object) -> admin_pb2.ModelStatus:
         deployment = self._swapper.deployment
-        return admin_pb2.ModelStatus(
+        status = admin_pb2.ModelStatus(
             model_version=deployment.current,
             previous_model_version=deployment.previous,
             encoder_version=self._swapper.encoder_version,
+            canary_version=deployment.canary,
+            canary_share=deployment.share,
         )
+        served = deployment.current, deployment.canary
+        for version in filter(None, dict.fromkeys((*served, deployment.previous))):
+            score, coverage = self._swapper.scoreboard.score(version), self._swapper.coverage(version)
+            if score.next_events or version in served:
+                status.live_quality.add(
+                    model_version=version,
+                    recommended_items=coverage.distinct_items,
+                    catalogue_items=coverage.catalogue_items,
+                    **score._asdict(),
+                )
+        return status

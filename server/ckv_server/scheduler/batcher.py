@@ -189,7 +189,7 @@ class Batcher:
 
     def _admit_to_lane(self, job: Job) -> bool:
         assert job.lane
-        pace = self._scheduler.runner.loader.pace
+        pace = self._scheduler.lineup.runner_of(job.user_id).loader.pace
         with self._lock:
             if job.abandoned:
                 return False

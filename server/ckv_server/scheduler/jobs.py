@@ -134,6 +134,7 @@ class RecommendJob(Job):
 
     prepared: "Update | None" = None  # By a lane.
     prepared_by: str = ""  # The version of the encoder that it is for.
+    sampled: bool = False  # Whether live quality follows its reply.
     forecast: float = 0.0  # The seconds that its rebuild should take.
 
     item_ids: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
@@ -16,6 +16,7 @@ from ckv_server.scheduler.jobs import RecommendJob, RequestState
 from ckv_server.scheduler.loader import MOST_ACTIONS_BEHIND, CodeLoader
 from ckv_server.serving.deletions import MarkIndex
 from ckv_server.serving.drift import DriftMonitor
+from ckv_server.serving.live_quality import LiveQuality
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
@@ -33,17 +34,25 @@ class ModelRunner:
     """Its cache belongs to the thread that calls `warm` until `start`, and then to the scheduler's."""
 
     def __init__(
-        self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics, pace: Pace
+        self,
+        model: ServedModel,
+        store: Store,
+        saver: CodeSaver,
+        metrics: Metrics,
+        pace: Pace,
+        quality: LiveQuality,
     ) -> None:
-        self.model, self.drift = model, DriftMonitor(model.bundle)
+        self.model, self.drift, self._quality = model, DriftMonitor(model.bundle), quality
         self.loader = CodeLoader(model, store, saver, metrics, pace)
         self._cache, self._store, self._saver, self._metrics = model.engine.cache, store, saver, metrics
         self._unsaved: OrderedDict[str, None] = OrderedDict()  # Residents whose saved codes are far behind.
+        self._index = MarkIndex(store.mark)
         self._deleted_while_warming: list[Marks] = []
         self._reading: list[tuple[str, Callable[[], Snapshot]]] | None = None
 
-    def warm(self, user_ids: list[str], goes_on: Callable[[], bool]) -> None:
+    def warm(self, user_ids: Iterable[str], goes_on: Callable[[], bool]) -> None:
         """Fills the cache while another model serves, so that the switch finds these users warm."""
+        self._cache.on_evict = lambda user_id, _: self._note_gone(user_id)
         warmed = []
         for user_id in user_ids:
             if self._cache.evictions or not goes_on():
@@ -52,27 +61,49 @@ class ModelRunner:
             self.model.engine.advance([Update(user_id, snapshot, (), snapshot.history_version, 0)])
             warmed.append(user_id)
         for user_id in reversed(warmed):  # Restores their order of use.
-            self._cache.peek(user_id)
+            if self._cache.peek(user_id):
+                self._note_resident(user_id)
+
+    def take(self, snapshots: list[tuple[str, Snapshot]]) -> None:
+        """As `warm`, from another cache's codes, the most recent first. Those with no room are saved."""
+        for user_id, snapshot in snapshots:
+            if self._cache.has_room(snapshot.state()):
+                self.model.engine.install(user_id, snapshot)
+                self._cache.evict_next(user_id)
+                self._note_resident(user_id)
+            elif self._saver.wants(snapshot.history_version):
+                self._saver.offer(user_id, self.model.engine, snapshot)
+
+    def snapshots(self, user_ids: list[str]) -> list[tuple[str, Snapshot]]:
+        """Of those who are resident."""
+        later = self.model.engine.snapshot_later
+        reading = [(user_id, later(state)) for user_id in user_ids if (state := self._cache.get(user_id))]
+        return [(user_id, snapshot()) for user_id, snapshot in reading]
+
+    def _note_resident(self, user_id: str) -> None:
+        self._index.add(user_id)
+        self._unsaved[user_id] = None
+
+    def _note_gone(self, user_id: str) -> None:
+        self._index.discard(user_id)
+        self._unsaved.pop(user_id, None)
 
     def note_deletions(self, marks: Marks) -> None:
         """Another thread is filling the cache, so they take effect at `start`."""
         self._deleted_while_warming.append(marks)
 
     def start(self) -> None:
+        """It may follow `stop`."""
         self._cache.on_evict = self._evicting
-        self._unsaved = OrderedDict.fromkeys(self.residents())
-        self._index = MarkIndex(self._store.mark, self._unsaved)
         while self._deleted_while_warming:
             for user_id in self.residents(self._deleted_while_warming.pop()):
                 self.forget(user_id)
         self._follow_catalogue()
 
     def succeed(self, other: "ModelRunner") -> None:
-        """In place of `start`, for a model whose engine is the successor of the other's."""
+        """Before `start`, for a model whose engine is the successor of the other's. Both may serve."""
         self.model.engine.take_cache(other.model.engine)
         self._cache, self._unsaved, self._index = other._cache, other._unsaved, other._index
-        self._cache.on_evict = self._evicting
-        self._follow_catalogue()
 
     def _follow_catalogue(self) -> None:
         try:
@@ -93,8 +124,7 @@ class ModelRunner:
         self._cache.drop(user_id)
         self._saver.forget(user_id)
         self.drift.forget(user_id)
-        self._unsaved.pop(user_id, None)
-        self._index.discard(user_id)
+        self._note_gone(user_id)
 
     def drop_stale(self, user_ids: list[str]) -> None:
         """Those who have been rebuilt since their deletion stay."""
@@ -238,6 +268,10 @@ class ModelRunner:
             job.unscored = self.model.replies.unscored(job.wanted, job.item_ids)
         if job.wanted.include_tags:
             job.tags = self.model.replies.tags((*job.item_ids, *job.unscored))
+        if job.sampled and job.user_id is not None:
+            self._quality.record(
+                job.user_id, job.length, self.model, ranking, user.past.unknown, job.ranks, job.popular
+            )
         job.move(RequestState.DONE)
 
     def is_warm(self, user_id: str, used: bool) -> bool:
@@ -279,8 +313,7 @@ class ModelRunner:
 
     def _evicting(self, user_id: str, state: UserState) -> None:
         self._metrics.evictions.inc()
-        self._index.discard(user_id)
-        self._unsaved.pop(user_id, None)
+        self._note_gone(user_id)
         self._save(user_id, state)
 
     def _save(self, user_id: str, state: UserState) -> None:

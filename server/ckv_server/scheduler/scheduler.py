@@ -1,7 +1,7 @@
 """Does a batch of jobs: stores their events in one call, and takes each through its `RequestState`s."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 
@@ -10,7 +10,9 @@ from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Backlog, Reason
 from ckv_server.scheduler.deadlines import Pace
 from ckv_server.scheduler.jobs import ControlJob, DeleteJob, Job, MergeJob, RecommendJob, RequestState
+from ckv_server.scheduler.lineup import Lineup
 from ckv_server.scheduler.runner import ModelRunner
+from ckv_server.serving.live_quality import LiveQuality
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store
@@ -20,6 +22,7 @@ from ckv_store.events import (
     Event,
     Exchanged,
     HistoryVersion,
+    Known,
     Status,
     StoreError,
     TooManyEvents,
@@ -31,24 +34,44 @@ _PREPARED = (RequestState.LOADED, RequestState.REBUILT)
 
 
 class Scheduler:
-    """One thread owns it. Others may call `run_background`, `warm_later` and `follow_deletions`."""
+    """One thread owns it. Others may read `lineup`, and call `run_background`, `warm_later`, `follow_*`."""
 
     def __init__(self, model: ServedModel, store: Store, saver: CodeSaver, metrics: Metrics) -> None:
         self._store, self._saver, self._metrics = store, saver, metrics
         self._deletions, _ = store.deletions(None)
-        self._warming: ModelRunner | None = None
-        self.backlog = Backlog()
-        self.runner = ModelRunner(model, store, saver, metrics, Pace(model.engine.encoder))
-        self.runner.start()
+        self._warming: Sequence[ModelRunner] = ()
+        self.backlog, self.quality = Backlog(), LiveQuality(store.mark, metrics)
+        self.lineup = Lineup(
+            ModelRunner(model, store, saver, metrics, Pace(model.engine.encoder), self.quality)
+        )
+        self.serve(self.lineup, {})
+
+    @property
+    def runner(self) -> ModelRunner:
+        """The main one."""
+        return self.lineup.main
 
     @property
     def model(self) -> ServedModel:
-        return self.runner.model
+        return self.lineup.main.model
+
+    @property
+    def models(self) -> list[ServedModel]:
+        return [runner.model for runner in self.lineup.runners]
+
+    @property
+    def item_sizes(self) -> tuple[int, int]:
+        """As `ServedModel`'s, whichever model replies."""
+        lineup = self.lineup
+        if not lineup.canary:
+            return lineup.main.model.item_sizes
+        (items, longest), (more, longer) = lineup.main.model.item_sizes, lineup.canary.model.item_sizes
+        return max(items, more), max(longest, longer)
 
     def runner_for(self, model: ServedModel) -> ModelRunner:
-        same = model.encoder_version == self.model.encoder_version
-        pace = self.runner.loader.pace if same else Pace(model.engine.encoder)
-        return ModelRunner(model, self._store, self._saver, self._metrics, pace)
+        paces = {runner.model.encoder_version: runner.loader.pace for runner in self.lineup.runners}
+        pace = paces.get(model.encoder_version) or Pace(model.engine.encoder)
+        return ModelRunner(model, self._store, self._saver, self._metrics, pace, self.quality)
 
     def process(self, jobs: Sequence[Job]) -> list[Job]:
         """Fills in each job's result or error. No two may name one user.
@@ -67,32 +90,48 @@ class Scheduler:
                 job.move(RequestState.DELETING if job.state is RequestState.NEW else RequestState.DONE)
             elif isinstance(job, MergeJob):
                 self._forget(job.user_id)
+                self.quality.supersede(job.to_user_id)
                 job.move(RequestState.MERGING if job.state is RequestState.NEW else RequestState.DONE)
             elif isinstance(job, ControlJob):
                 try:
                     job.result = job.action()
                 except Exception as error:
                     job.error = error
-        runner = self.runner  # After the control jobs, one of which may be a swap.
-        for job in asking:
-            if job.state in _PREPARED and job.prepared_by != runner.model.encoder_version:
-                job.prepared, job.partial = None, False
-                job.move(RequestState.STORED)
-        advances = self._exchange(jobs, asking)
+        groups = self.lineup.split(asking)  # After the control jobs, one of which may be a swap.
+        known: dict[str, Known] = {}
+        for runner, own in groups:
+            for job in own:
+                if job.state in _PREPARED and job.prepared_by != runner.model.encoder_version:
+                    job.prepared, job.partial = None, False
+                    job.move(RequestState.STORED)
+            known |= runner.known(own)
+        advances = self._exchange(jobs, asking, known)
         if asking:
             self.follow_new_items()
-        updates, missed = runner.plan(asking, advances)
+        self._follow_quality(asking, advances)
+        plans = [(runner, *runner.plan(own, advances)) for runner, own in groups]
         if advances:
             self._metrics.stages["store"].observe(perf_counter() - began)
-        for job in missed + runner.answer(updates):
-            self._route(job)
+        for runner, updates, missed in plans:
+            for job in missed + runner.answer(updates):
+                self._route(job)
         return [job for job in jobs if job.lane and not job.error]
+
+    def _follow_quality(self, asking: list[RecommendJob], advances: dict[str, Advance]) -> None:
+        if waiting := self.quality.judge(advances):
+            counts_ranks = self.model.engine.config.click
+            for user_id in {job.user_id for job in asking if counts_ranks or not job.ranks} & {*waiting}:
+                self.quality.supersede(user_id or "")
+        for position in self.quality.sample(len(asking)):
+            if asking[position].state is RequestState.STORED:  # One back from a lane has had its chance.
+                asking[position].sampled = True
 
     def run_background(self, *jobs: Job) -> None:
         """Does the slow part of jobs of one `lane`. The users' histories already hold their events."""
         asking = [job for job in jobs if isinstance(job, RecommendJob)]
         if jobs[0].state is RequestState.LOADING:
-            self.runner.loader.load(asking)
+            for runner, own in self.lineup.split(asking):
+                runner.loader.load(own)
             return
         for job in jobs:
             if isinstance(job, DeleteJob):
@@ -107,7 +146,7 @@ class Scheduler:
             job.prepared_by = ""  # So that it tries the cache again.
             job.move(RequestState.REBUILT)
             return
-        self.runner.loader.rebuild(job)
+        self.lineup.runner_of(job.user_id).loader.rebuild(job)
         if job.partial:
             self.warm_later(job)
 
@@ -121,8 +160,9 @@ class Scheduler:
         Any thread may call it. If the store fails, the catalogue stays as it was.
         """
         try:
-            if self.model.bundle.content:
-                self.model.catalogue.refresh()
+            for runner in self.lineup.runners:
+                if runner.model.bundle.content:
+                    runner.model.catalogue.refresh()
         except StoreError as error:
             self._metrics.store_failed(error)
 
@@ -134,53 +174,60 @@ class Scheduler:
         number, listed = self._store.deletions(self._deletions)
         if listed != []:
             marks, suspects = None if listed is None else set(listed), []
-            held = self._saver.pending_users() + self.runner.drift.user_ids()
+            held = self._saver.pending_users()
+            for runner in self.lineup.runners:
+                held += runner.drift.user_ids()
             traced = [user_id for user_id in held if marks is None or self._store.mark(user_id) in marks]
+            traced += self.quality.find(marks)
 
             def begin() -> None:
                 for user_id in traced:
                     self._saver.forget(user_id)
-                    self.runner.drift.forget(user_id)
-                if self._warming:
-                    self._warming.note_deletions(marks)
-                suspects.extend(self.runner.residents(marks))
+                    self.quality.forget(user_id)
+                    for runner in self.lineup.runners:
+                        runner.drift.forget(user_id)
+                for runner in self._warming:
+                    runner.note_deletions(marks)
+                for runner in self.lineup.holders:
+                    suspects.extend(runner.residents(marks))
 
             control(begin)
             for first in range(0, len(suspects), _USERS_PER_CHECK):
                 control(partial(self._drop_stale, suspects[first : first + _USERS_PER_CHECK]))
         self._deletions = number
 
-    def begin_swap(self, runner: ModelRunner) -> list[str]:
-        """From now on deletions reach `runner` too. Returns the users to warm, most recent first."""
-        self._warming = runner
-        return self.runner.residents()[::-1]
+    def begin_swap(self, runners: Sequence[ModelRunner]) -> dict[ModelRunner, list[str]]:
+        """Until `serve`, deletions reach these too. Returns each cache's residents, most recent first."""
+        self._warming = runners
+        return {runner: runner.residents()[::-1] for runner in self.lineup.holders}
 
-    def end_swap(self, serve: bool = True) -> list[str]:
-        """Serves the new runner from the next batch on, or else calls the swap off.
-
-        Returns the old runner's residents, from the least recent.
-        """
-        residents = self.runner.residents()
-        runner, self._warming = self._warming, None
-        if runner and serve:
-            self.runner.stop()
-            self.runner = runner
+    def serve(self, lineup: Lineup, predecessors: Mapping[ModelRunner, ModelRunner]) -> None:
+        """From the next batch on. A runner takes up its predecessor's cache, with every resident as it is."""
+        for runner in self.lineup.runners:
+            runner.stop()
+        for runner in lineup.runners:
+            if runner in predecessors:
+                runner.succeed(predecessors[runner])
             runner.start()
-        return residents
+        self.lineup, self._warming = lineup, ()
+        self.quality.serve(self.models)
 
-    def hand_over(self, runner: ModelRunner) -> None:
-        """Serves a runner with the same encoder from the next batch on, with every resident as it is."""
-        runner.succeed(self.runner)
-        self.runner = runner
+    def save_residents(self, seconds: float) -> None:
+        """For a shutdown."""
+        for runner in (holders := self.lineup.holders):
+            runner.save_residents(seconds / len(holders))
 
     def _drop_stale(self, user_ids: list[str]) -> None:
-        self.runner.drop_stale(user_ids)  # Not bound earlier, since a swap may come between.
+        for runner in self.lineup.holders:  # Not bound earlier, since a swap may come between.
+            runner.drop_stale(user_ids)
 
     def _forget(self, user_id: str) -> None:
-        self.runner.forget(user_id)
+        for runner in self.lineup.runners:
+            runner.forget(user_id)
+        self.quality.forget(user_id)
         self.backlog.discard(user_id)
-        if self._warming:
-            self._warming.note_deletions({self._store.mark(user_id)})
+        for runner in self._warming:
+            runner.note_deletions({self._store.mark(user_id)})
 
     def _delete(self, job: DeleteJob) -> None:
         if job.event_ids is None:
@@ -199,9 +246,10 @@ class Scheduler:
         for status, count in job.merged._asdict().items():
             self._metrics.merged[status].inc(count)
 
-    def _exchange(self, jobs: Sequence[Job], asking: list[RecommendJob]) -> dict[str, Advance]:
+    def _exchange(
+        self, jobs: Sequence[Job], asking: list[RecommendJob], known: dict[str, Known]
+    ) -> dict[str, Advance]:
         """The batch's one call to the store, so that its events share a sync to disk and a round trip."""
-        known = self.runner.known(asking)
         writers = []
         for job in jobs:
             if job.state is RequestState.NEW:

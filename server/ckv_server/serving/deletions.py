@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable
 class MarkIndex:
     """It keeps only two bytes of each mark, so that a resident costs little more than one pointer."""
 
-    def __init__(self, mark: Callable[[str], bytes], user_ids: Iterable[str]) -> None:
+    def __init__(self, mark: Callable[[str], bytes]) -> None:
         self._mark = mark
         self._buckets: defaultdict[bytes, list[str]] = defaultdict(list)
-        for user_id in user_ids:
-            self.add(user_id)
 
     def add(self, user_id: str) -> None:
         if user_id not in (bucket := self._buckets[self._mark(user_id)[:2]]):

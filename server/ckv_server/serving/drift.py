@@ -1,12 +1,11 @@
 """A sample of recent users' vectors, and the metrics that compare it with the bundle's training."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from torch import Tensor
 
 from ckv_models.bundle import Bundle
@@ -76,22 +75,17 @@ class DriftMonitor:
             del self._sample[user_id]
 
 
-class DriftGauges(Collector):
-    """Both gauges add up over workers and replicas. The ratio of their sums is the squared distance."""
-
-    def __init__(self, monitor: Callable[[], DriftMonitor]) -> None:
-        self._monitor = monitor
-
-    def collect(self) -> Iterator[Metric]:
-        users = GaugeMetricFamily("ckv_drift_users", "Recent users in the drift sample.", labels=["version"])
-        weighted = GaugeMetricFamily(
-            "ckv_drift_weighted_squared_distance",
-            "Their squared Mahalanobis distance from the training users, times their number.",
-            labels=["version"],
-        )
-        monitor = self._monitor()
+def drift_gauges(monitors: Iterable[DriftMonitor]) -> tuple[Metric, Metric]:
+    """Both add up over workers and replicas. The ratio of their sums is the squared distance."""
+    users = GaugeMetricFamily("ckv_drift_users", "Recent users in the drift sample.", labels=["version"])
+    weighted = GaugeMetricFamily(
+        "ckv_drift_weighted_squared_distance",
+        "Their squared Mahalanobis distance from the training users, times their number.",
+        labels=["version"],
+    )
+    for monitor in monitors:
         if measured := monitor.measure():
             count, squared_distance = measured
             users.add_metric([monitor.version], count)
             weighted.add_metric([monitor.version], count * squared_distance)
-        yield from (users, weighted)
+    return users, weighted

@@ -18,7 +18,8 @@ _VISIT_MARGIN = 256
 class ServedModel:
     """Its own methods never touch the cache, so any thread may call them."""
 
-    def __init__(self, engine: Engine, store: Store) -> None:
+    def __init__(self, engine: Engine, store: Store, cache_bytes: int = 0) -> None:
+        self.cache_bytes = cache_bytes  # What its engine was given.
         self.engine, self.bundle, self.version = engine, engine.bundle, engine.bundle.version
         self.encoder_version = self.bundle.encoder_version
         self.index = self.bundle.item_index

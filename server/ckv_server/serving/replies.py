@@ -82,6 +82,10 @@ class Replies:
     def tags(self, item_ids: Iterable[str]) -> list[Sequence[str]]:
         return [self._catalogue.listing(item_id).tags for item_id in item_ids]
 
+    def unlisted(self, items: np.ndarray, unknown: Sequence[str]) -> tuple[str, ...]:
+        """The ids of those items of a reply whose numbers mean nothing outside it."""
+        return tuple(unknown[n - _UNLISTED] for n in items[items >= _UNLISTED].tolist())
+
     def unscored(self, wanted: RecommendParams, scored: Sequence[str]) -> list[str]:
         """The candidates that have no score and pass the filters, in the order given."""
         index, left_out = self._catalogue.index, {*wanted.exclude, *scored}

@@ -19,6 +19,9 @@ from ckv_server.control.starting import starting_model
 from ckv_server.control.swaps import Swapper
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
+from ckv_server.scheduler.runner import ModelRunner
+from ckv_server.scheduler.scheduler import Scheduler
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
 from ckv_store.base import open_store
 from collectivekv import ModelStatus
@@ -133,16 +136,20 @@ def test_an_immediate_rollback_warms_nobody_on_any_server(versions, start):
 
 
 @pytest.mark.parametrize("asked", ["here", "elsewhere"])
-def test_an_immediate_rollback_calls_off_a_swap_that_is_still_warming(versions, store, tmp_path, asked):
-    def warm(user_ids, goes_on):
+def test_an_immediate_rollback_calls_off_a_swap_that_is_still_warming(
+    versions, store, tmp_path, asked, monkeypatch
+):
+    def warm(runner, user_ids, goes_on):
         warming.set()
         eventually(lambda: not goes_on())
 
     def swapper():
-        scheduler, settings = Mock(), ServerSettings(swap_warm_seconds=3600, model_root=tmp_path)
-        scheduler.model, scheduler.runner_for.return_value.warm = model, warm
-        return Swapper(deployment, tmp_path / "old", scheduler, Mock(), store, options, settings, metrics)
+        scheduler = Scheduler(model, store, CodeSaver(store, 0, metrics), metrics)
+        settings = ServerSettings(swap_warm_seconds=3600, model_root=tmp_path)
+        batcher = Mock(control=lambda action: action())
+        return Swapper(deployment, tmp_path / "old", scheduler, batcher, store, options, settings, metrics)
 
+    monkeypatch.setattr(ModelRunner, "warm", warm)
     (old, _, new), options = versions, EngineOptions(1 << 20, torch.device("cpu"))
     named, warming, metrics = Bundle.load(tmp_path / "old"), threading.Event(), Metrics()
     model, deployment = starting_model(named, tmp_path / "old", store, options, ServerSettings())

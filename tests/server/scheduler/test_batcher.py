@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from ckv_server.control.swaps import prepare_model
+from ckv_server.control.starting import prepare_model
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Overloaded
 from ckv_server.metrics import Metrics
@@ -16,6 +16,7 @@ from ckv_server.scheduler import batcher
 from ckv_server.scheduler.admission import Admission, Queue
 from ckv_server.scheduler.batcher import Batcher
 from ckv_server.scheduler.jobs import Job, Lane, RecommendJob
+from ckv_server.scheduler.lineup import Lineup
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
@@ -230,7 +231,7 @@ def test_a_rebuild_that_a_swap_overtakes_is_done_again(rig):
     rig.gates[Lane.REBUILD].clear()
     overtaken, newer = rig.ask("u", 50), prepare_model(small_bundle(1), OPTIONS, rig.store)
     eventually(lambda: rig.reached)
-    rig.batcher.control(lambda: (rig.begin_swap(rig.runner_for(newer)), rig.end_swap()))
+    rig.batcher.control(lambda: rig.serve(Lineup(rig.runner_for(newer)), {}))
     rig.release()
     fresh = rig.ask("v", 50)
     assert rig.answered(overtaken, fresh)
@@ -253,12 +254,12 @@ def test_a_rebuild_that_another_process_s_deletion_overtakes_is_not_kept(rig):
 def test_a_deletion_elsewhere_during_a_swap_reaches_the_new_models_cache(rig):
     assert rig.answered(rig.ask("u", 5), rig.ask("v", 5))
     newer = prepare_model(small_bundle(1), OPTIONS, rig.store)
-    rig.batcher.control(lambda: rig.begin_swap(rig.runner_for(newer)))
-    for user in "uv":
-        newer.engine.install(user, newer.engine.encoder(*newer.read_user(user)))
+    runner = rig.runner_for(newer)
+    rig.batcher.control(lambda: rig.begin_swap([runner]))
+    runner.warm("uv", lambda: True)
     rig.store.delete_user("u")
     rig.follow_deletions(rig.batcher.control)
-    rig.batcher.control(rig.end_swap)
+    rig.batcher.control(lambda: rig.serve(Lineup(runner), {}))
     assert [user for user, _ in newer.engine.cache.residents()] == ["v"]
 
 

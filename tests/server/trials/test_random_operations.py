@@ -11,8 +11,10 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from itertools import islice
+from math import inf
 from typing import Any, NamedTuple
 
 import pytest
@@ -36,9 +38,12 @@ class Reference:
 
     model: str
     previous: str = ""
+    canary: tuple = ("", 0)  # Its version and share.
     arrivals: dict = field(default_factory=lambda: {user: [] for user in USERS})
     erased: dict = field(default_factory=lambda: {user: {} for user in USERS})  # By event id.
-    deleted_users: set = field(default_factory=set)  # Their dated events would be refused.
+    guests: dict = field(default_factory=lambda: {user: set() for user in USERS})
+    received: dict = field(default_factory=dict)  # By event id, in order. Deletions take a number too.
+    cleared: dict = field(default_factory=dict)  # By user: that number for the last deletion to reach them.
 
     def status(self, event):
         if event.event_id in self.erased[event.user_id]:
@@ -51,16 +56,47 @@ class Reference:
             statuses.append(self.status(event))
             if statuses[-1] == "accepted":
                 self.arrivals[event.user_id].append(event)
+                self.received[event.event_id] = len(self.received)
         return statuses
 
     def remove(self, user, events):
         self.erased[user] |= {event.event_id: event for event in events}
         self.arrivals[user] = [event for event in self.arrivals[user] if event not in events]
 
+    def delete(self, user):
+        self.remove(user, self.arrivals[user])
+        for guest, merged in [(user, self.tick()), *self.guests[user]]:
+            self.cleared[guest] = max(merged, self.cleared.get(guest, 0))
+        self.guests[user] = set()
+
+    def merge(self, guest, account):
+        """Returns how many events joined the account, and how many predate a deletion."""
+        if not (events := self.history(guest)):
+            return 0, 0
+        self.remove(guest, events)
+        cleared = max(self.cleared.get(guest, 0), self.cleared.get(account, 0))
+        kept = [e for e in events if not cleared or (not e.time and self.received[e.event_id] > cleared)]
+        for event in kept:
+            self.erased[account].pop(event.event_id, None)
+            self.arrivals[account].append(replace(event, user_id=account))
+        links = self.guests[account] | self.guests[guest] | {(guest, self.tick())}
+        self.guests |= {guest: set(), account: {link for link in links if link[0] != account}}
+        return len(kept), len(events) - len(kept)
+
+    def tick(self):
+        return self.received.setdefault(object(), len(self.received) + 1)
+
     def history(self, user):
-        return sorted(self.arrivals[user], key=lambda event: event.time or float("inf"))
+        return sorted(self.arrivals[user], key=lambda e: (e.time or inf, e.time or self.received[e.event_id]))
+
+    def model_of(self, user):
+        """Servers of every release must agree on this."""
+        version, share = self.canary
+        drawn = int.from_bytes(blake2b(f"{version}/{user}".encode(), digest_size=6).digest())
+        return version if drawn < share * 256**6 else self.model
 
     def serve(self, version):
+        self.canary = "", 0
         if version != self.model:
             self.model, self.previous = version, self.model
 
@@ -89,12 +125,14 @@ class Trial:
         for version, bundle in self.bundles.items():
             bundle.save(folder / "models" / version)
         self.reference = Reference(bundles[0].version)
-        room = max(pool_bytes(bundle.model) for bundle in bundles) + 5000  # About three users.
-        self._arguments = folder / "models" / bundles[0].version, store, "--cache-bytes", room
+        self._pools, self.roomy = max(pool_bytes(bundle.model) for bundle in bundles), True
+        self._arguments = folder / "models" / bundles[0].version, store, "--admin-token", ADMIN
         self.start()
 
     def start(self):
-        self.server = Server(*self._arguments, "--admin-token", ADMIN)
+        """With room for about three users, and if it is `roomy`, for a canary with another encoder."""
+        room = 2 * self._pools + 12_000 if self.roomy else self._pools + 5000
+        self.server = Server(*self._arguments, "--cache-bytes", room)
         self.client = self.server.client(token=ADMIN)
 
     def restart(self):
@@ -112,8 +150,10 @@ class Trial:
     def kill(self):
         """In the middle of a change, which is repeated unless it was acknowledged."""
         rng = self.rng
-        while not (change := rng.choice(list(OPERATIONS))(self)):
+        while not (change := (chosen := rng.choice(list(OPERATIONS)))(self)):
             pass
+        needs_room = self.roomy and (self.reference.canary[0] or chosen is Trial.load_canary)
+        self.roomy = needs_room or rng.random() < 0.3
         self.done["loads"] += int(self.server.metric("ckv_cache_loads_total"))
         with ThreadPoolExecutor(1) as thread:
             running = thread.submit(change.call)
@@ -133,13 +173,19 @@ class Trial:
         for _ in range(rng.choice([1, 1, 1, 3, 40])):
             self.sent += 1
             late = rng.choice([0] * 8 + [5, 500])
-            when = None if user in reference.deleted_users else START + self.sent - late
+            when = None if user in reference.cleared else START + self.sent - late
             event = Event(
                 user_id=user, item_id=f"item-{rng.randrange(65)}", time=when, event_id=str(self.sent)
             )
             past = reference.arrivals[user] + list(islice(reversed(reference.erased[user].values()), 20))
             events.append(rng.choice(past) if past and rng.random() < 0.1 else event)
         return events
+
+    def family(self):
+        """The other models that have the served one's encoder."""
+        served = self.bundles[self.reference.model]
+        same = [v for v, bundle in self.bundles.items() if bundle.encoder_version == served.encoder_version]
+        return [version for version in same if version != served.version]
 
     def stored(self, events, outcomes, repeated):
         for expected, outcome in zip(self.reference.add(events), outcomes, strict=True):
@@ -167,12 +213,19 @@ class Trial:
     @operation(1)
     def delete_user(self):
         user = self.rng.choice(USERS[:2])
+        return Change(lambda: self.client.delete_user(user), lambda *_: self.reference.delete(user))
 
-        def acknowledged(*_):
-            self.reference.remove(user, self.reference.arrivals[user])
-            self.reference.deleted_users.add(user)
+    @operation(1)
+    def merge(self):
+        """Within two groups, since a deletion stops all whom it reaches from sending times."""
+        guest, account = self.rng.sample(USERS[:3] if self.rng.random() < 0.4 else USERS[3:], 2)
 
-        return Change(lambda: self.client.delete_user(user), acknowledged)
+        def acknowledged(reply, repeated):
+            expected = self.reference.merge(guest, account)
+            assert (reply.merged, reply.erased) in ((expected, (0, 0)) if repeated else (expected,))
+            self.done["merged events"] += expected[0]
+
+        return Change(lambda: self.client.merge_users(guest, account), acknowledged)
 
     @operation(2)
     def delete_events(self):
@@ -194,9 +247,7 @@ class Trial:
     @operation(1)
     def refresh(self):
         """A swap that keeps the cache, to a model that may score more items or fewer."""
-        served = self.bundles[self.reference.model]
-        family = [v for v, bundle in self.bundles.items() if bundle.encoder_version == served.encoder_version]
-        version = self.rng.choice([version for version in family if version != served.version])
+        version = self.rng.choice(self.family())
         return Change(lambda: self.client.load_model(version), lambda *_: self.reference.serve(version))
 
     @operation(1)
@@ -207,6 +258,27 @@ class Trial:
         return Change(
             lambda: self.client.rollback_model(model_version=version, immediate=immediate),
             lambda *_: self.reference.serve(version),
+        )
+
+    @operation(1)
+    def load_canary(self):
+        others = self.bundles.keys() - {self.reference.model} if self.roomy else self.family()
+        version = self.rng.choice(sorted(others))
+        share = self.rng.choice([0.3, 0.5, 0.7])
+        return Change(
+            lambda: self.client.load_model(version, traffic_share=share),
+            lambda *_: setattr(self.reference, "canary", (version, share)),
+        )
+
+    @operation(1)
+    def end_canary(self):
+        if (version := self.reference.canary[0]) and self.rng.random() < 0.5:
+            return Change(
+                lambda: self.client.promote_canary(model_version=version),
+                lambda *_: self.reference.serve(version),
+            )
+        return Change(
+            lambda: self.client.drop_canary(), lambda *_: self.reference.serve(self.reference.model)
         )
 
     @operation(2)
@@ -221,7 +293,7 @@ class Trial:
         self.check_reply(user, self.client.recommend(user, 99, include_seen=True), True)
 
     def check_reply(self, user, reply, include_seen):
-        bundle = self.bundles[self.reference.model]
+        bundle = self.bundles[self.reference.model_of(user)]
         known = [bundle.item_index.get(event.item_id) for event in self.reference.history(user)]
         items = [item for item in known if item is not None]
         assert (reply.model_version, reply.source) == (bundle.version, "model" if items else "popular")
@@ -240,6 +312,7 @@ class Trial:
             self.reference.model,
             self.reference.previous,
         )
+        assert (status.canary_version, status.canary_share) == self.reference.canary
         for user in USERS:
             found, token = [], None
             while token != "":

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.pipeline import compress_bundle, train_bundle
 from ckv_offline.tasks.next_item.drift_reference import with_drift_reference
 from ckv_offline.tasks.next_item.ranking import user_vectors
-from ckv_server.serving.drift import FEWEST_USERS, MOST_USERS, DriftGauges, DriftMonitor
+from ckv_server.serving.drift import FEWEST_USERS, MOST_USERS, DriftMonitor, drift_gauges
 from ckv_store.events import RESERVED_PREFIX
 from offline_logs import BRIEF, CPU, histories_of, random_users
 from service_harness import small_bundle
@@ -93,7 +94,7 @@ def test_every_way_to_write_a_bundle_records_a_reference(tmp_path):
 def test_a_bundle_without_a_reference_loads_and_reports_none(tmp_path):
     replace(small_bundle(), drift=None).save(tmp_path / "old")
     monitor, registry = DriftMonitor(Bundle.load(tmp_path / "old")), CollectorRegistry()
-    registry.register(DriftGauges(lambda: monitor))
+    registry.register(SimpleNamespace(collect=lambda: drift_gauges([monitor])))
     show(monitor, named(50), 5)
     assert [family.samples for family in registry.collect()] == [[], []]
 
