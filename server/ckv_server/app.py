@@ -28,10 +28,9 @@ from ckv_server.logs import use_json_logs
 from ckv_server.metrics import Metrics
 from ckv_server.rpc.health import ping_store
 from ckv_server.rpc.tls import server_credentials
-from ckv_server.scheduler.backlog import Reason
 from ckv_server.scheduler.dispatch import Dispatcher, SideThread
+from ckv_server.scheduler.gauges import Gauges
 from ckv_server.scheduler.scheduler import Scheduler
-from ckv_server.serving.drift import DriftGauges
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_server.settings import ServerSettings
@@ -101,11 +100,11 @@ class _App:
             )
             await stop.wait()
             log.info("draining")
-        self._scheduler.runner.save_residents(settings.drain_seconds)
+        self._scheduler.save_residents(settings.drain_seconds)
         log.info("stopped")
 
     def _item_sizes(self) -> tuple[int, int, int]:
-        return self._scheduler.model.item_sizes
+        return self._scheduler.item_sizes
 
     def _start_services(self, dispatcher: Dispatcher, stack: AsyncExitStack) -> list[Service]:
         """And the threads that they need."""
@@ -120,12 +119,7 @@ class _App:
         for close in (batcher.close, warmer.close, reads.close, writes.close, swaps.close, upkeep.close):
             stack.push_async_callback(asyncio.to_thread, close)
         stack.callback(swapper.stopping.set)
-        metrics.watch(
-            lambda: scheduler.model.engine,
-            lambda: batcher.waiting,
-            lambda reason: scheduler.backlog.count(Reason(reason)),
-        )
-        metrics.registry.register(DriftGauges(lambda: scheduler.runner.drift))
+        metrics.registry.register(Gauges(scheduler, lambda: batcher.waiting))
 
         parser = Parser(settings, self._item_sizes)
         return [

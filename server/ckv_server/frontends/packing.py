@@ -15,7 +15,9 @@ from ckv_server.scheduler.jobs import Job
 from ckv_store.events import Outcome
 
 KEPT_BY_EACH_SIDE = frozenset({"waiter", "abandoned"})
-KEPT_BY_ENGINE = frozenset({"state", "length", "newest", "submitted", "prepared", "prepared_by", "forecast"})
+KEPT_BY_ENGINE = frozenset(
+    {"state", "length", "newest", "submitted", "prepared", "prepared_by", "forecast", "sampled"}
+)
 UNCHANGED_BY_ENGINE = frozenset(
     {"user_id", "events", "deadline", "weight", "wanted", "time", "session", "include_seen", "ranks"}
 )

@@ -94,6 +94,8 @@ class CodeLoader:
         """None unless appends lead from exactly that history to the store's."""
         if start == advance.before:
             return self._model.tokens(advance.actions)
-        if start.after(advance.earlier) != advance.before:
+        # A bulk load chains no digest, but a history with every sequence number is whole.
+        whole = not start.seq and len(advance.earlier) == advance.before.seq
+        if not whole and start.after(advance.earlier) != advance.before:
             return None
         return self._model.tokens(advance.earlier + advance.actions)

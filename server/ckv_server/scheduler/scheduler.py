@@ -60,13 +60,13 @@ class Scheduler:
         return [runner.model for runner in self.lineup.runners]
 
     @property
-    def item_sizes(self) -> tuple[int, int]:
+    def item_sizes(self) -> tuple[int, int, int]:
         """As `ServedModel`'s, whichever model replies."""
         lineup = self.lineup
         if not lineup.canary:
             return lineup.main.model.item_sizes
-        (items, longest), (more, longer) = lineup.main.model.item_sizes, lineup.canary.model.item_sizes
-        return max(items, more), max(longest, longer)
+        items, id_bytes, tag_bytes = map(max, lineup.main.model.item_sizes, lineup.canary.model.item_sizes)
+        return items, id_bytes, tag_bytes
 
     def runner_for(self, model: ServedModel) -> ModelRunner:
         paces = {runner.model.encoder_version: runner.loader.pace for runner in self.lineup.runners}
