@@ -93,7 +93,7 @@ groups:
             clamp_min(sqrt(sum by (job, version) (increase(ckv_live_hits_total[1d]))) - 1.5, 0) ^ 2
               / clamp_min(sum by (job, version) (increase(ckv_live_next_events_total[1d])), 1)
           ) / on (job) group_right () (
-            (sqrt(sum by (job, version) (increase(ckv_live_hits_total[15m]))) + 1.5) ^ 2
+            (sqrt(sum by (job, version) (increase(ckv_live_hits_total[15m]))) + 2) ^ 2
               / sum by (job, version) (increase(ckv_live_next_events_total[15m]))
           ) > 1.5
         for: 5m

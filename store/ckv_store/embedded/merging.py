@@ -54,7 +54,8 @@ class _Account:
         self._connection, self._user_id, self._salt = connection, user_id, tombstones.marks.salt(user_id)
         self._erased_until, seq = tombstones.of_user(connection, user_id)
         query = "SELECT user, seq, digest FROM users WHERE user_id = ?"
-        self._number, seq, digest = connection.execute(query, (user_id,)).get or (None, seq, "")
+        number, seq, digest = connection.execute(query, (user_id,)).get or (0, seq, "")
+        self._number: int = number  # 0 until they have an event.
         self._version = HistoryVersion(seq, bytes.fromhex(digest))
         self._rows: list[Sequence[Any]] = []
 
@@ -80,7 +81,7 @@ class _Account:
         connection, first = self._connection, self._version.seq + 1
         if not self._rows:
             return 0
-        if self._number is None:
+        if not self._number:
             values = self._user_id, first, self._erased_until
             connection.execute("INSERT INTO users VALUES (NULL, ?, 0, '', ?, ?)", values)
             self._number = connection.last_insert_rowid()
