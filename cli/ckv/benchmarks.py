@@ -27,6 +27,7 @@ _NAMES = (
     "cold",
     "partial",
     "refresh",
+    "ingest",
 )
 _TRAINED = ("step", "serve", "capacity", "partial")
 _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, "cold": 20.0, "refresh": 5.0}
@@ -46,6 +47,12 @@ _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, 
 @click.option("--rectools-python", type=PATH, help="For step: a Python with rectools[torch], as a baseline.")
 @click.option("--vllm-python", type=PATH, help="For step: a Python with collectivekv[vllm], as a baseline.")
 @click.option(
+    "--rows", type=click.IntRange(1000), default=10_000_000, help="For ingest.  [default: 10000000]"
+)
+@click.option(
+    "--release-python", type=PATH, help="For ingest: a Python with an earlier release, as a baseline."
+)
+@click.option(
     "--bundle", type=PATH, help=f"For {', '.join(_TRAINED)}: a trained model, with a collective cache."
 )
 @click.option("--events", type=PATH, help="The log whose histories its users have.")
@@ -64,6 +71,8 @@ def bench(
     seconds: float | None,
     rectools_python: Path | None,
     vllm_python: Path | None,
+    rows: int,
+    release_python: Path | None,
     bundle: Path | None,
     events: Path | None,
     reading: ReadOptions,
@@ -79,6 +88,9 @@ def bench(
             raise click.UsageError(
                 "a --bundle has its own shape, and is timed beside its full-cache twin alone"
             )
+
+    if name == "ingest":
+        return _ingest(rows, release_python, as_json)
 
     from ckv_loadtest.bench.harness import SHAPES, Options, machine
     from ckv_models.bundle import Bundle
@@ -108,6 +120,20 @@ def bench(
         data = {"data": events.name, "model_version": trained.version}
     result = import_module(f"ckv_loadtest.bench.{name}").run(settings)
     context = {"benchmark": name, **data, "shape": config.to_dict(), "machine": machine(chosen)}
+    report(context | result, _describe(result), as_json)
+
+
+def _ingest(rows: int, release_python: Path | None, as_json: bool) -> None:
+    from ckv_loadtest.bench import ingest
+
+    result = ingest.run(
+        rows, release_python
+    )  # Before torch, since a child's peak starts at its parent's size.
+
+    from ckv_loadtest.bench.harness import machine
+    from ckv_models.devices import resolve_device
+
+    context = {"benchmark": "ingest", "data": "synthetic", "machine": machine(resolve_device("cpu"))}
     report(context | result, _describe(result), as_json)
 
 

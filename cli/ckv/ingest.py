@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from contextlib import closing
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -14,8 +15,6 @@ from ckv_models.errors import InputError
 from ckv_offline.files.options import ReadOptions
 
 log = logging.getLogger(__name__)
-
-_INGEST_BATCH = 5000  # Small enough that a running server's writes wait only briefly for each commit.
 
 
 @click.command()
@@ -40,11 +39,11 @@ def ingest(
     as_json: bool,
 ) -> None:
     """Load users' histories into a store. Loading an event again adds nothing."""
-    from tqdm import tqdm
-
-    from ckv.untimed import untimed_events
+    from ckv.untimed import untimed_batches
+    from ckv_models.progress import progress
     from ckv_offline.files.event_file import read_events
     from ckv_store.base import open_store
+    from ckv_store.batches import load
     from ckv_store.events import Status
 
     if bundle and not reading.rules:
@@ -53,17 +52,13 @@ def ingest(
     with read_events(events, reading) as file, closing(open_store(store)) as opened:
         summary = file.summary
         log.info(summary.describe())
-        total = None if keep_all or reading.keeps_non_clicks else summary.events
         untimed = not summary.time_kind and "event_id" not in summary.columns
-        batches = (
-            untimed_events(file, opened, keep_all, repeats)
-            if untimed
-            else file.events(_INGEST_BATCH, keep_all)
-        )
-        with tqdm(desc="ingest", total=total, unit=" events", leave=False, disable=None) as progress:
-            for batch in batches:
-                counts.update(outcome.status for outcome in opened.append(batch).outcomes)
-                progress.update(len(batch))
+        batches = untimed_batches(file, opened, keep_all, repeats) if untimed else file.batches(keep_all)
+        first = next(batches)  # The rows are sorted before it comes, and that shows its own progress.
+        with progress("storing", total=file.count(keep_all)) as bar:
+            for batch in chain([first], batches):
+                counts += load(opened, batch)
+                bar.update(len(batch))
     result = {
         "accepted": counts[Status.ACCEPTED],
         "duplicates": counts[Status.DUPLICATE],

@@ -4,12 +4,13 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, groupby
 
 from ckv_models.errors import InputError
 from ckv_offline.files.event_file import EventFile
 from ckv_store.base import Store
-from ckv_store.events import Event
+from ckv_store.batches import EventBatch
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,13 @@ _BATCH = 5000
 _DERIVED = re.compile("[0-9a-f]{24}")
 
 
-def untimed_events(
+def untimed_batches(
     file: EventFile, store: Store, keep_all: bool, repeats: str | None
-) -> Iterator[list[Event]]:
-    """The batches to append. A file that the store has had before gets the same ids as then."""
+) -> Iterator[EventBatch]:
+    """The batches to load. A file that the store has had before gets the same ids as then."""
     hashed = hashlib.sha256()
-    for batch in file.events(_BATCH, keep_all=True):
-        hashed.update("".join(event.event_id for event in batch).encode())
+    for batch in file.batches(keep_all=True):
+        hashed.update(batch.event_ids.padded.tobytes())
     digest = hashed.hexdigest()[:16]
     while not {digest, f"{digest}+"} & set(known := (note := store.note(_NOTE)).split()):
         empty = next(store.user_ids(), None) is None
@@ -34,16 +35,19 @@ def untimed_events(
             _refuse_overlap(file, store, keep_all, remembers=_COMPLETE in known)
         entry = f"{digest}+" if repeats == "keep" else digest
         store.replace_note(_NOTE, note, " ".join([*([_COMPLETE] if empty else known), entry][-_REMEMBERED:]))
-    for batch in file.events(_BATCH, keep_all):
+    for batch in file.batches(keep_all):
         if f"{digest}+" in known:
-            batch = [event._replace(event_id=f"{event.event_id[:16]}{digest[:8]}") for event in batch]
+            padded = batch.event_ids.padded.copy()
+            padded[:, 16:] = list(digest[:8].encode())
+            batch = replace(batch, event_ids=batch.event_ids._replace(padded=padded))
         yield batch
 
 
 def _refuse_overlap(file: EventFile, store: Store, keep_all: bool, remembers: bool) -> None:
     """A longer export passes. So does a file that adds nothing, if the store may have forgotten it."""
     example, extends, adds = None, True, False
-    for user_id, group in groupby(chain.from_iterable(file.events(_BATCH, keep_all)), lambda e: e.user_id):
+    every = chain.from_iterable(batch.events() for batch in file.batches(keep_all))
+    for user_id, group in groupby(every, lambda event: event.user_id):
         events, stored = list(group), _derived_ids(store, user_id)
         extends &= [event.event_id for event in events[: len(stored)]] == stored
         had = set(stored)

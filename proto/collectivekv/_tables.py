@@ -48,7 +48,7 @@ def table_request(table: Any, named: Mapping[str, str | None]) -> tuple[pb.Inges
     seen: Counter[tuple[Any, ...]] = Counter()
     for row, facts in enumerate(zip(users, items, times, map(kinds.get, types), strict=True)):
         seen[facts] += 1
-        ids[row] = ids[row] or _derived_id(*facts, seen[facts])
+        ids[row] = ids[row] or derived_id(*facts, seen[facts])
     ties = [(1, 0) if _is_missing(tie) else (0, float(tie)) for tie in cells.get("order", [0] * len(users))]
     rows = sorted(range(len(users)), key=lambda row: (users[row], times[row] or 0, ties[row]))
     request = pb.IngestRequest()
@@ -169,7 +169,7 @@ def _without_label(event_type: str) -> str:
     return match[1] or "" if match else event_type
 
 
-def _derived_id(*facts: object) -> str:
+def derived_id(*facts: object) -> str:
     """Of the user, item, time, type and occurrence. Stores hold these ids, so they can never change."""
     text = _CONTROL.sub(lambda escape: escape[0][:-1] + escape[0][-1].upper(), _to_json(facts))
     return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:24]

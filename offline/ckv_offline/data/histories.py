@@ -4,15 +4,17 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckv_models.bundle import Bundle, id_order
 from ckv_models.rules import Rules
 from ckv_offline.data.lengths import counting_up
 from ckv_store.events import ItemUpdate
+
+if TYPE_CHECKING:  # Reading a log needs no torch.
+    from ckv_models.bundle import Bundle
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Histories:
 
     def visit_order(self) -> NDArray[np.intp]:
         """The positions, with each visit's sorted by item id and then by type."""
+        from ckv_models.bundle import id_order
+
         sizes = np.diff(self._all_visit_starts)
         visit = np.repeat(np.arange(len(sizes)), sizes)
         return np.lexsort((self.input_types, id_order(self.item_ids)[self.items], visit))
@@ -126,16 +130,16 @@ class Histories:
         distinct = np.sort(np.unique(case * len(self.item_ids) + self.items[targets], return_index=True)[1])
         return Cases(self, users[case[distinct]], targets[distinct])
 
-    def read_by(self, bundle: Bundle) -> "Histories":
+    def read_by(self, bundle: "Bundle") -> "Histories":
         """As a server of `bundle` would encode them."""
         return self._for(bundle).known_to(bundle.item_index)
 
-    def numbered_by(self, bundle: Bundle, then: Sequence[str] = ()) -> "Histories":
+    def numbered_by(self, bundle: "Bundle", then: Sequence[str] = ()) -> "Histories":
         """The same with every event kept, for an output head. The bundle's items come first."""
         every_id = dict.fromkeys((*bundle.item_ids, *then, *self.item_ids))
         return self._for(bundle).known_to({item_id: number for number, item_id in enumerate(every_id)})
 
-    def _for(self, bundle: Bundle) -> "Histories":
+    def _for(self, bundle: "Bundle") -> "Histories":
         ordered = self.in_visits() if bundle.config.visits else self
         return ordered.typed(bundle.config.types, bundle.training.get("target_types"))
 

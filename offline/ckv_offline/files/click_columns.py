@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckv_models.errors import InputError
 from ckv_models.rules import LABELLED_TYPE, Rules
-from ckv_offline.data.impressions import Labels
 from ckv_offline.files.columns import EXPORTED, Columns, as_text, find_column
 from ckv_offline.files.names import label_name, plain, usual
 from ckv_offline.files.options import ReadOptions
@@ -45,8 +45,11 @@ def with_carried_label(connection: Connection, table: Table, options: ReadOption
 
 def context_in(
     connection: Connection, table: Table, columns: Columns, options: ReadOptions
-) -> dict[str, Labels]:
-    """For each row of the view `source`. A column that a bundle knows keeps the bundle's name for it."""
+) -> dict[str, tuple[list[str], NDArray[np.int32]]]:
+    """Each column's values, and their number for each row of the view `source`.
+
+    A column that a bundle knows keeps the bundle's name for it.
+    """
     names = {}
     for name in options.known_context:
         if found := [c for c in table.columns if c == name] or usual(table.columns, (plain(name),)):
@@ -62,7 +65,7 @@ def context_in(
     return {name: _labels(connection, table, column) for column, name in names.items()}
 
 
-def _labels(connection: Connection, table: Table, column: str) -> Labels:
+def _labels(connection: Connection, table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:
     if table.types[column].id in ("list", "array", "map", "struct"):
         raise InputError(f"--context-cols: {column} holds lists or records, and a context is one label")
     connection.execute(
@@ -73,4 +76,4 @@ def _labels(connection: Connection, table: Table, column: str) -> Labels:
     if any(len(value.encode()) > MAX_ID_BYTES for value in values):
         raise InputError(f"--context-cols: {column} has a value of more than {MAX_ID_BYTES} bytes")
     numbers = connection.sql("SELECT dense_rank() OVER (ORDER BY value) - 1 AS n FROM labels ORDER BY row")
-    return Labels(values, np.asarray(numbers.fetchnumpy()["n"], np.int32))
+    return values, np.asarray(numbers.fetchnumpy()["n"], np.int32)

@@ -1,15 +1,16 @@
-"""From the view `source` to the table `rows`, in which each row has its time and any reason to skip it."""
+"""From the view `source` to the view `rows`, in which each row has its time and any reason to skip it."""
 
 from dataclasses import dataclass, replace
 
 from ckv_models.errors import InputError
-from ckv_models.rules import LABELLED_TYPE, Rules
-from ckv_offline.files.columns import EXPORTED, Columns, as_text, flag
+from ckv_models.rules import Rules
+from ckv_offline.files.cells import add_column, copy_cells, drop_columns, held
+from ckv_offline.files.columns import EXPORTED, Columns, flag
 from ckv_offline.files.lists import OWN_ROWS, SURE_LIST
-from ckv_offline.files.names import MISSING
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.files.sql import Connection, identifier, literal
+from ckv_offline.files.sql import Connection, literal
 from ckv_offline.files.times import coarse_times, in_zones, read_times
+from ckv_offline.files.watching import Towards
 from ckv_store.events import MAX_ID_BYTES, RESERVED_PREFIX
 
 REASONS = (
@@ -23,7 +24,6 @@ BY_RULE = len(REASONS) - 1
 
 _UNREADABLE_SHARE = 0.01
 _YEARS_1_TO_9999 = "-62135596800000000 AND 253402300799999999"
-_WORDS = {"true": "1", "yes": "1", "y": "1", "t": "1", "false": "0", "no": "0", "n": "0", "f": "0"}
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,14 @@ class Staged:
     notes: list[str]
 
 
-def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Staged:
+def stage(connection: Connection, columns: Columns, options: ReadOptions, towards: Towards) -> Staged:
     notes: list[str] = []
-    _copy_cells(connection, columns)
+    towards(0.5)
+    copy_cells(connection, columns)
+    towards(0.7)
+    if "order" in columns.roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
+        problem = f"{columns.roles['order']} holds no numbers to order by"
+        raise InputError(f"{problem}; pass another --order-col, or none")
     if _first(connection, "1 FROM cells") is None:
         raise InputError("the file holds no events, only a header")
     rules = _rules(connection, columns, options, notes)
@@ -43,11 +48,15 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Sta
     times = read_times(connection, columns.roles["time"], options.time_format) if timed else None
     if options.time_format and "time" not in columns.roles:
         raise InputError("--time-format was given, but no time column was found; name it with --time-col")
-    moment = times.sql if times else "NULL::BIGINT"
-    if times and (name := columns.roles["time"]):
+    if times:
+        name, zone = columns.roles["time"], columns.roles.get("zone")
         notes += coarse_times(connection, name, columns.table.types[name].id)
-        moment = in_zones(connection, columns.roles["zone"], moment) if "zone" in columns.roles else moment
-    types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
+        moment = in_zones(connection, zone, times.sql) if zone else times.sql
+        add_column(connection, "moment", "BIGINT", moment, slow=times.slow or bool(zone))
+    towards(0.8)
+    present, types = held(connection), []
+    if rules.event_types:
+        types = [kind for (kind,) in connection.sql("SELECT DISTINCT type FROM cells").fetchall()]
     counted = ", ".join(literal(t) for t in ("", *types) if rules.event_types and rules.counts_type(t))
     least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
     header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
@@ -62,59 +71,28 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions) -> Sta
         f"starts_with(user_id, {literal(RESERVED_PREFIX)})",
         "time IS NULL" if times else "false",
         f"NOT coalesce(moment BETWEEN {_YEARS_1_TO_9999}, false)" if times else "false",
-        f"type NOT IN ({counted})" if counted else "false",
+        f"type NOT IN ({counted})" if counted and "type" in present else "false",
         f"label_name = {literal(rules.label)} AND NOT coalesce(isfinite(value) AND value {least}, false)"
-        if rules.label
+        if rules.label and "value" in present
         else "false",
     )
     skip = " ".join(f"WHEN {condition} THEN {i}" for i, condition in enumerate(conditions, 1))
-    words = " ".join(f"WHEN '{word}' THEN '{number}'" for word, number in _WORDS.items())
-    number = f"TRY_CAST(CASE lower(label) {words} ELSE replace(label, ',', '.') END AS DOUBLE)"
+    add_column(connection, "skip", "UTINYINT", f"CASE {skip} ELSE 0 END")
+    event_type = """if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
+        if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', ''))))"""
+    if "value" in present:
+        add_column(connection, "event_type", "VARCHAR", event_type)
     connection.execute(
-        f"""CREATE TABLE rows AS SELECT row, user_id, item_id, moment AS time, type, event_id, tie, steps,
-            if(label_name IS NULL, type, concat(type, if(type = '', '', ';'), label_name, '=',
-                if(carried, label, regexp_replace(value::VARCHAR, '\\.0$', '')))) AS event_type,
-            (CASE {skip} ELSE 0 END)::UTINYINT AS skip,
+        f"""CREATE VIEW rows AS SELECT row, user_id, item_id, moment AS time, type, event_id, tie, steps,
+            skip, {"event_type" if "value" in present else "type"} AS event_type,
             coalesce(label_name = {literal(rules.label or "")} AND isfinite(value), false) AS labelled,
             label <> '' AND NOT coalesce(isfinite(value), false) AS bad_label
-        FROM (SELECT *, {moment} AS moment, {number} AS value FROM cells)"""
+        FROM cells"""
     )
     _check(connection, columns, notes)
     _check_choices(connection, columns, options, f"type IN ({counted})" if counted else "true", notes)
-    connection.execute("DROP TABLE cells")
+    drop_columns(connection, "time", "zone", "label", "carried", "steps")
     return Staged(rules, times.kind if times else None, notes)
-
-
-def _copy_cells(connection: Connection, columns: Columns) -> None:
-    """The one pass over the file. `row` is a row's place in the file, here and in `rows`.
-
-    `rowid` would not do: when threads fill a table, its blocks now and then land out of order.
-    """
-    roles, exact = columns.roles, ("user", "item", "event_id")
-    text = {role: as_text(columns.table, name, role in exact) for role, name in roles.items()}
-    missing = ", ".join(map(literal, MISSING))
-    if date := text.get("date"):
-        text["time"] = f"if(lower({date}) IN ({missing}), NULL, {date} || ' ' || {text['time']})"
-    steps = ", ".join(f"TRY_CAST({identifier(name)} AS DOUBLE)" for name in columns.steps)
-    steps = f"[{steps}]" if steps else "NULL::BOOLEAN"
-    others = (text.get(role, "NULL::VARCHAR") for role in ("time", "zone", "label", "order"))
-    ids = (f"coalesce({text.get(role, 'NULL')}, '')" for role in ("user", "item", "type", "event_id"))
-    groups = [f"regexp_extract(kind, {literal(LABELLED_TYPE)}, {group})" for group in (1, 2, 3)]
-    own = "label" in roles
-    name = literal(columns.label or "") if own else f"if(labelled, {groups[1]}, NULL)"
-    value = f"if(lower(label) IN ({missing}), '', label)" if own else f"if(labelled, {groups[2]}, NULL)"
-    connection.execute(
-        f"""CREATE TABLE cells AS SELECT row, user_id, item_id, event_id, steps, zone,
-            if(strlen(time) <= 4 AND lower(time) IN ({missing}), NULL, time) AS time,
-            TRY_CAST(replace(tie, ',', '.') AS DOUBLE) AS tie, if(labelled, {groups[0]}, kind) AS type,
-            labelled AND NOT {own} AS carried, {name} AS label_name, {value} AS label
-        FROM (SELECT *,
-                if(contains(kind, '='), regexp_matches(kind, {literal(LABELLED_TYPE)}), false) AS labelled
-            FROM (SELECT row_number() OVER () - 1, {", ".join((*ids, *others, steps))} FROM source)
-            AS given (row, user_id, item_id, kind, event_id, time, zone, label, tie, steps))"""
-    )
-    if "order" in roles and _first(connection, "tie FROM cells WHERE tie IS NOT NULL") is None:
-        raise InputError(f"{roles['order']} holds no numbers to order by; pass another --order-col, or none")
 
 
 def _rules(connection: Connection, columns: Columns, options: ReadOptions, notes: list[str]) -> Rules:

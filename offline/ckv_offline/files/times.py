@@ -1,4 +1,4 @@
-"""Reading the `time` column of the table `cells`, which is text, as Unix microseconds."""
+"""Reading the `time` column of the view `cells`, which is text, as Unix microseconds."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _UNAMBIGUOUS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y 
 _DAY_AND_MONTH = r"^(\d\d?)[-/. ]+(\d\d?)[-/., ]+(\d{4}|\d\d)\b"
 # DuckDB's own %z, in a list of formats, carries one row's offset over to the next.
 _OFFSET = r"(:\d\d(?:\.\d+)?(?: [AP]M)?) ?(?:GMT|UTC)?([-+])(\d\d):?(\d\d)?$"
-_SAMPLE = "(SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(row) LIMIT 20000)"
+_SAMPLE = "sampled_times"
 _EXCEL_1970, _EXCEL_2100 = 25_569, 73_051
 # The commonest spelling, read without the slow time zone library.
 _IN_UTC = """if(time LIKE '____-__-__%' AND (suffix(time, 'Z') OR suffix(time, '+00') OR strlen(time) = 10
@@ -45,12 +45,15 @@ for _pattern, _replacement in (
 class Times(NamedTuple):
     sql: str  # NULL where the time cannot be read.
     kind: str
+    slow: bool = True  # Whether `sql` is.
 
 
 def read_times(connection: Connection, column: str, time_format: str | None) -> Times:
     time_format = time_format and time_format.replace("%z %Z", "%z")
     if time_format in (None, "iso") or str(time_format).endswith(("%z", "%Z", "%Z %Y")):
         _settle_zones(connection, column)
+    some = "SELECT time FROM cells WHERE time IS NOT NULL ORDER BY hash(row) LIMIT 20000"
+    connection.execute(f"CREATE TABLE {_SAMPLE} AS {some}")
     return _given(connection, time_format) if time_format else _found(connection, column)
 
 
@@ -79,13 +82,15 @@ def coarse_times(connection: Connection, column: str, kind: str) -> list[str]:
 
 def _settle_zones(connection: Connection, column: str) -> None:
     """Go and JavaScript name the zone after its offset. A name alone must mean one offset: BST has two."""
+    if not connection.sql("FROM cells WHERE contains(time, ' ') LIMIT 1").fetchall():
+        return
     has = "WHERE if(contains(time, ' '), regexp_matches(time, '{}'), false)".format
     after = r"(:\d\d[.\d]* ?(?:GMT)?[-+]\d\d:?\d\d) (\(.*\)|([A-Z]+|[-+]\d+)( m=\S+)?)$"
-    connection.execute(rf"UPDATE cells SET time = regexp_replace(time, '{after}', '\1') {has(after)}")
+    connection.execute(rf"UPDATE copied SET time = regexp_replace(time, '{after}', '\1') {has(after)}")
     found = f"SELECT regexp_extract(time, '{_ZONE}', 1), min(time) FROM cells {has(_ZONE)} GROUP BY 1"
     for zone, example in sorted(connection.sql(found).fetchall()):
         if hours := _OTHER_ZONES.get(zone.upper()):
-            connection.execute(f"UPDATE cells SET time = replace(time, '{zone}', 'GMT{hours:+03}:00')")
+            connection.execute(f"UPDATE copied SET time = replace(time, '{zone}', 'GMT{hours:+03}:00')")
         elif zone.upper() not in _CLEAR_ZONES:
             advice = "write its offset instead, such as +01:00"
             raise InputError(f"{column} has {example!r}, and the zone name {zone} is ambiguous; {advice}")
@@ -94,7 +99,7 @@ def _settle_zones(connection: Connection, column: str) -> None:
 def _given(connection: Connection, time_format: str) -> Times:
     unit = _SHORT_UNITS.get(time_format, time_format)
     if unit in UNITS:
-        return Times(_number("time", list(UNITS).index(unit)), unit)
+        return Times(_number("time", list(UNITS).index(unit)), unit, slow=False)
     if time_format == "excel":
         seconds = f"round((TRY_CAST(replace(time, ',', '.') AS DOUBLE) - {_EXCEL_1970}) * 86400)"
         return Times(f"TRY_CAST({seconds} * 1e6 AS BIGINT)", "spreadsheet days")
@@ -135,9 +140,9 @@ def _found(connection: Connection, column: str) -> Times:
         return compact
     unit = next((name for name, limit in UNITS.items() if abs(middle or 0) < limit), "numbers")
     quick = (
-        Times(_number("time"), unit)
+        Times(_number("time"), unit, slow=False)
         if 2 * numbers > present
-        else Times(f"coalesce({_IN_UTC}, {_ISO})", "dates")
+        else Times(f"coalesce({_IN_UTC}, {_ISO})", "dates", slow=False)
     )
     if not connection.sql(
         f"FROM cells WHERE if(time IS NULL, false, {quick.sql} IS NULL) LIMIT 1"

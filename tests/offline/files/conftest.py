@@ -29,6 +29,7 @@ class Log:
         with read_events(self.path, ReadOptions(**options)) as file:
             self.notes = " ".join(file.summary.notes)
             self.events = [event for batch in file.events(999) for event in batch]
+            assert [event for batch in file.batches() for event in batch.events()] == self.events
         users = {event.user_id: [] for event in self.events}
         for event in self.events:
             users[event.user_id].append(event.item_id)
