@@ -23,6 +23,20 @@ _BOUNDS_AT_ONCE = 1 << 21
 _SHORT_SHARE = 16  # An allow list that is shorter than one item in so many is scored without a screen.
 
 
+@jit
+def lay_out(ks: Any, firsts: Any, edges: Any) -> tuple[Any, Any]:
+    """`search`'s requests and boosts. `firsts` are places in `edges`: by column, and then the boosts'."""
+    requests = np.empty((len(ks), COLUMNS), np.int64)
+    boosts = np.empty((len(firsts) - 4 * len(ks), 2), np.int64)
+    for n in range(len(ks)):
+        requests[n, K] = ks[n]
+        for column in range(COLUMNS - 1):
+            requests[n, 1 + column] = edges[firsts[column // 2 * len(ks) + n] + column % 2]
+    for n in range(boosts.size):
+        boosts[n // 2, n % 2] = edges[firsts[4 * len(ks) + n // 2] + n % 2]
+    return requests, boosts
+
+
 @leaf
 def _reached_by(values: Any, count: int, k: int) -> Any:
     """A number that k of the values reach, and few more. `_LEAST` if there are not k.

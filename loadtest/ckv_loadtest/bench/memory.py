@@ -35,11 +35,7 @@ def run(options: Options) -> dict[str, Any]:
 
     def load(count: int) -> None:
         for _ in range(count):
-            own = replace(
-                snapshot,
-                history_version=HistoryVersion(next(numbers), secrets.token_bytes(16)),
-                seen=snapshot.seen[:],
-            )
+            own = replace(snapshot, history_version=HistoryVersion(next(numbers), secrets.token_bytes(16)))
             engine.install(secrets.token_hex(16), own)
 
     gc.collect()

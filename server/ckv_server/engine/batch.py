@@ -3,17 +3,22 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ckv_kernels.cpu.users import FIELDS, REQUEST_TIME, add_events
 from ckv_models.cache_layout import CacheLayout
-from ckv_models.clock import ticks
-from ckv_server.engine.state import UserState
+from ckv_models.click_outcomes import Outcome
+from ckv_models.config import ModelConfig
+from ckv_server.engine.state import Order, UserState
+
+_PAGES = attrgetter("pages")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForwardBatch:
     """Each event has its own span, so a user's several events need no loop and no mask."""
 
@@ -25,42 +30,38 @@ class ForwardBatch:
     newest: NDArray[np.int64]  # For each user, the row of their last event, which is the query.
     times: NDArray[np.int32] | None  # Ticks, if the cache has any column.
     request_times: NDArray[np.int32] | None  # For each user.
-    users: Sequence[tuple[UserState, int, int]] = ()  # As `gather_batch` was given them.
+    users: tuple[Sequence[UserState], Sequence[int]] = (), ()  # Their states, and their requests' times.
 
 
 Forward = Callable[[ForwardBatch], Tensor]
 """Stores the batch's codes and times, and returns a row for each user, which the engine's search reads."""
 
 
-def gather_batch(
-    users: Sequence[tuple[UserState, int, int]], layout: CacheLayout, page_size: int
-) -> ForwardBatch:
-    """Takes each user's state, how many of their newest events to encode, and their request's time."""
-    window = layout.window
-    width = max(len(state.pages) for state, _, _ in users)
-    padding = array("i", bytes(4 * width))
-    pages, start, length = array("i"), array("i"), array("i")
-    items, slots, newest, times, asked = array("q"), array("q"), array("q"), array("q"), array("q")
-    for state, count, request_time in users:
-        row = state.pages + padding[len(state.pages) :]
-        for back in range(count, 0, -1):
-            position = state.held - back
-            items.append(state.recent_items[-back])
-            slots.append(row[position // page_size] * page_size + position % page_size)
-            pages += row
-            start.append(max(0, position + 1 - window))
-            length.append(min(window, position + 1))
-        newest.append(len(items) - 1)
-        times += state.recent_times[-count:]
-        asked.append(max(request_time, times[-1]))
-    return ForwardBatch(
-        np.frombuffer(items, np.int64),
-        np.frombuffer(slots, np.int64),
-        np.frombuffer(pages, np.int32).reshape(-1, width),
-        np.frombuffer(start, np.int32),
-        np.frombuffer(length, np.int32),
-        np.frombuffer(newest, np.int64),
-        ticks(times) if layout.columns else None,
-        ticks(asked) if layout.columns else None,
-        users,
-    )
+class Gatherer:
+    """Adds events to users' states, which must have room for them."""
+
+    def __init__(self, config: ModelConfig, page_size: int, order: Order) -> None:
+        layout = CacheLayout(config)
+        unseen = int(Outcome.PASSED_OVER) if config.non_clicks else -1
+        self._fixed = np.array(order or (), np.int64), layout.window, page_size, config.items, unseen
+        self._timed = bool(layout.columns)
+
+    def __call__(self, states: list[UserState], users: list[int], events: list[int]) -> ForwardBatch:
+        """`users` and `events` are as `add_events` takes them."""
+        pages = np.frombuffer(b"".join(map(_PAGES, states)), np.int32)
+        fields = np.frombuffer(array("q", users), np.int64)
+        rows, wide, narrow, table = add_events(
+            fields, pages, np.frombuffer(array("q", events), np.int64), *self._fixed
+        )
+        times, asked = (narrow[2, :rows], narrow[3, : len(states)]) if self._timed else (None, None)
+        spans = table, narrow[0, :rows], narrow[1, :rows]
+        newest = wide[2, : len(states)]
+        return ForwardBatch(
+            wide[0, :rows],
+            wide[1, :rows],
+            *spans,
+            newest,
+            times,
+            asked,
+            (states, users[REQUEST_TIME::FIELDS]),
+        )

@@ -8,9 +8,9 @@ from ckv_server.engine.state import UserState
 
 
 class UserCache:
-    """Evicts the least recently used. A state that is checked out is not in the cache, so it is safe.
+    """Evicts the least recently used. A state that is lent or checked out is not in the cache, so it is safe.
 
-    Every state that has pages must be checked in or released, or its pages leak.
+    Every state that has pages must be restored or released, or its pages leak.
     """
 
     def __init__(self, kv_cache: PagedKVCache, budget_bytes: int, pool_bytes: int) -> None:
@@ -20,6 +20,8 @@ class UserCache:
         self._kv_cache, self._allocator = kv_cache, kv_cache.allocator
         self._states: OrderedDict[str, UserState] = OrderedDict()
         self._host_bytes = 0
+        # A state that is lent stays counted, so a step that changes nobody's bytes needs only these two.
+        self.lend, self.restore = self._states.pop, self._states.__setitem__
 
     def __len__(self) -> int:
         return len(self._states)
@@ -52,14 +54,20 @@ class UserCache:
 
     def check_out(self, user_id: str) -> UserState | None:
         if (state := self._states.pop(user_id, None)) is not None:
-            self._host_bytes -= state.charged
+            self.uncharge(state)
         return state
 
-    def check_in(self, user_id: str, state: UserState) -> None:
-        self.drop(user_id)
-        self._states[user_id] = state
+    def uncharge(self, state: UserState) -> None:
+        """Makes a state that was lent one that is checked out."""
+        self._host_bytes -= state.charged
+        state.charged = 0
+
+    def charge(self, state: UserState) -> None:
+        """Counts a state that was checked out and has been restored. Then call `trim`."""
         state.charged = state.host_bytes
         self._host_bytes += state.charged
+
+    def trim(self) -> None:
         while self.nbytes > self.budget_bytes and self._states:
             self._evict()
 
@@ -83,6 +91,7 @@ class UserCache:
             state.held -= surplus * self._kv_cache.page_size
 
     def release(self, state: UserState) -> None:
+        self.uncharge(state)
         self._allocator.give_back(state.pages)
         del state.pages[:]
 

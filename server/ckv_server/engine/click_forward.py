@@ -63,8 +63,8 @@ class ClickForward:
             return np.zeros(len(batch.newest), np.int32)
         counts = [
             (len(times) - bisect_right(times, hold.settled_until(max(asked, times[-1]))), state.held)
-            for state, _, asked in batch.users
-            for times in [state.recent_times]
+            for state, asked in zip(*batch.users, strict=True)
+            for times in [state.recent_times.tolist()]
         ]
         new, events = np.array(counts).T
         return held_events(new, events, self._config.window).astype(np.int32)

@@ -1,13 +1,12 @@
 """The engine: brings users' codes up to date in batches, and returns their vectors."""
 
 import copy
+from array import array
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_kernels.ops import fastest_backend
@@ -15,16 +14,16 @@ from ckv_models.bundle import Bundle, id_order
 from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
-from ckv_server.engine.batch import Forward, ForwardBatch, gather_batch
+from ckv_server.engine.batch import Forward, ForwardBatch, Gatherer
 from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
-from ckv_server.engine.filters import Filter, Items, best_of, merged
+from ckv_server.engine.filters import Filter, best_of, merged
 from ckv_server.engine.footprint import default_page_size, pool_bytes
 from ckv_server.engine.forward import choose_forward
 from ckv_server.engine.limits import MAX_STEP_EVENTS
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
-from ckv_server.engine.pasts import NO_PAST, Arrival, Past, Pasts, Token, known_only
+from ckv_server.engine.pasts import Arrival, Past, Pasts, Token, known_only
 from ckv_server.engine.searches import choose_search
 from ckv_server.engine.self_check import SelfCheck
 from ckv_server.engine.state import Snapshot, UserState
@@ -46,15 +45,15 @@ class Update:
     request_time: int
 
 
-class Encoded(NamedTuple):
-    row: int | None  # In the batch's vectors. None if the user has no event that the model knows.
-    seen: Items
-    past: Past = NO_PAST
-    recent: Sequence[int] = ()  # The last few events' numbers, until the next step.
+@dataclass(slots=True)
+class _Group:
+    """The users of one forward pass."""
 
-    @property
-    def trail(self) -> NDArray[np.uint32]:
-        return np.frombuffer(self.past.trail, np.uint32)
+    updates: list[Update] = field(default_factory=list)
+    states: list[UserState] = field(default_factory=list)
+    changed: list[tuple[str | None, UserState]] = field(default_factory=list)  # Those that are checked out.
+    users: list[int] = field(default_factory=list)  # These two are for `Gatherer`.
+    events: list[int] = field(default_factory=list)
 
 
 def _visit_order(bundle: Bundle) -> list[int]:
@@ -100,6 +99,8 @@ class Engine:
             else PagedKVCache(self.layout, pages, page_size, options.device, most_pages)
         )
         self.cache: UserCache = UserCache(self.kv_cache, pools + pages * page_bytes, pools)
+        self._other_columns = self.layout.columns.keys() - {TIME}  # The forward pass stores the times itself.
+        self._gather = Gatherer(self.config, page_size, self._order)
         self.search = choose_search(bundle, model, backend, options)
         earlier = successor_of._plain_forward if successor_of else None
         forward = choose_forward(model, self.kv_cache, options, backend, most_pages, earlier)
@@ -137,36 +138,39 @@ class Engine:
         state = snapshot.state()
         self.cache.grow(state, state.held)
         self.kv_cache.write(state.pages, snapshot.records)
-        self.cache.check_in(user_id, state)
+        self._hand_back(user_id, state)
 
-    def advance(self, updates: Sequence[Update]) -> tuple[Tensor, list[Encoded | None]]:
+    def advance(self, updates: Sequence[Update]) -> tuple[Tensor, list[UserState | None]]:
         """Each user may appear once. None in the results asks for a snapshot: the resident state was
         missing, or had another history version, or an event came too late for it, or there were too many."""
-        results: list[Encoded | None] = []
+        results: list[UserState | None] = []
         vectors: list[Tensor] = []
-        group: list[tuple[Update, UserState, list[Token]]] = []
-        rows = 0
+        group, lend, rows = _Group(), self.cache.lend, 0
         try:
             for update in updates:
-                tokens = known_only(update.tokens)
-                if (state := self._starting_state(update, tokens)) is None:
-                    results.append(None)
+                state, tokens = None if update.user_id is None else lend(update.user_id, None), update.tokens
+                if not (  # Most steps add one event, after the others, to a user who has room for it.
+                    state is not None
+                    and state.room
+                    and state.history_version == update.start
+                    and len(tokens) == 1
+                    and len(token := tokens[0]) == 2
+                    and token[0] > state.newest_time
+                ):
+                    results.append(state := self._prepare(update, state, group, vectors))
+                    if state and state.row is not None:
+                        state.row, rows = rows, rows + 1
                     continue
-                events = state.held + len(tokens)
-                group.append((update, state, tokens))
-                if not self.cache.grow(state, events):  # The cache is smaller than the batch.
-                    vectors += self._run(group[:-1])
-                    del group[:-1]
-                    self.cache.grow(state, events)
-                if isinstance(update.start, Snapshot):
-                    self.kv_cache.write(state.pages, update.start.records)
-                state.add_seen(self.seen(tokens))
-                seen = np.frombuffer(state.seen, np.int32)
-                results.append(Encoded(rows if events else None, seen, state.past, state.recent_items))
-                rows += bool(events)
+                state.room, state.newest_time, state.row = state.room - 1, token[0], rows
+                group.users += state.address, len(state.pages), 1, update.request_time
+                group.events += token
+                group.updates.append(update)
+                group.states.append(state)
+                results.append(state)
+                rows += 1
             vectors += self._run(group)
         except BaseException:
-            for update, state, _ in group:
+            for update, state in zip(group.updates, group.states, strict=True):
                 if update.user_id is not None:
                     self.cache.drop(update.user_id)
                 self.cache.release(state)
@@ -174,6 +178,37 @@ class Engine:
         if not vectors:
             return self.model.item_vectors[:0], results
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
+
+    def _prepare(
+        self, update: Update, resident: UserState | None, group: _Group, vectors: list[Tensor]
+    ) -> UserState | None:
+        """Gives a user room for any update, and adds them to the group. Their `row` is None, or else 0."""
+        tokens = known_only(update.tokens)
+        if (state := self._starting_state(update, resident, tokens)) is None:
+            return None
+        if not (events := state.held + len(tokens)):
+            state.history_version, state.row = update.history_version, None
+            self._hand_back(update.user_id, state)
+            return state
+        if not self.cache.grow(state, events):  # The cache is smaller than the batch.
+            try:
+                vectors += self._run(group)
+            except BaseException:
+                self.cache.release(state)
+                raise
+            self.cache.grow(state, events)
+        group.updates.append(update)
+        group.states.append(state)
+        group.changed.append((update.user_id, state))
+        if isinstance(update.start, Snapshot):
+            self.kv_cache.write(state.pages, update.start.records)
+        state.make_room(len(tokens))
+        group.users += state.address, len(state.pages), len(tokens), update.request_time
+        for token in tokens:
+            group.events += token
+            state.newest_time = max(state.newest_time, token[0])
+        state.row = 0
+        return state
 
     def seen(self, tokens: Sequence[Token]) -> Sequence[Token]:
         """With items in place of numbers. An item that was passed over does not count as seen."""
@@ -188,8 +223,8 @@ class Engine:
 
     def snapshot_later(self, state: UserState) -> Callable[[], Snapshot]:
         """It is taken now, but a GPU is waited for only when the result is called."""
-        version, seen, past = state.history_version, state.seen, state.past
-        recent = list(zip(state.recent_times, state.recent_items, strict=True))
+        version, seen, past = state.history_version, array("i", state.seen.tobytes()), state.past
+        recent = list(zip(state.recent_times.tolist(), state.recent.tolist(), strict=True))
         records = self.kv_cache.read_later(state.pages, state.held)
         return lambda: Snapshot(version, records(), recent, seen, past)
 
@@ -216,9 +251,12 @@ class Engine:
             else state.past
         )
 
-    def _starting_state(self, update: Update, tokens: list[Token]) -> UserState | None:
-        """With its past brought up to date, and its codes not yet."""
-        state = None if update.user_id is None else self.cache.check_out(update.user_id)
+    def _starting_state(
+        self, update: Update, state: UserState | None, tokens: list[Token]
+    ) -> UserState | None:
+        """Given the one that the cache lent. Its past is brought up to date, and its codes are not yet."""
+        if state is not None:
+            self.cache.uncharge(state)
         if state is None or state.history_version != update.start:
             if state is not None:
                 self.cache.release(state)
@@ -234,28 +272,46 @@ class Engine:
         self.cache.release(state)
         return None
 
-    def _run(self, group: list[tuple[Update, UserState, list[Token]]]) -> list[Tensor]:
-        """Runs one step, then hands the group's states back to the cache."""
-        users = [
-            (state, state.place(tokens, self._order), update.request_time)
-            for update, state, tokens in group
-            if state.held or tokens
-        ]
-        vectors = [self._step(gather_batch(users, self.layout, self.kv_cache.page_size))] if users else []
-        for update, state, _ in group:
+    def _run(self, group: _Group) -> list[Tensor]:
+        """Runs one step, then hands the group's states back to the cache, and empties it."""
+        vectors = [self._step(self._gather(group.states, group.users, group.events))] if group.states else []
+        restore = self.cache.restore
+        for update, state in zip(group.updates, group.states, strict=True):
             state.history_version = update.history_version
-            state.forget_old()
-            self.cache.shrink(state, self.layout.kept_events)
-            if update.user_id is None or state.past.unknown_bytes > _MOST_UNKNOWN_BYTES:
-                self.cache.release(state)
-            else:
-                self.cache.check_in(update.user_id, state)
+            if update.user_id is not None:
+                restore(update.user_id, state)
+        if group.changed:
+            for user_id, state in group.changed:
+                self._settle(user_id, state)
+            self.cache.trim()
+        for each in (group.updates, group.states, group.changed, group.users, group.events):
+            each.clear()
         self.kv_cache.start_reads()  # Of users evicted just now, so that they arrive before the search does.
         return vectors
 
+    def _hand_back(self, user_id: str | None, state: UserState) -> None:
+        if user_id is not None:
+            self.cache.drop(user_id)
+            self.cache.restore(user_id, state)
+        self._settle(user_id, state)
+        self.cache.trim()
+
+    def _settle(self, user_id: str | None, state: UserState) -> None:
+        """For a state that is back in the cache, if it has a user: counts its bytes, and its room."""
+        kept, page_size = self.layout.kept_events, self.kv_cache.page_size
+        self.cache.shrink(state, kept)
+        if user_id is None:
+            self.cache.release(state)
+        elif state.past.unknown_bytes > _MOST_UNKNOWN_BYTES:
+            self.cache.drop(user_id)
+        else:
+            self.cache.charge(state)
+            room = min(len(state.pages) * page_size, kept + page_size - 1) - state.held
+            state.room = 0 if self.layout.history else min(room, state.seen_to_spare)
+
     def _step(self, batch: ForwardBatch) -> Tensor:
         self.kv_cache.start_reads()
-        if self.layout.columns.keys() - {TIME}:  # The forward pass stores the times itself.
+        if self._other_columns:
             arrays = batch.slots, batch.items, batch.times
             slots, items, times = (torch.from_numpy(array).to(self.kv_cache.device) for array in arrays)
             for name, values in self.layout.column_values(self.model, items, times).items():

@@ -1,12 +1,14 @@
 """What a request asks of a search, what it gets back, and filtering and boosting on the host."""
 
+from array import array
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, count
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckv_kernels.cpu.search import COLUMNS, best_listed
+from ckv_kernels.cpu.search import best_listed, lay_out
 from ckv_kernels.cpu.select import first_eligible, merge
 from ckv_models.content import Candidates, ContentModel
 
@@ -61,33 +63,22 @@ class Packed(NamedTuple):
 
 def pack(filters: Sequence[Filter]) -> Packed:
     """A list that several filters share, such as the hidden items, is copied once."""
-    lists, places, size = [NO_ITEMS], {id(NO_ITEMS): (0, 0), id(None): (-1, -1)}, 0
-    requests: list[int] = []
-    boosts: list[int] = []
-    amounts: list[float] = []
-    shared: dict[int, tuple[int, int]] = {id(()): (0, 0)}
-
-    def place(items: Items | None) -> tuple[int, int]:
-        nonlocal size
-        if (found := places.get(id(items))) is None:
-            assert items is not None
-            found = places[id(items)] = size, size + len(items)
-            lists.append(items)
-            size += len(items)
-        return found
-
-    for wanted in filters:
-        if (rows := shared.get(id(wanted.boosts))) is None:
-            rows = shared[id(wanted.boosts)] = len(amounts), len(amounts) + len(wanted.boosts)
-            for items, amount in wanted.boosts:
-                boosts += place(items)
-                amounts.append(amount)
-        requests += (wanted.k, *place(wanted.seen), *place(wanted.excluded), *place(wanted.allowed), *rows)
+    ks, seen, excluded, allowed, _, boosts, *_ = zip(*filters, strict=True)
+    rules = dict(zip(map(id, boosts), boosts, strict=True))
+    raised = [*chain.from_iterable(rules.values())]
+    named = [*seen, *excluded, *allowed, *(items for items, _ in raised)]
+    lists = dict(zip(keys := [*map(id, named)], named, strict=True))
+    lists.pop(id(None), None)
+    numbers = dict(zip(lists, count(), strict=False))
+    rule_numbers = dict(zip(rules, count(len(lists) + 2), strict=False))
+    numbers[id(None)] = len(lists) + len(rules) + 3
+    # Each list, and each set of boosts, reaches from its own edge to the next.
+    edges = [0, *accumulate(map(len, lists.values())), 0, 0, *accumulate(map(len, rules.values())), -1, -1]
+    firsts = [*map(numbers.__getitem__, keys)]
+    firsts[3 * len(ks) : 3 * len(ks)] = map(rule_numbers.__getitem__, map(id, boosts))
+    requests, spans = lay_out(*(np.frombuffer(array("q", each), np.int64) for each in (ks, firsts, edges)))
     return Packed(
-        np.array(requests, np.int64).reshape(-1, COLUMNS),
-        np.concatenate(lists),
-        np.array(boosts, np.int64).reshape(-1, 2),
-        np.array(amounts, np.float32),
+        requests, np.concatenate([*lists.values()]), spans, np.array([add for _, add in raised], np.float32)
     )
 
 

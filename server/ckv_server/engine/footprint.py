@@ -8,7 +8,7 @@ from ckv_models.config import ModelConfig
 from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_server.engine.pasts import Past
-from ckv_server.engine.state import UserState
+from ckv_server.engine.state import host_bytes, seen_room
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,7 @@ def footprint(model: SequenceModel) -> Footprint:
     config, page_size = model.config, default_page_size(model.config)
     pages = -(-(config.window + SPARE_EVENTS + page_size - 2) // page_size)
     history = config.history or 0
-    state = UserState(
-        pages=array("i", range(pages)),
-        recent_items=array("i", range(SPARE_EVENTS + 1)),
-        seen=array("i", range(min(max(config.window, history), config.items))),
-        past=Past(array("I", range(history)), array("q", range(min(history, SPARE_EVENTS + 1)))),
-    )
-    resident = pages * page_size * CacheLayout(config).event_bytes + state.host_bytes
+    past = Past(array("I", range(history)), array("q", range(min(history, SPARE_EVENTS + 1))))
+    seen = seen_room(min(max(config.window, history), config.items))
+    resident = pages * page_size * CacheLayout(config).event_bytes + host_bytes(pages, seen, past)
     return Footprint(pool_bytes(model), resident, config.window * config.full_kv_bytes_per_event)

@@ -60,6 +60,8 @@ class ItemSearch:
         return bool((queries @ self._vectors.T).isfinite().all())
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
+        if not filters:
+            return []
         if self._screened:
             return self._screened.search(queries, filters)
         if not self._top:

@@ -1,80 +1,129 @@
 """What the engine keeps for one user."""
 
 from array import array
-from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ckv_kernels.cpu.users import HELD, NUMBERS, RECENT, RECENTS, SEEN, SEEN_COUNT, SEEN_ROOM, TIMES
 from ckv_models.cache_layout import SPARE_EVENTS, CacheRows
 from ckv_server.engine.pasts import NO_PAST, Past, Token
 
-# The state, its four arrays, its version, its id and its place in the cache, as measured on CPython 3.11.
-_FIXED_BYTES = 900
+assert RECENT == SPARE_EVENTS + 1
+
+# The state, its two arrays, its version, its id and its place in the cache, as measured on CPython 3.11.
+_FIXED_BYTES = 700
 
 Order = Sequence[int] | None
 """Each event number's place among events at one time. None puts those in the order of their arrival."""
 
 
-@dataclass(slots=True)
-class UserState:
-    """The newest `held` events lie in `pages`, from the first page's first slot."""
+def host_bytes(pages: int, seen: int, past: Past) -> int:
+    """Of a user with room for that many seen items."""
+    return _FIXED_BYTES + 4 * (pages + SEEN + seen) + past.nbytes
 
-    history_version: Hashable = None  # Names the exact history that this state encodes.
-    pages: array = field(default_factory=lambda: array("i"))
-    held: int = 0
-    recent_times: array = field(default_factory=lambda: array("q"))  # The last SPARE_EVENTS + 1.
-    recent_items: array = field(default_factory=lambda: array("i"))
-    seen: array = field(default_factory=lambda: array("i"))  # Sorted, and from the whole history.
-    past: Past = NO_PAST
-    charged: int = 0  # Host bytes that the cache has counted.
+
+def seen_room(seen: int) -> int:
+    """With some to spare, so that few steps have to make more."""
+    return seen + 8 + min(seen // 32, 56)
+
+
+class UserState:
+    """The newest `held` events lie in `pages`, from the first page's first slot.
+
+    `ckv_kernels.cpu.users` changes its array in place, so `seen` and `recent` hold until its next step.
+    """
+
+    __slots__ = (
+        "_words",
+        "address",
+        "charged",
+        "history_version",
+        "newest_time",
+        "pages",
+        "past",
+        "room",
+        "row",
+    )
+
+    def __init__(
+        self,
+        history_version: Hashable = None,
+        held: int = 0,
+        recent: Sequence[Token] = (),
+        seen: Sequence[int] = (),
+        past: Past = NO_PAST,
+    ) -> None:
+        self.history_version = history_version  # Names the exact history that this state encodes.
+        self.pages, self.past = array("i"), past
+        self.charged = 0  # Host bytes that the cache has counted.
+        self.room = 0  # Events that it can take with no change to its pages or its bytes.
+        self.row: int | None = (
+            None  # In its last step's vectors. None if it has no event that the model knows.
+        )
+        self.newest_time = recent[-1][0] if recent else -(2**63)
+        words = np.zeros(SEEN + seen_room(len(seen)), np.int32)
+        words[[HELD, RECENTS, SEEN_COUNT]] = held, len(recent), len(seen)
+        words[SEEN : SEEN + len(seen)] = seen
+        self._keep(words)
+        if recent:
+            self.recent_times[:], self.recent[:] = zip(*recent, strict=True)
+
+    def _keep(self, words: NDArray[np.int32]) -> None:
+        words[SEEN_ROOM] = len(words) - SEEN
+        self._words, self.address = words, words.ctypes.data
+
+    @property
+    def held(self) -> int:
+        return self._words.item(HELD)
+
+    @held.setter
+    def held(self, events: int) -> None:
+        self._words[HELD] = events
+
+    @property
+    def seen(self) -> NDArray[np.int32]:
+        """Sorted, and from the whole history."""
+        return self._words[SEEN : SEEN + self._words.item(SEEN_COUNT)]
+
+    @property
+    def recent(self) -> NDArray[np.int32]:
+        """The numbers of the last SPARE_EVENTS + 1 events."""
+        return self._words[NUMBERS : NUMBERS + self._words.item(RECENTS)]
+
+    @property
+    def recent_times(self) -> NDArray[np.int64]:
+        return self._words[TIMES : TIMES + 2 * self._words.item(RECENTS)].view(np.int64)
+
+    @property
+    def trail(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self.past.trail, np.uint32)
 
     @property
     def host_bytes(self) -> int:
-        words = len(self.pages) + 3 * len(self.recent_items) + len(self.seen)
-        return _FIXED_BYTES + 4 * words + self.past.nbytes
+        return host_bytes(len(self.pages), len(self._words) - SEEN, self.past)
+
+    @property
+    def seen_to_spare(self) -> int:
+        return len(self._words) - SEEN - self._words.item(SEEN_COUNT)
+
+    def make_room(self, seen: int) -> None:
+        """For that many more seen items."""
+        if seen > self.seen_to_spare:
+            words = np.zeros(SEEN + seen_room(len(self.seen) + seen), np.int32)
+            words[: len(self._words)] = self._words
+            self._keep(words)
 
     def can_place(self, tokens: Sequence[Token], order: Order) -> bool:
         """False if an event is so late that the codes before it are gone."""
-        if not tokens or len(self.recent_times) <= SPARE_EVENTS:
+        if not tokens or min(tokens)[0] > self.newest_time or len(recent := self.recent) <= SPARE_EVENTS:
             return True
+        oldest = self.recent_times.item(0)
         if order is None:
-            return min(tokens)[0] >= self.recent_times[0]
-        return min((t, order[item]) for t, item in tokens) >= (
-            self.recent_times[0],
-            order[self.recent_items[0]],
-        )
-
-    def place(self, tokens: Sequence[Token], order: Order) -> int:
-        """Puts the events in time order, and returns how many of the newest to encode.
-
-        That is at least one, since the newest event is the query. Call `forget_old` once they are read.
-        """
-        times, items = self.recent_times, self.recent_items
-        first = len(times) - (not tokens)
-        for time, item in tokens:
-            position = bisect_right(times, time)
-            while (
-                order
-                and position
-                and times[position - 1] == time
-                and order[items[position - 1]] > order[item]
-            ):
-                position -= 1
-            times.insert(position, time)
-            items.insert(position, item)
-            first = min(first, position)
-        self.held += len(tokens)
-        return len(times) - first
-
-    def add_seen(self, tokens: Sequence[Token]) -> None:
-        """Replaces the array and never changes it, so that a result can refer to it without a copy."""
-        for _, item in tokens:
-            position = bisect_left(self.seen, item)
-            if position == len(self.seen) or self.seen[position] != item:
-                self.seen = self.seen[:position] + array("i", [item]) + self.seen[position:]
-
-    def forget_old(self) -> None:
-        del self.recent_times[: -SPARE_EVENTS - 1], self.recent_items[: -SPARE_EVENTS - 1]
+            return min(tokens)[0] >= oldest
+        return min((time, order[item]) for time, item in tokens) >= (oldest, order[recent.item(0)])
 
 
 @dataclass(frozen=True)
@@ -89,11 +138,4 @@ class Snapshot:
 
     def state(self) -> UserState:
         """With no pages yet."""
-        return UserState(
-            self.history_version,
-            held=len(self.records),
-            recent_times=array("q", [time for time, _ in self.recent]),
-            recent_items=array("i", [item for _, item in self.recent]),
-            seen=self.seen,
-            past=self.past,
-        )
+        return UserState(self.history_version, len(self.records), self.recent, self.seen, self.past)

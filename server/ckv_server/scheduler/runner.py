@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 
-from ckv_server.engine.core import MAX_STEP_EVENTS, Encoded, Update
+from ckv_server.engine.core import MAX_STEP_EVENTS, Update
 from ckv_server.engine.filters import Filter, Ranking
 from ckv_server.engine.state import Snapshot, UserState
 from ckv_server.metrics import Metrics
@@ -257,11 +257,11 @@ class ModelRunner:
         metrics.hits.inc(hits)
         return missed
 
-    def _filter(self, job: RecommendJob, user: Encoded) -> Filter:
+    def _filter(self, job: RecommendJob, user: UserState) -> Filter:
         include_seen = self.model.bundle.rules.include_seen if job.include_seen is None else job.include_seen
         return self.model.replies.filter(job.wanted, user, include_seen)
 
-    def _fill(self, job: RecommendJob, ranking: Ranking, user: Encoded) -> None:
+    def _fill(self, job: RecommendJob, ranking: Ranking, user: UserState) -> None:
         job.item_ids, job.scores = self.model.replies.named(ranking, user.past.unknown)
         job.model_version, job.prepared = self.model.version, None
         if job.ranks:

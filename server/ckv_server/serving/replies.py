@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ckv_models.content import PAST_EVENTS
 from ckv_models.trail import GAP_BITS
-from ckv_server.engine.core import Encoded, Engine
+from ckv_server.engine.core import Engine
 from ckv_server.engine.filters import NO_ITEMS, Filter, Items, Ranking, intersection, union
 from ckv_server.engine.new_items import with_new_items, with_scores
 from ckv_server.engine.retrieval import ItemSearch
+from ckv_server.engine.state import UserState
 from ckv_server.errors import NotFound
 from ckv_server.serving.catalogue import Catalogue
 from ckv_server.serving.params import RecommendParams
@@ -32,7 +33,7 @@ class Replies:
             engine.config.outputs or engine.config.own_new_items or engine.bundle.content
         )
 
-    def filter(self, wanted: RecommendParams, user: Encoded, include_seen: bool) -> Filter:
+    def filter(self, wanted: RecommendParams, user: UserState, include_seen: bool) -> Filter:
         """Every reply's items pass through here, whichever search finds them."""
         found = self._filter(wanted, NO_ITEMS if include_seen else user.seen)
         if self._scores_unknown and user.past.unknown:
@@ -166,7 +167,7 @@ class Replies:
         boosts = (*found.boosts, *(boost for boost in raised if len(boost[0])))
         return found._replace(unknown=own, allowed=allowed, excluded=excluded_numbers, boosts=boosts)
 
-    def _recent(self, user: Encoded) -> Items:
+    def _recent(self, user: UserState) -> Items:
         if not self._config.history:
             return np.array(user.recent, np.int32) % self._config.items
         items = (user.trail[-PAST_EVENTS:] >> GAP_BITS).astype(np.int32) // self._config.type_count
