@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from collectivekv import ClientError, Event, RecommendRequest
+from collectivekv import ClientError, Event, ItemUpdate, RecommendRequest
 from service_harness import (
     ADMIN,
     LONG,
@@ -102,6 +102,27 @@ def test_tokens_guard_the_calls_that_are_passed_on_too(server, connect, transpor
     assert server.metric("ckv_requests_total", method="GetModel") == counted + 2
 
 
+def test_rules_merges_and_canaries_hold_through_front_ends(clients, bundle_path, user):
+    clients[0].update_items([ItemUpdate(f"item-{n}", tags=["brand:acme"]) for n in (50, 51)])
+    clients[0].ingest(events_of([1, 2], f"{user}/guest"))
+    clients[2].merge_users(f"{user}/guest", user)
+    (canary := small_bundle(2)).save(bundle_path.with_name("canary"))
+    clients[2].load_model("canary", traffic_share=0.5)
+    for client in clients:
+        rules = {"boosts": {"brand:acme": 1000}, "max_per_tag": {"brand:": 1}, "include_tags": True}
+        reply = client.recommend(user, 2, **rules)
+        assert reply.source == "model" and [list(item.tags) for item in reply.items] == [["brand:acme"], []]
+    versions = [
+        [
+            reply.model_version
+            for reply in client.batch_recommend([RecommendRequest(str(n)) for n in range(40)])
+        ]
+        for client in clients
+    ]
+    assert versions[0] == versions[1] == versions[2] and 0 < versions[0].count(canary.version) < 40
+    clients[1].drop_canary()
+
+
 def test_a_swap_reaches_every_front_end_with_its_limits(clients, bundle_path):
     newer = small_bundle(1)
     newer.item_ids[-1] = "i" * 256
@@ -158,19 +179,12 @@ def test_an_engine_that_is_behind_gets_no_more_than_its_queue_and_a_refused_requ
         [RecommendRequest(f"{user}/{b}/{n}", events=events_of([1])) for n in range(200)] for b in range(2)
     ]
     stored = server.metric("ckv_events_total")
-
-    def is_refused():
-        try:
-            clients[0].recommend(timeout=0.2)
-        except ClientError as error:
-            return error.code.name == "RESOURCE_EXHAUSTED"
-
     with ThreadPoolExecutor() as pool, standing_still(processes_of(server)[0][0]):
         calls = [pool.submit(clients[0].batch_recommend, batch) for batch in batches]
-        eventually(is_refused)
+        eventually(lambda: server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED"))
     failed = [reply for call in calls for reply in call.result() if isinstance(reply, ClientError)]
     assert {error.code.name for error in failed} == {"RESOURCE_EXHAUSTED"}
-    assert 0 < server.metric("ckv_events_total") - stored == 400 - len(failed) <= MAX_QUEUE
+    assert server.metric("ckv_events_total") - stored == 400 - len(failed) == MAX_QUEUE
 
 
 def test_a_front_end_that_stands_still_holds_up_no_other(server, connect):
