@@ -3,17 +3,21 @@
 import json
 import tempfile
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ckv import options
 from ckv.bundles import read_log
-from ckv.options import PATH, report, table
+from ckv.options import PATH, connected, report, table
 from ckv_offline.data.moments import parse_moment
 from ckv_offline.files.options import ReadOptions
+from collectivekv._channel import Endpoint
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _ITEMS_SHOWN = 4
 _AUDIT_FAILED = 3
 _AUDIT_TIMEOUT = 120  # Seconds for one call, which may rebuild a long history.
@@ -21,7 +25,7 @@ _AUDIT_TIMEOUT = 120  # Seconds for one call, which may rebuild a long history.
 
 @click.command()
 @click.argument("bundle", type=PATH)
-@click.argument("events", type=PATH)
+@click.argument("events", type=PATH, required=False)
 @click.option("--user", required=True, help="The user whose history to examine.")
 @click.option("--item", required=True, help="The item whose score to explain.")
 @click.option(
@@ -33,33 +37,67 @@ _AUDIT_TIMEOUT = 120  # Seconds for one call, which may rebuild a long history.
 )
 @click.option("--at", metavar="TIME", help="Score as of this time, from the events up to it.  [default: now]")
 @options.reading
+@options.endpoint
 @options.as_json
 def explain(
     bundle: Path,
-    events: Path,
+    events: Path | None,
     user: str,
     item: str,
     parts: int,
     at: str | None,
     reading: ReadOptions,
+    endpoint: Endpoint,
     as_json: bool,
 ) -> None:
-    """Show which parts of a user's history raised an item's score."""
+    """Show which parts of a user's history raised an item's score.
+
+    Without EVENTS, the history comes from the server at --target.
+    """
+    if events and click.get_current_context().get_parameter_source("target") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("give EVENTS or --target, not both")
     when = time.time_ns() // 1000 if at is None else parse_moment(at, "--at")
 
     from ckv_models.bundle import Bundle
     from ckv_offline.insights import explanation
 
     model = Bundle.load(bundle).for_next_item("ckv explain")
-    histories = read_log(events, reading).until(None if at is None else when)
-    result = explanation.explain(model, histories, user, item, parts, when)
+    if events:
+        histories = read_log(events, reading)
+    else:
+        histories = explanation.one_history(model, user, _served_history(endpoint, user, item, model.version))
+    result = explanation.explain(
+        model, histories.until(None if at is None else when), user, item, parts, when
+    )
     report(result, _describe_explanation(result), as_json)
+
+
+def _served_history(
+    endpoint: Endpoint, user_id: str, item_id: str, version: str
+) -> list[tuple[int, str, str]]:
+    events, token = [], None
+    with connected(endpoint) as client:
+        while token != "":
+            page = client.get_history(user_id, page_size=1000, page_token=token or "")
+            token = page.next_page_token
+            for event in page.events:
+                assert isinstance(event.time, datetime)
+                events.append(
+                    ((event.time - _EPOCH) // timedelta(microseconds=1), event.item_id, event.event_type)
+                )
+        if (served := client.rank(user_id, [item_id]).model_version) != version:
+            click.echo(
+                f"Warning: the server gives this user model {served}, and BUNDLE is {version}", err=True
+            )
+    return events
 
 
 def _describe_explanation(result: dict[str, Any]) -> str:
     lines = [
         f"{result['item_id']} scores {result['score']:.3f} for {result['user_id']}, "
-        f"and {result['last_item_score']:.3f} from their last item, {result['last_item_id']}, alone"
+        f"and {result['last_item_score']:.3f} from their last item, {result['last_item_id']}, alone",
+        f"it ranks {result['rank']:,} of {result['ranked_items']:,}; for a user with no history it ranks "
+        f"{result['no_history_rank']:,}, with a popularity of {result['no_history_score']:.3g}",
     ]
     rows = [["items, newest first", "events before the last", "contribution"]]
     for part in result["contributions"]:

@@ -1,6 +1,7 @@
 """Which parts of a history raised an item's score above what the last event alone gives it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
+from ckv_models.rules import plain_type
 from ckv_offline.data.histories import Histories
 from ckv_offline.tasks.next_item.ranking import item_scores
 
@@ -38,7 +40,11 @@ def explain(
         positions < encoded[-1]
     ]  # Any later events are of unknown items, and stay with the last.
     edges = part_edges(len(earlier), parts)
-    scores = _coalition_scores(bundle, known, positions, edges, item, time)
+    scores, whole = _coalition_scores(bundle, known, positions, edges, item, time)
+    eligible = np.isfinite(whole)
+    eligible[known.items[own]] &= bundle.rules.include_seen
+    eligible[item] = True
+    popularity = bundle.fallback.double().numpy()
     newest_first = [known.item_ids[number] for number in known.items[earlier[::-1]]]
     contributions = [
         {"contribution": value, "events_back": [near + 1, far], "item_ids": newest_first[near:far]}
@@ -49,6 +55,10 @@ def explain(
         "item_id": item_id,
         "model_version": bundle.version,
         "score": float(scores[-1]),
+        "rank": _rank(np.where(eligible, whole, -np.inf), item),
+        "ranked_items": int(eligible.sum()),
+        "no_history_score": float(popularity[item] / max(1, popularity.sum())),
+        "no_history_rank": _rank(popularity, item),
         "last_item_id": bundle.item_ids[known.items[encoded[-1]]],
         "last_item_score": float(scores[0]),
         "difference": float(scores[-1] - scores[0]),
@@ -56,6 +66,35 @@ def explain(
         "events_too_old": len(read) - len(positions),
         "filtered_as_seen": not bundle.rules.include_seen and item in known.items[own],
     }
+
+
+def one_history(bundle: Bundle, user_id: str, events: Sequence[tuple[int, str, str]]) -> Histories:
+    """Of a stored history's (time, item id, type), the events that the bundle's rule counts."""
+    if not (counted := [event for event in events if bundle.rules.counts(event[2])]):
+        raise InputError(f"the user {user_id!r} has no event that counts, and so gets popular items")
+    item_ids: dict[str, int] = {}
+    names: dict[str, int] = {"": 0}
+    inputs = bundle.config.types or ()
+    kinds = (name if (name := plain_type(event_type)) in inputs else "" for *_, event_type in counted)
+    items = np.array([item_ids.setdefault(item_id, len(item_ids)) for _, item_id, _ in counted], np.int32)
+    types = np.array([names.setdefault(name, len(names)) for name in kinds], np.uint8)
+    times, span = np.array([time for time, *_ in counted], np.int64), np.array([[0], [len(counted)]])
+    return Histories(
+        [user_id],
+        [*item_ids],
+        items,
+        times,
+        span[0],
+        span[1],
+        bundle.rules,
+        types=types,
+        type_names=(*names,),
+    )
+
+
+def _rank(scores: NDArray[np.float64], item: int) -> int:
+    """Of equal scores, the earlier item comes first."""
+    return 1 + int((scores > scores[item]).sum() + (scores[:item] == scores[item]).sum())
 
 
 def part_edges(events: int, parts: int) -> list[int]:
@@ -81,7 +120,8 @@ def shapley_values(payoffs: NDArray[np.float64]) -> list[float]:
 
 def _coalition_scores(
     bundle: Bundle, known: Histories, positions: NDArray[np.int64], edges: list[int], item: int, time: int
-) -> NDArray[np.float64]:
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The item's score from each subset of the parts, and every item's from them all."""
     parts = len(edges) - 1
     part_of = np.repeat(np.arange(parts), np.diff(edges))[::-1]
     coalitions = np.arange(1 << parts)[:, None]
@@ -94,7 +134,8 @@ def _coalition_scores(
     types = None if known.types is None else known.types[chosen]
     variants = replace(known, items=known.items[chosen], times=times, types=types, starts=starts, ends=ends)
     groups = [slice(first, first + _AT_ONCE) for first in range(0, len(ends), _AT_ONCE)]
-    scores = [
-        item_scores(bundle.model, variants, starts[g], ends[g], asked[g])[:, item].clone() for g in groups
-    ]
-    return torch.cat(scores).double().cpu().numpy()
+    scores = []
+    for group in groups:
+        every = item_scores(bundle.model, variants, starts[group], ends[group], asked[group])
+        scores.append(every[:, item].clone())
+    return torch.cat(scores).double().cpu().numpy(), every[-1].double().cpu().numpy()

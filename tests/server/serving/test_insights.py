@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
+from ckv.main import cli
 from ckv_loadtest.deletion_audit import audit, draw_cases
 from ckv_models.drift import DriftReference
+from ckv_models.errors import InputError
 from ckv_offline.insights.explanation import explain
 from ckv_offline.insights.onboarding import onboard
 from ckv_offline.insights.onboarding_trial import serve
@@ -18,7 +21,7 @@ from ckv_offline.insights.tastes import learn_tastes
 from ckv_store.events import RESERVED_PREFIX
 from collectivekv import Event
 from offline_logs import START, at, histories_of, random_users
-from service_harness import ADMIN, ITEMS, Server, events_of, program, small_bundle
+from service_harness import ADMIN, ITEMS, Server, ckv, events_of, program, small_bundle
 
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yml"
 REFERENCE = DriftReference(torch.zeros(32), torch.eye(32))
@@ -50,6 +53,25 @@ def test_the_explained_scores_are_the_served_ones(hstu, client, user):
     )
     assert (result["score"], result["last_item_score"]) == pytest.approx((whole, alone), abs=1e-4)
     assert result["events_too_old"] == 13 and abs(whole - alone) > 0.01
+
+
+def test_an_explanation_from_the_server_has_its_ranks_and_scores(hstu, server, client, user, tmp_path):
+    items = np.random.default_rng(1).integers(ITEMS // 2, size=1100).tolist()  # Two pages.
+    client.ingest(events_of([*items, "unknown"], user, START))
+    served, fallback = client.recommend(user, ITEMS, time=START + 5000).items, client.recommend(k=ITEMS).items
+    hstu.save(tmp_path / "served")
+    small_bundle(1).save(tmp_path / "other")
+    flags = ["--user", user, "--item", served[6].item_id, "--parts", "1", "--target", server.target]
+    result = ckv("explain", tmp_path / "served", *flags, "--at", START + 5000)
+    assert (result["rank"], result["ranked_items"]) == (7, len(served))
+    assert result["score"] == pytest.approx(served[6].score, abs=1e-4)
+    cold = fallback[result["no_history_rank"] - 1]
+    assert (cold.item_id, cold.score) == (served[6].item_id, pytest.approx(result["no_history_score"]))
+    other = CliRunner().invoke(cli, ["explain", str(tmp_path / "other"), *flags])
+    assert f"gives this user model {hstu.version}" in other.stderr and "it ranks" in other.stdout
+    assert "not both" in CliRunner().invoke(cli, ["explain", "served", "log.csv", *flags]).stderr
+    with pytest.raises(InputError, match="no event that counts"):
+        ckv("explain", tmp_path / "served", *flags, "--user", "nobody")
 
 
 @pytest.mark.parametrize("yes", [[], ["item-3", "item-9"]])
