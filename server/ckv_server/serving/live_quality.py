@@ -20,9 +20,10 @@ GROUPS = 64
 """Counts are kept for this many groups of users, whose spread gives an interval."""
 
 HORIZON_SECONDS = 3600
-MOST_PER_SECOND = 1000
+STEADY_PER_SECOND = 100
 COVERAGE_USERS = 1000
 
+_BURST = 2000  # More replies than that rate allows, which a quiet spell saves up.
 _RANKED_ITEMS = 10
 _REPLY_BYTES = 520  # Beside its items and its user's id, as measured on CPython 3.11.
 _FILLING_SECONDS = 8  # The sample takes this part of its free room in a second.
@@ -89,6 +90,7 @@ class LiveQuality:
         self._models: dict[str, _Model] = {}
         self._waiting = _Replies()
         self._stride, self._skip, self._seen, self._paced = 1, 0, 0, clock()
+        self._saved_up = float(_BURST)
 
     @property
     def nbytes(self) -> int:
@@ -177,7 +179,9 @@ class LiveQuality:
         waiting, room = self._waiting, self.capacity_bytes // 2
         each = waiting.nbytes / len(waiting.by_user) if waiting.by_user else _REPLY_BYTES
         allowed = max((room - waiting.nbytes) / _FILLING_SECONDS, room / HORIZON_SECONDS, 1) / each
-        self._stride = max(1, ceil(self._seen / (now - self._paced) / min(allowed, MOST_PER_SECOND)))
+        seconds, taken = now - self._paced, self._seen / self._stride
+        self._saved_up = min(max(0.0, self._saved_up + STEADY_PER_SECOND * seconds - taken), _BURST)
+        self._stride = max(1, ceil(self._seen / seconds / min(allowed, STEADY_PER_SECOND + self._saved_up)))
         self._skip %= self._stride
         self._seen, self._paced = 0, now
 

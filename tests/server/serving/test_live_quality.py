@@ -20,7 +20,7 @@ from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.jobs import DeleteJob, IngestJob, MergeJob, RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
-from ckv_server.serving.live_quality import GROUPS, HORIZON_SECONDS, MOST_PER_SECOND
+from ckv_server.serving.live_quality import GROUPS, HORIZON_SECONDS, STEADY_PER_SECOND
 from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store import events as stored
@@ -126,7 +126,7 @@ def test_the_sample_keeps_to_its_bytes_and_its_pace(rig):
     used = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 0.5 * quality.nbytes < used <= quality.nbytes <= quality.capacity_bytes
-    assert max(taken[1:]) <= MOST_PER_SECOND and sum(taken[-10:]) < 100
+    assert max(taken[2:]) <= STEADY_PER_SECOND and 0 < sum(taken[-10:]) < 100
 
 
 @pytest.mark.parametrize("users", [8, 300])
