@@ -127,12 +127,13 @@ def test_deleting_the_account_erases_every_guest_that_led_to_it(store, guest_goe
     store.append(GUEST + ACCOUNT)
     store.merge_users("guest", "ann")
     store.merge_users("ann", "bo")
-    store.append([Event("guest", "next visitor")] * guest_goes_on)
+    store.append([Event("guest", "next visitor", 30)] * guest_goes_on)
     store.delete_user("bo")
     again = [event._replace(event_id="imported") for event in GUEST[:2] + ACCOUNT]
     assert statuses(store, GUEST + ACCOUNT + again + renamed(GUEST, "bo")) == {Status.ERASED}
     assert store.merge_users("ann", "bo") == (0, 0, 0)
     assert (items(store, "bo"), items(store, "guest")) == ([], ["next visitor"] * guest_goes_on)
+    assert store.merge_users("guest", "cy").merged == guest_goes_on
 
 
 def test_events_can_be_merged_back_and_then_belong_there(store):

@@ -1,12 +1,11 @@
 """What live quality costs. Run it as `python -m ckv_loadtest.bench.live_quality`.
 
 The baseline is the scheduler alone, with no transport: the default shape, short resident histories, k = 100
-and one event a request. Two schedulers take turns at the same requests, and are compared by CPU time.
+and one event a request. It takes turns with and without live quality, which are compared by CPU time.
 """
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import count, islice
-from pathlib import Path
 from statistics import quantiles
 from tempfile import TemporaryDirectory
 from time import process_time
@@ -29,34 +28,37 @@ from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import Store, open_store
 from ckv_store.events import Advance, Event
 
-_USERS = 2048
+_USERS = 2048  # A multiple of four turns, so that each user always falls on the same side.
 _REQUESTS_PER_TURN = 64
+_SETTLING_SECONDS = 5  # For the sample to spend what it has saved up.
 _SCRAPE_SECONDS = 2  # As often as a worker reports.
 
 
-class _Unwatched(Scheduler):
-    def _follow_quality(self, asking: list[RecommendJob], advances: dict[str, Advance]) -> None:
-        pass
-
-
-class _Side:
-    def __init__(self, kind: type[Scheduler], bundle: Bundle, store: Store) -> None:
+class _Switchable(Scheduler):
+    def __init__(self, bundle: Bundle, store: Store) -> None:
         options, metrics = EngineOptions(), Metrics()
-        self.seconds, self._scraped, self._numbers, self._items = 0.0, 0.0, count(), bundle.item_ids
-        self._scheduler = kind(
-            prepare_model(bundle, options, store), store, CodeSaver(store, 0, metrics), metrics
-        )
-        # Its clock runs only in its own turns, so that it samples as it would if it had the core to itself.
-        self.quality = self._scheduler.quality = LiveQuality(store.mark, metrics, lambda: self.seconds)
+        super().__init__(prepare_model(bundle, options, store), store, CodeSaver(store, 0, metrics), metrics)
+        self.seconds = 0.0
+        self._on, self._numbers = True, count()
+        # Its clock runs only in its own turns, so that it samples as it would if it were always on.
+        self.quality = self.runner._quality = LiveQuality(store.mark, metrics, lambda: self.seconds)
         self.quality.capacity_bytes = divide(options.cache_bytes, bundle).sample
-        self._scheduler.runner._quality = self.quality
-        self.quality.serve(self._scheduler.models)
+        self.quality.serve(self.models)
 
-    def turn(self, batch: int) -> float:
+    @property
+    def judged(self) -> int:
+        return sum(self.quality.counts[self.model.version][:GROUPS])
+
+    def ratio(self, batch: int) -> float:
+        on, off, off_again, on_again = (self._turn(batch, on) for on in (True, False, False, True))
+        return (off + off_again) / (on + on_again)
+
+    def _turn(self, batch: int, on: bool) -> float:
+        self._on, items = on, self.model.bundle.item_ids
         jobs = [
             RecommendJob(
                 user_id=(user_id := f"user-{n % _USERS}"),
-                events=[Event(user_id, self._items[n * 7919 % len(self._items)])],
+                events=[Event(user_id, items[n * 7919 % len(items)])],
                 wanted=RecommendParams(K),
                 time=0,
             )
@@ -64,41 +66,37 @@ class _Side:
         ]
         began = process_time()
         for first in range(0, len(jobs), batch):
-            if self._scheduler.process(jobs[first : first + batch]):
+            if self.process(jobs[first : first + batch]):
                 raise RuntimeError("a benchmark request was not answered")
-        if self.seconds - self._scraped > _SCRAPE_SECONDS:
-            self._scraped = self.seconds
-            self.quality.coverage(self._scheduler.model.version)
-        self.seconds += (spent := process_time() - began)
+        spent = process_time() - began
+        self.seconds += on * spent
         return spent
 
+    def _follow_quality(self, asking: list[RecommendJob], advances: dict[str, Advance]) -> None:
+        if self._on:
+            super()._follow_quality(asking, advances)
 
-def overhead(batch: int, turns: int) -> None:
-    bundle = random_bundle(collective(SHAPES["default"]))
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory()))
-        on, off = (
-            _Side(kind, bundle, stack.enter_context(closing(open_store(folder / kind.__name__))))
-            for kind in (Scheduler, _Unwatched)
-        )
-        while on.seconds < 3.1:  # Until the sample has found its pace.
-            on.turn(batch), off.turn(batch)
-        began, ratios = on.seconds, []
-        judged = -sum(on.quality.counts[bundle.version][:GROUPS])
-        for _ in range(turns // 2):
-            first, second = on.turn(batch), off.turn(batch)
-            ratios.append((second + off.turn(batch)) / (first + on.turn(batch)))
-        judged += sum(on.quality.counts[bundle.version][:GROUPS])
-    low, middle, high = quantiles(ratios)
+
+def overhead(batch: int, rounds: int) -> None:
+    with TemporaryDirectory() as folder, closing(open_store(folder)) as store:
+        scheduler = _Switchable(random_bundle(collective(SHAPES["default"])), store)
+        while scheduler.seconds < _SETTLING_SECONDS:
+            scheduler.ratio(batch)
+        began, judged = scheduler.seconds, scheduler.judged
+        low, middle, high = quantiles([scheduler.ratio(batch) for _ in range(rounds)])
+        seconds, scraping = scheduler.seconds - began, process_time()
+        scheduler.quality.coverage(scheduler.model.version)
+        kept = 1 - (process_time() - scraping) / _SCRAPE_SECONDS
     print(
-        f"batch {batch}: {middle:.3f} of the throughput (quartiles {low:.3f} to {high:.3f}), at "
-        f"{turns * _REQUESTS_PER_TURN / (on.seconds - began):,.0f} requests and "
-        f"{judged / (on.seconds - began):,.0f} judged replies a CPU second"
+        f"batch {batch}: {kept * middle:.3f} of the throughput "
+        f"(quartiles {kept * low:.3f} to {kept * high:.3f}), "
+        f"at {2 * rounds * _REQUESTS_PER_TURN / seconds:,.0f} requests and "
+        f"{(scheduler.judged - judged) / seconds:,.0f} judged replies a CPU second"
     )
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     torch.set_num_threads(1)
-    overhead(64, 600)
-    overhead(1, 100)
+    overhead(64, 400)
+    overhead(1, 150)

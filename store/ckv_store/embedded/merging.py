@@ -35,7 +35,7 @@ def merge(
     salt = marks.salt(from_user_id)
     account = _Account(connection, tombstones, to_user_id)
     erased_until, _ = tombstones.of_user(connection, from_user_id)  # A long deletion may be part way.
-    kept = [row[0] > erased_until and account.takes(row, salt) for row in rows]
+    kept = [row[-1] > erased_until and account.takes(row, salt) for row in rows]
     merged = account.write()
     announce(connection, marks.user(from_user_id))
     if remembers:

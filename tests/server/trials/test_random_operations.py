@@ -46,7 +46,7 @@ class Reference:
     cleared: dict = field(default_factory=dict)  # By user: that number for the last deletion to reach them.
 
     def status(self, event):
-        if event.event_id in self.erased[event.user_id]:
+        if event.event_id in self.erased[event.user_id] or (event.time and event.user_id in self.cleared):
             return "erased"
         return "duplicate" if event in self.arrivals[event.user_id] else "accepted"
 
@@ -74,7 +74,7 @@ class Reference:
         if not (events := self.history(guest)):
             return 0, 0
         self.remove(guest, events)
-        cleared = max(self.cleared.get(guest, 0), self.cleared.get(account, 0))
+        cleared = self.cleared.get(account)
         kept = [e for e in events if not cleared or (not e.time and self.received[e.event_id] > cleared)]
         for event in kept:
             self.erased[account].pop(event.event_id, None)
@@ -215,7 +215,7 @@ class Trial:
         user = self.rng.choice(USERS[:2])
         return Change(lambda: self.client.delete_user(user), lambda *_: self.reference.delete(user))
 
-    @operation(1)
+    @operation(2)
     def merge(self):
         """Within two groups, since a deletion stops all whom it reaches from sending times."""
         guest, account = self.rng.sample(USERS[:3] if self.rng.random() < 0.4 else USERS[3:], 2)

@@ -89,11 +89,11 @@ local function deliver()
   local buried_seq, erased = tombstone()
   local first = tonumber(head[1]) or buried_seq
   local seq, digest, dropped, oldest = first, head[2] or '', 0, math.huge
-  local erased_until = math.max(erased or SOME_EVENTS, tonumber(ARGV[6]))
   for n = last_guest + 1, #ARGV do
     local record = ARGV[n]
     local given, text, id = parts(record)
-    if time_of(record) <= erased_until or (erased and not may_return(marks_of(salt, given, text, id))) then
+    local too_old = time_of(record:sub(15, 22)) <= tonumber(ARGV[6]) or (erased and time_of(record) <= erased)
+    if too_old or (erased and not may_return(marks_of(salt, given, text, id))) then
       dropped = dropped + 1
     else
       id = free_id(given, text, id, ARGV[4])
