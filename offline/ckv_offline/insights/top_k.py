@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
+from ckv_models.progress import progress
 from ckv_offline.data.histories import Histories
 from ckv_offline.files.sql import Connection, literal, scratch_database
 from ckv_offline.tasks.next_item.new_items import NewItems, with_new_items
@@ -97,7 +97,7 @@ def _lists(
     # Many items are equally popular, so those lists are picked by place, with ties to the lower number.
     places = widened(-(-shares).argsort(stable=True).argsort().float()[None], histories)
     size = max(1, min(_BATCH_USERS, _BATCH_SCORES // items))
-    for first in tqdm(range(0, len(histories.starts), size), "top-k", leave=False, disable=None):
+    for first in progress("top-k", range(0, len(histories.starts), size)):
         part = replace(
             histories,
             starts=histories.starts[first : first + size],
