@@ -15,8 +15,11 @@ from ckv_offline.files.options import ReadOptions
 _NAMES = (
     "attention",
     "step",
+    "host",
+    "rules",
     "rank",
     "serve",
+    "batch",
     "capacity",
     "memory",
     "search",
@@ -30,7 +33,15 @@ _NAMES = (
     "ingest",
 )
 _TRAINED = ("step", "serve", "capacity", "partial")
-_SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, "cold": 20.0, "refresh": 5.0}
+_SECONDS = {
+    "serve": 10.0,
+    "batch": 6.0,
+    "capacity": 15.0,
+    "workers": 12.0,
+    "frontends": 9.0,
+    "cold": 20.0,
+    "refresh": 5.0,
+}
 
 
 @click.command()
@@ -40,6 +51,7 @@ _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, 
 )
 @click.option("--model", type=click.Choice(["sasrec", "hstu"]), default="sasrec", show_default=True)
 @click.option("--window", type=int, help="Events in each history, in place of the shape's.")
+@click.option("--history", type=click.IntRange(1), help="For step: give the model a history head that long.")
 @click.option("--items", type=click.IntRange(1000), help="In place of the shape's.  [for search: 1000000]")
 @click.option("--batch", type=click.IntRange(1, 4096), help="Requests, candidates or callers at once.")
 @click.option("--users", type=click.IntRange(1), help="How many users there are.")
@@ -50,7 +62,9 @@ _SECONDS = {"serve": 10.0, "capacity": 15.0, "workers": 12.0, "frontends": 9.0, 
     "--rows", type=click.IntRange(1000), default=10_000_000, help="For ingest.  [default: 10000000]"
 )
 @click.option(
-    "--release-python", type=PATH, help="For ingest: a Python with an earlier release, as a baseline."
+    "--release-python",
+    type=PATH,
+    help="For step and ingest: a Python with an earlier release, as a baseline.",
 )
 @click.option(
     "--bundle", type=PATH, help=f"For {', '.join(_TRAINED)}: a trained model, with a collective cache."
@@ -65,6 +79,7 @@ def bench(
     shape: str | None,
     model: str,
     window: int | None,
+    history: int | None,
     items: int | None,
     batch: int | None,
     users: int | None,
@@ -84,7 +99,16 @@ def bench(
     if bundle or events:
         if not (bundle and events and name in _TRAINED):
             raise click.UsageError(f"--bundle and --events go together, and with {', '.join(_TRAINED)}")
-        if shape or window or items or model != "sasrec" or rectools_python or vllm_python:
+        if (
+            shape
+            or window
+            or history
+            or items
+            or model != "sasrec"
+            or rectools_python
+            or vllm_python
+            or release_python
+        ):
             raise click.UsageError(
                 "a --bundle has its own shape, and is timed beside its full-cache twin alone"
             )
@@ -107,8 +131,11 @@ def bench(
         window=config.window if window is None else window,
         items=items or (1_000_000 if name == "search" else config.items),
     )
+    config = replace(config, head="history", history=history) if history else config
     seconds = seconds or _SECONDS.get(name, 3.0)
-    settings = Options(config, chosen, batch, users, seconds, rectools_python, vllm_python)
+    settings = Options(
+        config, chosen, batch, users, seconds, rectools_python, vllm_python, None, release_python
+    )
     data = {"data": "synthetic"}
     if bundle and events:
         trained = Bundle.load(bundle).for_next_item("ckv bench")

@@ -15,13 +15,14 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from ckv_models.approximate import IndexData, SearchPlan
 from ckv_models.click_model import new_model
 from ckv_models.config import ModelConfig
 from ckv_models.content import ContentModel
 from ckv_models.drift import DriftReference
 from ckv_models.errors import InputError
-from ckv_models.faiss_search import SearchPlan
 from ckv_models.interrupted import set_aside, standing
 from ckv_models.rules import Rules
 from ckv_models.sequence import SequenceModel
@@ -119,16 +120,19 @@ class Bundle:
         tensors = {**self.model.state_dict(), _POPULARITY: self.popularity}
         tensors |= self.drift.tensors() if self.drift else {}
         tensors |= self.content.tensors() if self.content else {}
+        tensors = {name: tensor.float().cpu() for name, tensor in tensors.items()}
+        tensors |= (index := self.search.data.tensors() if self.search and self.search.data else {})
+        first = self.config.suits_first_release and not (self.content or index)
         files = {
-            _WEIGHTS: safetensors.torch.save({k: v.float().cpu().contiguous() for k, v in tensors.items()}),
+            _WEIGHTS: safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}),
             _ITEMS: json.dumps(self.item_ids).encode(),
         }
         manifest = {
             "format": FORMAT,
-            "format_version": 1 if self.config.suits_first_release and not self.content else FORMAT_VERSION,
+            "format_version": 1 if first else FORMAT_VERSION,
             "model": self.config.to_dict(),
             "rules": asdict(self.rules),
-            "search": self.search and asdict(self.search),
+            "search": self.search and self.search.record(),
             "training": self.training,
             "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
         }
@@ -191,6 +195,15 @@ class _NewerFormat(InputError):
     pass
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Drawing random weights, only to replace them, would be most of the time that a load takes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == torch.nn.init.__name__:
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
 def check_destination(path: Path) -> Path:
     """Fails now, not after training, if saving to `path` would fail or destroy something else."""
     path = path.resolve()
@@ -244,10 +257,17 @@ def _read(path: Path) -> Bundle:
     if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.output_items:
         raise ValueError(f"{_ITEMS} does not list {config.output_items} distinct ids")
     tensors = safetensors.torch.load(files[_WEIGHTS])
+    files.clear()
     drift = DriftReference.take(tensors, config.width)
     content_model = ContentModel.take(tensors, config.output_items, config.width)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _Uninitialised():
         model = new_model(config)
+    if search := manifest.get("search"):
+        search = SearchPlan(**search, data=None)
+        if search.lists > config.output_items:
+            raise ValueError("the search plan has more lists than there are items")
+        width = model.output_head.search_queries(torch.empty(0, config.width)).shape[1]
+        search = replace(search, data=IndexData.take(tensors, config.output_items, width, search.lists))
     _check_tensors(tensors, {**model.state_dict(), _POPULARITY: torch.empty(config.output_items)})
     if (
         config.click
@@ -255,14 +275,10 @@ def _read(path: Path) -> Bundle:
     ):
         raise ValueError("tensor categories holds values out of range")
     popularity = tensors.pop(_POPULARITY)
-    model.load_state_dict(tensors)
+    model.load_state_dict(tensors, assign=True)
     rules = Rules.from_dict(manifest["rules"])
     bundle = Bundle(model.eval().requires_grad_(False), item_ids, popularity, rules, manifest["training"])
-    if search := manifest.get("search"):
-        bundle.search = SearchPlan(**search)
-        if bundle.search.lists > config.output_items:
-            raise ValueError("the search plan has more lists than there are items")
-    bundle.drift, bundle.content = drift, content_model
+    bundle.search, bundle.drift, bundle.content = search or None, drift, content_model
     bundle.version = manifest["model_version"]
     return bundle
 
@@ -273,5 +289,6 @@ def _check_tensors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> Non
     for name, tensor in found.items():
         if tensor.shape != expected[name].shape or tensor.dtype != torch.float32:
             raise ValueError(f"tensor {name} has the wrong shape or type")
-        if not tensor.isfinite().all() or (name.endswith(".step") and (tensor <= 0).any()):
+        is_finite = not tensor.numel() or torch.stack(tensor.aminmax()).isfinite().all()
+        if not is_finite or (name.endswith(".step") and (tensor <= 0).any()):
             raise ValueError(f"tensor {name} holds values out of range")

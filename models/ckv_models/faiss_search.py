@@ -1,7 +1,6 @@
-"""FAISS indexes. They are built from the weights and never read from a file, which could ask for anything."""
+"""FAISS, and its exact indexes."""
 
 import threading
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -89,43 +88,3 @@ class _GpuIndex:
                 len(queries), source, k, target, faiss.cast_integer_to_idx_t_ptr(rows.data_ptr())
             )
         return scores, rows
-
-
-@dataclass(frozen=True)
-class SearchPlan:
-    """How to search a large catalogue approximately, as calibrated when its bundle was made."""
-
-    lists: int  # Clusters of items.
-    probes: int  # Clusters that a query scans.
-    refine: int  # Candidates that are scored exactly, for each item wanted.
-    recall: float  # Of the exact top 100, on the users that it was calibrated with.
-
-    def __post_init__(self) -> None:
-        counts = self.lists, self.probes, self.refine
-        if any(type(count) is not int for count in counts) or not (
-            0 < self.probes <= self.lists and 0 < self.refine <= 64
-        ):
-            raise ValueError(f"{self} is out of range")
-
-
-class ApproximateIndex:
-    """Inverted lists of 4-bit product codes pick candidates on the CPU. The scores returned are exact."""
-
-    def __init__(self, vectors: Tensor, lists: int) -> None:
-        faiss, self._vectors = load_faiss(), vectors.detach().numpy()
-        width = vectors.shape[1]
-        parts = width if width % 2 else width // 2
-        self._index = faiss.index_factory(width, f"IVF{lists},PQ{parts}x4fsr", faiss.METRIC_INNER_PRODUCT)
-        self._index.cp.max_points_per_centroid, self._index.cp.min_points_per_centroid = 64, 1
-        self._index.train(self._vectors)
-        self._index.add(self._vectors)
-
-    def search(self, queries: Tensor, k: int, plan: SearchPlan) -> Found:
-        from ckv_kernels.cpu.select import rescore
-
-        rows = queries.contiguous().numpy()
-        self._index.nprobe = plan.probes
-        _, items = self._index.search(rows, max(k, 100) * plan.refine)
-        scores = rescore(rows, self._vectors, items)
-        order = np.argsort(-scores, axis=1)[:, :k]
-        return np.take_along_axis(scores, order, 1), np.take_along_axis(items, order, 1)

@@ -1,12 +1,21 @@
 """Copies between the host and a GPU that do not make the host wait, or make it wait once."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     # torch keeps a pinned block out of reuse until the copy that reads it has run.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def joined_for(device: torch.device, arrays: list[NDArray[np.int32]]) -> Tensor:
+    """End to end, where `upload` need not copy them again."""
+    joined = torch.empty(sum(map(len, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=joined.numpy())
+    return joined
 
 
 class Download:

@@ -77,12 +77,14 @@ def test_in_fp16_padding_is_masked_as_in_fp32(kind):
     torch.testing.assert_close(found[valid].float(), expected[valid], rtol=0, atol=0.05)
 
 
-def test_memory_scaling_and_search_report_their_figures():
+def test_the_other_engine_benchmarks_report_their_figures():
     memory = bench("memory", "--users", "300")
     assert memory["users"] == 300 and memory["full_kv_bytes_per_user"] == 200 * 1024
     assert len(bench("scaling", "--window", "20")["timings"]) == 8
-    search = bench("search", "--items", "3000")
-    assert search["recall"] >= 0.9 and search["wrong_replies"] == 0
+    host = bench("host")
+    assert host["host_ms"] == host["bookkeeping_ms"] + host["filters_ms"]
+    assert bench("rules")["changed_share"] > 0.1
+    assert bench("step", "--history", "64")["shape"]["head"] == "history"
 
 
 @pytest.mark.long
@@ -92,6 +94,10 @@ def test_the_server_benchmarks_run_real_servers():
         serve["unary_share_of_empty"]
         == serve["unary_calls_per_cpu_second"] / serve["empty_unary_calls_per_cpu_second"]
     )
+    search = bench("search", "--items", "3000")
+    assert search["recall"] >= 0.9 and search["wrong_replies"] == 0 and search["ready_seconds"] > 0
+    batch = bench("batch", "--window", "40", "--seconds", "0.2")
+    assert batch["speedup"] == batch["full_cpu_us"] / batch["collective_cpu_us"]
     capacity = bench("capacity", "--users", "40", "--window", "600", "--seconds", "0.5")
     assert (capacity["collective_resident_users"], capacity["collective_hit_ratio"]) == (40, 1)
     assert capacity["full_resident_users"] <= 2 and capacity["full_hit_ratio"] < 1

@@ -107,7 +107,7 @@ def own_scores(
                 sums += load(hidden, n * len(output) + i, LANES) * load(output, i, LANES)
             odds[n] = total(sums)
 
-        for i in range(queries.shape[1]):
+        for i in range(table.width):
             query[i] = queries[user, i]
         score_items(scores[done:], table, query, rows, 0, count)
         _stand_in(scores[done:], mine, len(trends))

@@ -32,6 +32,7 @@ class ItemTable(Record):
     levels: NDArray[np.uint8]  # [panels, width / 4, panel, 4]
     scales: Floats
     bias: Floats  # −inf in the padding.
+    width: int  # Before padding. A query may have more columns, which are not read.
     mean: Floats
     most_error: float  # These three are norms, in levels, and the largest of any item's.
     most_norm: float
@@ -50,7 +51,7 @@ def item_table(vectors: Floats, bias: Floats | None = None) -> ItemTable:
     scales, biases = np.zeros(rows, np.float32), np.full(rows, -np.inf, np.float32)
     biases[:items] = 0 if bias is None else bias
     norms = _round_items(levels, scales, np.ascontiguousarray(vectors), mean)
-    return ItemTable(levels, scales, biases, mean, *norms, *half_or_single(vectors))
+    return ItemTable(levels, scales, biases, width, mean, *norms, *half_or_single(vectors))
 
 
 @leaf

@@ -23,20 +23,6 @@ _BOUNDS_AT_ONCE = 1 << 21
 _SHORT_SHARE = 16  # An allow list that is shorter than one item in so many is scored without a screen.
 
 
-@jit
-def lay_out(ks: Any, firsts: Any, edges: Any) -> tuple[Any, Any]:
-    """`search`'s requests and boosts. `firsts` are places in `edges`: by column, and then the boosts'."""
-    requests = np.empty((len(ks), COLUMNS), np.int64)
-    boosts = np.empty((len(firsts) - 4 * len(ks), 2), np.int64)
-    for n in range(len(ks)):
-        requests[n, K] = ks[n]
-        for column in range(COLUMNS - 1):
-            requests[n, 1 + column] = edges[firsts[column // 2 * len(ks) + n] + column % 2]
-    for n in range(boosts.size):
-        boosts[n // 2, n % 2] = edges[firsts[4 * len(ks) + n // 2] + n % 2]
-    return requests, boosts
-
-
 @leaf
 def _reached_by(values: Any, count: int, k: int) -> Any:
     """A number that k of the values reach, and few more. `_LEAST` if there are not k.
@@ -185,7 +171,7 @@ def search(table: ItemTable, queries: Any, requests: Any, lists: Any, boosts: An
         batch, screened = range(first, min(first + at_once, len(queries))), 0
         for n in batch:
             for i in range(width):
-                wide[n - first, i] = queries[n, i] if i < queries.shape[1] else 0
+                wide[n - first, i] = queries[n, i] if i < table.width else 0
             allowed = requests[n, ALLOWED + 1] - requests[n, ALLOWED]
             if not round_query(table, wide[n - first], quads[screened], terms[screened]):
                 counts[n] = NOT_FINITE

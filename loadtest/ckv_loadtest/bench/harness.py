@@ -40,6 +40,7 @@ class Options:
     rectools_python: Path | None = None
     vllm_python: Path | None = None
     trained: tuple[Bundle, "Histories"] | None = None  # In place of synthetic weights and histories.
+    release_python: Path | None = None
 
     def twins(self) -> dict[str, Bundle]:
         """The same weights, with each kind of cache."""

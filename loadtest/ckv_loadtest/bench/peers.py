@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -45,10 +45,10 @@ class _Peer:
             raise InputError(self._failure)
         return line.decode().strip()
 
-    def requester(self, batch: int) -> Callable[[], None]:
+    def requester(self, batch: int, line: str = "") -> Callable[[], None]:
         def request() -> None:
             assert self._process.stdin
-            self._process.stdin.write(b"\n")
+            self._process.stdin.write(f"{line}\n".encode())
             if self.read() != str(K * batch):
                 raise InputError(self._failure)
 
@@ -64,6 +64,19 @@ def start(stack: ExitStack, options: Options, batch: int, users: int) -> dict[st
         peer = _vllm(stack, options, batch, users)
         peers[peer.read()] = peer.requester(batch)  # The name says whether vLLM has its own kernels.
     return peers
+
+
+def release(stack: ExitStack, options: Options, batch: int, users: int) -> tuple[Callable[[], None], int]:
+    """Also returns how many requests it serves in a turn, which are enough that the pipe costs nothing."""
+    python, script, config = (
+        str(options.release_python),
+        Path(__file__).with_name("release_peer.py"),
+        options.config,
+    )
+    job = json.dumps([astuple(config)[:7], users, batch])
+    failure = f"the release did not answer; does {python} have collectivekv?"
+    peer, steps = _Peer(stack, [python, "-I", str(script), job], {}, failure), -(-64 // batch)
+    return peer.requester(batch, str(steps)), steps * batch
 
 
 def _rectools(stack: ExitStack, options: Options, batch: int) -> _Peer:

@@ -1,7 +1,7 @@
 """An engine filled with synthetic users whose windows are full."""
 
 from array import array
-from itertools import count, cycle
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.filters import Filter, Ranking
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.pasts import Pasts
 from ckv_server.engine.state import Snapshot
 
 _MINUTE = 60_000_000
 _VERSION = 0
+_DRAWS = 100_003  # A prime, so that no user gets the same items round again.
 _DISTINCT = 4  # Users are copies of this many, each in memory of its own.
 
 
@@ -40,7 +42,18 @@ def synthetic_snapshot(config: ModelConfig, generator: torch.Generator, seen: in
     recent = list(
         zip(range((events - SPARE_EVENTS - 1) * _MINUTE, events * _MINUTE, _MINUTE), items, strict=False)
     )
-    return Snapshot(_VERSION, records, recent, array("i", sorted(set(items))))
+    listened = torch.tensor(items)[
+        torch.randint(len(items) // 2, (config.history or 0,), generator=generator)
+    ]
+    tokens = [
+        *zip(
+            range((events - len(listened)) * _MINUTE, events * _MINUTE, _MINUTE),
+            listened.tolist(),
+            strict=True,
+        )
+    ]
+    past = Pasts(config, ()).whole(tokens, ())
+    return Snapshot(_VERSION, records, recent, array("i", sorted(set(items))), past)
 
 
 class Residents:
@@ -51,7 +64,8 @@ class Residents:
         sizes = footprint(bundle.model)
         room = sizes.pool_bytes + (users + 2) * (sizes.resident_bytes_per_user * 11 // 10 + 4 * config.items)
         self.engine = Engine(bundle, EngineOptions(room, **options))
-        self._users, self._turns, self._rng = users, count(), np.random.default_rng(0)
+        self._turns = cycle(enumerate(map(str, range(users))))
+        self._items = cycle(np.random.default_rng(0).integers(config.items, size=_DRAWS).tolist())
         self._now = (config.window + SPARE_EVENTS) * _MINUTE
         # Requests filter what each user had seen at the start, so that a long run does not use up the items.
         self._filters = []
@@ -60,18 +74,20 @@ class Residents:
             self.engine.install(str(user), snapshot)
             self._filters.append(Filter(K, np.array(snapshot.seen, np.int32)))
 
+    def updates(self, batch: int) -> tuple[list[Update], list[Filter]]:
+        now = self._now = self._now + _MINUTE
+        users = [*islice(self._turns, batch)]
+        updates = [Update(name, _VERSION, [(now, next(self._items))], _VERSION, now) for _, name in users]
+        return updates, [self._filters[user] for user, _ in users]
+
     def encode(self, batch: int) -> tuple[torch.Tensor, list[Filter]]:
-        self._now += _MINUTE
-        users = [next(self._turns) % self._users for _ in range(batch)]
-        items = self._rng.integers(self.engine.config.items, size=batch).tolist()
-        updates = [
-            Update(str(user), _VERSION, [(self._now, item)], _VERSION, self._now)
-            for user, item in zip(users, items, strict=True)
-        ]
-        vectors, _ = self.engine.advance(updates)
-        if len(vectors) != batch:
+        updates, filters = self.updates(batch)
+        vectors, states = self.engine.advance(updates)
+        if None in states:
             raise RuntimeError("a benchmark user was not resident")
-        return vectors, [self._filters[user] for user in users]
+        if self.engine.config.history:  # Such a model recommends seen items.
+            filters = [Filter(K, trail=state.trail) for state in states if state]
+        return vectors, filters
 
     def request(self, batch: int) -> list[Ranking]:
         return self.engine.search.search(*self.encode(batch))

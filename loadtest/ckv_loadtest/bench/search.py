@@ -1,17 +1,21 @@
 """The top 100 of a very large catalogue: the calibrated approximate index, and exact search."""
 
+import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckv_loadtest.bench.harness import K, Options, time_side_by_side
+from ckv_loadtest.bench.harness import K, Options, collective, time_side_by_side
+from ckv_models.approximate import SearchPlan, train_index
 from ckv_models.errors import InputError
-from ckv_offline.tasks.next_item.search_plan import calibrate
+from ckv_models.synthetic import random_bundle
+from ckv_offline.tasks.next_item.search_plan import calibrate, lists_for
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.retrieval import ItemSearch
 
@@ -39,13 +43,18 @@ def run(options: Options) -> dict[str, Any]:
     """Recall is measured on other queries than calibration used, after removing seen items."""
     config, batch, rng = options.config, options.batch or 32, np.random.default_rng(0)
     vectors, queries = synthetic_catalogue(config.items, config.width, _CALIBRATION + max(_MEASURED, batch))
-    if (plan := calibrate(vectors, queries[:_CALIBRATION])) is None:
+    untrained, data, trained = (
+        time.perf_counter(),
+        train_index(vectors, lists_for(config.items)),
+        time.perf_counter(),
+    )
+    if (plan := calibrate(vectors, queries[:_CALIBRATION], data)) is None:
         raise InputError("no approximate index reaches the target recall on this catalogue")
     queries, popularity = queries[_CALIBRATION:], torch.ones(config.items)
-    began = time.perf_counter()  # The index is built again, as a server builds it from the plan.
+    began = time.perf_counter()  # As a server makes it from its bundle.
     searches = {"approximate": ItemSearch(vectors, popularity, plan)}
     build_seconds = time.perf_counter() - began
-    searches["exact"] = ItemSearch(vectors, popularity)
+    searches["exact"] = ItemSearch(vectors, popularity, faiss=True)
     filters = []
     for best in searches["exact"].search(queries, [Filter(K)] * len(queries)):
         seen = rng.choice(best.items, _SEEN_OF_THE_BEST), rng.integers(config.items, size=_SEEN_AT_RANDOM)
@@ -75,6 +84,24 @@ def run(options: Options) -> dict[str, Any]:
             for f, wanted in zip(found, filters, strict=True)
         ),
         "build_seconds": build_seconds,
-        "plan": asdict(plan),
+        "training_seconds": trained - untrained,
+        "ready_seconds": _ready_seconds(options, vectors, plan),
+        "plan": plan.record(),
         "timings": timings,
     }
+
+
+def _ready_seconds(options: Options, vectors: Tensor, plan: SearchPlan) -> float:
+    """Of a new process of `ckv serve`, whose kernels have been compiled before."""
+    from ckv_loadtest.local_server import LocalServer
+
+    bundle = replace(random_bundle(collective(options.config)), search=plan)
+    bundle.model.item_vectors.copy_(vectors)
+    with tempfile.TemporaryDirectory() as folder:
+        bundle.save(model := Path(folder, "model"))
+        del bundle
+        for store in ("first", "second"):
+            began = time.perf_counter()
+            with LocalServer(model, Path(folder, store), "--device", "cpu", "--log-level", "error"):
+                seconds = time.perf_counter() - began
+    return seconds

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,12 @@ from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
+from ckv_server.engine.core import Engine
+from ckv_server.engine.options import EngineOptions
+from ckv_server.serving import snapshots
+from ckv_server.serving.model import ServedModel
 from ckv_store.base import open_store
-from ckv_store.events import Event
+from ckv_store.events import Event, Known, SavedCodes
 
 _EVENTS_PER_WRITE = 10_000
 
@@ -78,3 +83,26 @@ async def saturate(transport: Transport, traffic: Traffic, callers: int, seconds
     tally.elapsed = time.perf_counter() - began
     transport.close()
     return tally
+
+
+def store_warm_users(bundle: Bundle, user_ids: Sequence[str], directory: Path, saved_bytes: int) -> int:
+    """Gives each the same synthetic history, so that one encoding serves all.
+
+    It saves the codes of the first users, and returns how many of those fit.
+    """
+    config, rng = bundle.config, np.random.default_rng(0)
+    items = [bundle.item_ids[item] for item in rng.integers(config.items, size=config.window)]
+    with closing(open_store(directory / "store")) as store:
+        for user_id in user_ids:
+            store.append([Event(user_id, item_id, n + 1) for n, item_id in enumerate(items)])
+        engine = Engine(bundle, EngineOptions())
+        snapshot = engine.encoder(*ServedModel(engine, store).read_user(user_ids[0]))
+        fitting = user_ids[: int(0.95 * saved_bytes) // len(snapshots.pack(snapshot))]
+        versions = store.exchange((), dict.fromkeys(fitting, Known(0, 0))).advances
+        for user_id in reversed(fitting):  # The oldest entries are the first to go.
+            version = versions[user_id].after
+            data = snapshots.pack(replace(snapshot, history_version=version))
+            store.save_codes(
+                [SavedCodes(user_id, version.seq, snapshots.layout_name(engine), data)], saved_bytes
+            )
+    return len(fitting)

@@ -42,7 +42,7 @@ def run(options: Options) -> dict[str, Any]:
     contenders |= {f"{name}_without_search": partial(e.encode, batch) for name, e in engines.items()}
     per = dict.fromkeys(contenders, batch)
     others = []
-    if not options.trained:
+    if not (options.trained or config.history):
         few = min(batch, max(1, _CPU_RECOMPUTE_EVENTS // config.window) if device.type == "cpu" else 32)
         dtype = torch.float32 if device.type == "cpu" else torch.half  # The faster on each.
         contenders["eager_torch"], per["eager_torch"] = (
@@ -55,6 +55,9 @@ def run(options: Options) -> dict[str, Any]:
         for name, request in peers.start(stack, options, batch, users).items():
             contenders[name], per[name] = request, batch
             others.append(name)
+        if options.release_python:
+            contenders["release"], per["release"] = peers.release(stack, options, batch, users)
+            others.append("release")
         timings = time_side_by_side(contenders, per, options.seconds, device)
     ours, full = (timings[f"{name}_without_search"]["median_us"] for name in engines)
     return {

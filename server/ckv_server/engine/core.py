@@ -84,7 +84,7 @@ class Engine:
         page_size = options.page_size or default_page_size(self.config)
         page_bytes = page_size * self.layout.event_bytes
         pools = pool_bytes(model)
-        most_pages = (self.layout.kept_events + MAX_STEP_EVENTS) // page_size + 2
+        self.most_pages = most_pages = (self.layout.kept_events + MAX_STEP_EVENTS) // page_size + 2
         host = (
             _ONE_USERS_BOOKKEEPING + 4 * self.layout.history + 8 * min(self.layout.history, SPARE_EVENTS + 1)
         )
@@ -106,7 +106,7 @@ class Engine:
         forward = choose_forward(model, self.kv_cache, options, backend, most_pages, earlier)
         self._plain_forward: Forward = forward
         self.encoder = HistoryEncoder(model, backend, self._order, forward, self._pasts)
-        self._forward = self.search.reading(forward, self.kv_cache)
+        self.forward = self.search.reading(forward, self.kv_cache)
 
     def take_cache(self, predecessor: "Engine") -> None:
         self.kv_cache, self.cache = predecessor.kv_cache, predecessor.cache
@@ -316,4 +316,4 @@ class Engine:
             slots, items, times = (torch.from_numpy(array).to(self.kv_cache.device) for array in arrays)
             for name, values in self.layout.column_values(self.model, items, times).items():
                 self.kv_cache.records.columns[name][slots] = values
-        return self._forward(batch)
+        return self.forward(batch)

@@ -20,6 +20,7 @@ from ckv_server.engine.batch import Forward, ForwardBatch
 from ckv_server.engine.paged_cache import PagedKVCache
 
 _ITEMS_AT_ONCE = 8192
+_MOST_TABLED = 100_000  # Coding more items ahead would delay a start by more than it saves.
 _UNUSED = pack(np.zeros((1, 1)))
 _NO_TIMES = np.empty(0, np.int32)
 
@@ -71,7 +72,11 @@ def _layer(model: SequenceModel, number: int, key_arena: Tensor, value_arena: Te
     # SASRec's keys and values are linear in the layer's input, so the router can read that directly,
     # and they are never computed.
     folded = isinstance(block, SASRecBlock) and config.codes is not None
-    by_item = _codes_by_item(model) if number == 0 and config.codes else (None, None)
+    by_item = (
+        _codes_by_item(model)
+        if number == 0 and config.codes and config.items < _MOST_TABLED
+        else (None, None)
+    )
     keys, values = (
         _side(block, part, arena, (weights[part], biases[part]) if folded else None, by_item[part - 1])
         for part, arena in ((1, key_arena), (2, value_arena))

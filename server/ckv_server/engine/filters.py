@@ -2,13 +2,12 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, count
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckv_kernels.cpu.search import best_listed, lay_out
+from ckv_kernels.cpu.search import COLUMNS, best_listed
 from ckv_kernels.cpu.select import first_eligible, merge
 from ckv_models.content import Candidates, ContentModel
 
@@ -16,6 +15,7 @@ Items = NDArray[np.int32]
 Sorted = TypeVar("Sorted", Items, NDArray[np.int64])
 NO_ITEMS: Items = np.empty(0, np.int32)
 NO_TRAIL: NDArray[np.uint32] = np.empty(0, np.uint32)
+_NO_BOOSTS, _NO_AMOUNTS = np.empty((0, 2), np.int64), np.empty(0, np.float32)
 
 Boosts = Sequence[tuple[Items, float]]
 """Items, and what to add to each one's score. An item may be in several."""
@@ -56,30 +56,38 @@ class Packed(NamedTuple):
     """A batch's filters as `ckv_kernels.cpu.search` describes them."""
 
     requests: NDArray[np.int64]
-    lists: Items
+    lists: list[Items]  # Yet to be joined.
     boosts: NDArray[np.int64]
     amounts: NDArray[np.float32]
 
 
 def pack(filters: Sequence[Filter]) -> Packed:
     """A list that several filters share, such as the hidden items, is copied once."""
-    ks, seen, excluded, allowed, _, boosts, *_ = zip(*filters, strict=True)
-    rules = dict(zip(map(id, boosts), boosts, strict=True))
-    raised = [*chain.from_iterable(rules.values())]
-    named = [*seen, *excluded, *allowed, *(items for items, _ in raised)]
-    lists = dict(zip(keys := [*map(id, named)], named, strict=True))
-    lists.pop(id(None), None)
-    numbers = dict(zip(lists, count(), strict=False))
-    rule_numbers = dict(zip(rules, count(len(lists) + 2), strict=False))
-    numbers[id(None)] = len(lists) + len(rules) + 3
-    # Each list, and each set of boosts, reaches from its own edge to the next.
-    edges = [0, *accumulate(map(len, lists.values())), 0, 0, *accumulate(map(len, rules.values())), -1, -1]
-    firsts = [*map(numbers.__getitem__, keys)]
-    firsts[3 * len(ks) : 3 * len(ks)] = map(rule_numbers.__getitem__, map(id, boosts))
-    requests, spans = lay_out(*(np.frombuffer(array("q", each), np.int64) for each in (ks, firsts, edges)))
-    return Packed(
-        requests, np.concatenate([*lists.values()]), spans, np.array([add for _, add in raised], np.float32)
-    )
+    lists: list[Items] = []
+    requests: list[int] = []
+    size = 0
+    places: dict[int, tuple[int, int]] = {}
+    shared: dict[tuple[int, int, int], tuple[int, ...]] = {}
+    boosts: list[tuple[int, int]] = []
+    amounts: list[float] = []
+    for wanted in filters:
+        k, seen, excluded, allowed, _, raised = wanted[:6]
+        if (rest := shared.get(key := (id(excluded), id(allowed), id(raised)))) is None:
+            for items in (excluded, allowed, *(members for members, _ in raised)):
+                if items is not None and id(items) not in places:
+                    places[id(items)] = size, (size := size + len(items))
+                    lists.append(items)
+            own = (-1, -1) if allowed is None else places[id(allowed)]
+            rest = shared[key] = *places[id(excluded)], *own, len(boosts), len(boosts) + len(raised)
+            for members, amount in raised:
+                boosts.append(places[id(members)])
+                amounts.append(amount)
+        lists.append(seen)
+        requests += (k, size, size := size + len(seen), *rest)
+    table = np.frombuffer(array("q", requests), np.int64).reshape(-1, COLUMNS)
+    if not boosts:
+        return Packed(table, lists, _NO_BOOSTS, _NO_AMOUNTS)
+    return Packed(table, lists, np.array(boosts, np.int64), np.array(amounts, np.float32))
 
 
 def union(first: Sorted, second: Sorted) -> Sorted:

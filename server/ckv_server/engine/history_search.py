@@ -45,7 +45,7 @@ class HistorySearch(ItemSearch):
         if self._screened and self._packed:
             trails, unknown = [each.trail for each in filters], [each.unknown for each in filters]
             stops = np.cumsum([(len(each.trail), len(each.unknown)) for each in filters], 0)
-            rows = np.ascontiguousarray(searched.numpy()[:, :-1])
+            rows = np.ascontiguousarray(searched.numpy())
             items, scores, sizes = own_scores(
                 self._packed,
                 self._screened.table,

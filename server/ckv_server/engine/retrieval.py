@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckv_models.approximate import ApproximateIndex, SearchPlan, train_index
 from ckv_models.cache_layout import CacheRows
-from ckv_models.faiss_search import GPU_MAX_K, ApproximateIndex, FlatIndex, Found, SearchPlan, faiss_serves
+from ckv_models.faiss_search import GPU_MAX_K, FlatIndex, Found, faiss_serves
 from ckv_server.engine.batch import Forward
 from ckv_server.engine.exact import ScreenedItems, scan
 from ckv_server.engine.filters import Filter, Items, Ranking, best_of, keep, merged, rank, union, within
@@ -41,7 +42,8 @@ class ItemSearch:
         self._screened: ScreenedItems | None = None
         self._exact = faiss or not (plan and vectors.is_cpu and faiss_serves(vectors))
         if plan and not self._exact:
-            self._top = partial(ApproximateIndex(vectors, plan.lists).search, plan=plan)
+            index = ApproximateIndex(vectors, plan.data or train_index(vectors, plan.lists))
+            self._top = partial(index.search, plan=plan)
         elif faiss and faiss_serves(vectors):
             self._top = FlatIndex(vectors, inner_product=True).search
         elif vectors.is_cpu and vectors.dtype == torch.float32 and vectors.shape[1]:

@@ -10,6 +10,7 @@ from ckv_models.cache_layout import SPARE_EVENTS, CacheLayout
 from ckv_models.config import ModelConfig, choose_codes
 from ckv_models.errors import InputError
 from ckv_models.pool import Pool
+from ckv_server.engine import cpu_forward
 from ckv_server.engine.core import MAX_STEP_EVENTS, Update
 from ckv_server.engine.footprint import pool_bytes
 from engine_harness import ITEMS, Harness, bundle_of, in_float64, recompute
@@ -102,9 +103,11 @@ def test_served_scores_match_given_the_same_codes_and_rankings_match_recomputati
     assert sum(overlaps) / len(overlaps) >= 0.99
 
 
-@pytest.mark.parametrize("kind", ["sasrec", "hstu"])
-def test_the_fused_step_slides_its_window(kind):
-    bundle = bundle_of(kind, "default", window=9)
+@pytest.mark.parametrize("tabled", [ITEMS + 1, 0], ids=["first codes looked up", "computed"])
+@pytest.mark.parametrize(("kind", "code"), [("sasrec", "default"), ("hstu", "default"), ("sasrec", "wide")])
+def test_the_fused_step_slides_its_window(kind, code, tabled, monkeypatch):
+    monkeypatch.setattr(cpu_forward, "_MOST_TABLED", tabled)
+    bundle = bundle_of(kind, code, window=9)
     harness, rng, matches = Harness(bundle), random.Random(0), 0
     for second in range(120):
         vector, _ = harness.request({"u": [(second**2 * SECOND, rng.randrange(ITEMS))]}, 10**5 * SECOND)["u"]
@@ -114,6 +117,7 @@ def test_the_fused_step_slides_its_window(kind):
     assert matches >= 110  # A near-tie in the router may flip a code.
     assert harness.rebuilds == 0
     assert harness.engine.kv_cache.allocator.used <= 3
+    harness.engine.warm_up()
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "numba"}], ids=["fused", "operators"])

@@ -1,15 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from ckv_loadtest.bench.search import synthetic_catalogue
 from ckv_loadtest.bench.servers import full_window_histories
+from ckv_models.approximate import SearchPlan
 from ckv_models.bundle import Bundle
 from ckv_models.config import ModelConfig
-from ckv_models.faiss_search import SearchPlan
+from ckv_models.errors import InputError
 from ckv_models.synthetic import random_bundle
 from ckv_offline.tasks.next_item import search_plan
 from ckv_offline.tasks.next_item.search_plan import TARGET_RECALL, calibrate, exact_top
+from ckv_server.engine import retrieval
 from ckv_server.engine.core import Engine
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
@@ -116,5 +120,14 @@ def test_a_large_catalogues_bundle_carries_its_plan_to_the_engine(tmp_path, monk
     loaded = Bundle.load(tmp_path / "model")
     assert loaded.search == planned.search and loaded.search.recall >= TARGET_RECALL
     assert loaded.version == planned.version != bundle.version
+    users, nearest = torch.randn(9, 32), [Filter(50)] * 9
+    rebuilt = ItemSearch(loaded.model.item_vectors, loaded.popularity, replace(loaded.search, data=None))
+    monkeypatch.setattr(retrieval, "train_index", None)  # The bundle has it.
+    found = Engine(loaded, EngineOptions(1 << 20)).search.search(users, nearest)
+    assert [r.items.tolist() for r in found] == [r.items.tolist() for r in rebuilt.search(users, nearest)]
+    planned.search.data.lists[7] = planned.search.lists
+    planned.save(tmp_path / "damaged")
+    with pytest.raises(InputError, match="item index has the wrong"):
+        Bundle.load(tmp_path / "damaged")
     for search, exact in (("auto", False), ("faiss", True)):
         assert Engine(loaded, EngineOptions(1 << 20, search=search)).search._exact == exact

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from ckv_models.approximate import ApproximateIndex, IndexData, SearchPlan, train_index
 from ckv_models.bundle import Bundle
-from ckv_models.faiss_search import ApproximateIndex, SearchPlan
 from ckv_offline.data.histories import Histories
 from ckv_offline.tasks.next_item.ranking import user_vectors
 
@@ -37,7 +37,7 @@ def with_search_plan(bundle: Bundle, histories: Histories) -> Bundle:
 
 
 def lists_for(items: int) -> int:
-    """More lists give more recall for each item scanned, but a server takes longer to build them."""
+    """More lists give more recall for each item scanned, but take longer to train."""
     return round(2 * items**0.5)
 
 
@@ -45,10 +45,11 @@ def exact_top(vectors: Tensor, queries: Tensor, k: int) -> list[set[int]]:
     return [set(row) for part in queries.split(64) for row in (part @ vectors.T).topk(k).indices.tolist()]
 
 
-def calibrate(vectors: Tensor, queries: Tensor) -> SearchPlan | None:
+def calibrate(vectors: Tensor, queries: Tensor, data: IndexData | None = None) -> SearchPlan | None:
     """The cheapest plan that reaches the target."""
     items, lists = len(vectors), lists_for(len(vectors))
-    index, truth = ApproximateIndex(vectors, lists), exact_top(vectors, queries, _K)
+    data = data or train_index(vectors, lists)
+    index, truth = ApproximateIndex(vectors, data), exact_top(vectors, queries, _K)
 
     def cost(plan: SearchPlan) -> float:
         return plan.probes * items / lists + plan.refine * _K * _RESCORE_COST
@@ -60,7 +61,7 @@ def calibrate(vectors: Tensor, queries: Tensor) -> SearchPlan | None:
 
     probes = sorted({round(count) for count in np.geomspace(1, lists, 16)})
     plans = sorted(
-        (SearchPlan(lists, count, refine, 0.0) for count in probes for refine in _REFINES), key=cost
+        (SearchPlan(lists, count, refine, 0.0, data) for count in probes for refine in _REFINES), key=cost
     )
     # Refining cannot recover what the probes miss, so the largest refinement rules most plans out.
     enough = next(
