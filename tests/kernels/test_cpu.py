@@ -5,6 +5,7 @@ import torch
 
 from ckv_kernels import ops
 from ckv_kernels.layout import Codebook, CodeSpec
+from ckv_kernels.problems import random_problem
 from kernel_cases import CASES, LENGTHS, check_backend, problem
 
 
@@ -54,3 +55,14 @@ def test_a_strided_arena_is_refused_not_copied():
     case = problem("default")
     with pytest.raises(ValueError, match="contiguous"):
         replace(case, key_codes=case.key_codes[::2]).attend_codes("numba")
+
+
+@pytest.mark.parametrize("sharpness", [0.2, 2, 6, 40])
+@pytest.mark.parametrize("spec", [CodeSpec(1, 256, 1), CodeSpec(2, 16, 0), CodeSpec(0, 256, 2)], ids=str)
+def test_many_candidates_on_a_long_span_whether_or_not_their_factors_hold_up(spec, sharpness):
+    shape = {"heads": 2, "head_size": 8, "window": 1200, "page_size": 64}
+    user = random_problem(spec, CodeSpec(2, 256, 0), [1100], softmax=True, event_bias=True, **shape)
+    queries = sharpness * torch.randn(37, 2, 8, generator=torch.Generator().manual_seed(0)) / 8**0.5
+    given = queries, user.key_codes, user.value_codes, user.keys, user.values, user.spans, user.scoring
+    found, expected = (ops.attend_candidates(*given, backend) for backend in ("numba", "torch"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5 * max(1, sharpness))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ckv_kernels.cpu import factors
 from ckv_kernels.cpu.codes import INT8, copy_span, index_at
 from ckv_kernels.cpu.linear import IDENTITY, PANEL, product
 from ckv_kernels.cpu.simd import (
@@ -113,9 +114,15 @@ def attend(
     mass = aligned_floats(value_entries * PANEL).reshape(1, 1, value_entries, PANEL)
     result = aligned_floats(size * PANEL).reshape(size, PANEL)
     no_bias, bias = np.zeros((1, PANEL), np.float32), np.empty(length, np.float32)
+    by_entry, offsets = factors.prepare(key_rows, key_amounts, key_spec, length, softmax)
+    factored, by_event = (offsets, key_terms), np.empty(length if len(offsets) else 0, np.float32)
     for head in range(heads):
+        peak = _NO_EVENT
         for t in range(window - length, window):
             bias[t - window] = lag_bias[t, head] + (event_bias[t] if len(event_bias) else 0)
+            peak = max(peak, bias[t - window])
+        for t in range(len(by_event)):
+            store(by_event, t, exp(splat(bias[t] - peak, 1)) * factors.LIFT)
         for first in range(0, candidates, PANEL):
             count = min(PANEL, candidates - first)
             for n in range(PANEL):
@@ -123,8 +130,14 @@ def attend(
                 for i in range(size):
                     store(block, i * PANEL + n, load(queries, source + i, 1))
             product(table, key_book[head], key_entries, panel, block, no_bias, IDENTITY)
-            peaks = _scores(scores, length, table, key_rows, key_amounts, bias, key_terms)
-            sums = weigh(mass, scores, length, peaks, value_rows, value_amounts, softmax, value_terms)
+            sums = splat(0.0, PANEL)
+            if len(offsets):
+                factors.fill(by_entry, table, key_spec)
+                code = value_rows, value_amounts, value_terms
+                sums = factors.weigh(mass, length, by_entry, factored, code, by_event, np.int64(-1))
+            if not factors.holds_up(sums, count):
+                peaks = _scores(scores, length, table, key_rows, key_amounts, bias, key_terms)
+                sums = weigh(mass, scores, length, peaks, value_rows, value_amounts, softmax, value_terms)
             product(result, value_book[head], size, panel, mass, no_bias, IDENTITY)
             scale = splat(1.0, PANEL) / sums if softmax else splat(1.0 / window, PANEL)
             for n in range(count):

@@ -1,8 +1,12 @@
 """What a user's past says about each distinct item in it: counts, recency, and what the item followed."""
 
+from typing import Any
+
 import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from ckv_kernels.cpu.simd import at, leaf
 
 FEATURES = {
     # Of the item. Each has the value below which it hardly matters, and a logarithm would be noise.
@@ -50,7 +54,7 @@ _TINY = 1e-20  # Keeps what decays clear of denormals, which are slow.
 _FEW, _DOZENS, _LONGEST_RUN = 6, 40, 12
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def _slots(items: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Numbers the distinct items in order of appearance. Returns them, and each event's number."""
     mask = 1
@@ -68,7 +72,7 @@ def _slots(items: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int6
     return distinct[:count], slots
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def _likeness(slots: NDArray[np.int64], visit: NDArray[np.int64], distinct: int) -> NDArray[np.float64]:
     """How much each visit has of: the newest, the one before it, the last few, and the last few dozen.
 
@@ -86,23 +90,71 @@ def _likeness(slots: NDArray[np.int64], visit: NDArray[np.int64], distinct: int)
         mark[2] = max(mark[2], 0.7**lag * (lag < _FEW))
         mark[3] = max(mark[3], 0.95**lag)
     like = np.zeros((newest + 4, 4))
-    for event, slot in enumerate(slots):
+    for event in range(len(slots)):
+        slot = slots[event]
         if marks[slot, 3]:
             lag, size, row = newest - visit[event], sizes[visit[event]], like[visit[event] + 2]
-            row[0] += marks[slot, 0] * size**-0.5 * (lag > 0)
-            row[1] += marks[slot, 1] * size**-0.5 * (lag > 1)
+            row[0] += marks[slot, 0] / np.sqrt(size) * (lag > 0)
+            row[1] += marks[slot, 1] / np.sqrt(size) * (lag > 1)
             row[2] += marks[slot, 2] / size * (lag >= _FEW)
             row[3] += marks[slot, 3] / size * (lag >= _DOZENS)
     return like
 
 
-@numba.njit(cache=True, nogil=True)
+@leaf
+def _describe(found: Any, slots: Any, visit: Any, like: Any, near: Any, clock: Any, in_visits: bool) -> float:
+    """Fills in the items' own features, and returns the seconds before the newest visit."""
+    (gaps, gap_seconds, day_factors, month_factors), events, visits = clock, len(slots), visit[-1] + 1
+    by_10 = by_50 = by_400 = by_2_visits = by_10_visits = by_day = by_month = 1.0
+    seconds = last_gap = 0.0
+    by_match = 1.0
+    for place in range(events - 1, -1, -1):
+        event, after = np.uint64(place), np.uint64(place + 1)
+        if place < events - 1 and visit[event] != visit[after]:
+            gap = gap_seconds[gaps[event]]
+            last_gap = gap if visit[event] == visits - 2 else last_gap
+            seconds += gap
+            by_match = max(by_match * (1 - 0.5 * at(like, 4 * (visit[event] + 2))), 1e-9)
+            by_2_visits, by_10_visits = max(by_2_visits * 0.707, 1e-9), max(by_10_visits * 0.933, 1e-9)
+            by_day = max(by_day * day_factors[gaps[event]], 1e-9)
+            by_month = max(by_month * month_factors[gaps[event]], 1e-9)
+        own, row = found[np.uint64(slots[event])], visit[event] + 2
+        if not own[0]:
+            own[8], own[9], own[10] = events - 1 - place, visits - 1 - visit[event], seconds
+        own[0] += 1
+        own[1] += by_10
+        own[2] += by_50
+        own[3] += by_400
+        own[4] += by_2_visits
+        own[5] += by_10_visits
+        own[6] += by_day
+        own[7] += by_month
+        own[11] = seconds
+        follows = at(like, 4 * (row - 1))
+        own[12] += follows
+        own[13] += follows * by_400
+        own[14] += follows * at(like, 4 * (row - 2) + 1)
+        own[15] += at(like, 4 * (row - 2)) + at(like, 4 * (row - 2) + 1)
+        own[16] += at(like, 4 * (row + 1))
+        own[17] += at(near, 4 * row)
+        own[18] += at(near, 4 * row + 1)
+        own[19] += at(near, 4 * row + 2) + at(near, 4 * row + 3)
+        own[20] += follows * by_match
+        own[21] += follows * by_50
+        if follows and not in_visits:
+            run = 1
+            while run < min(place, _LONGEST_RUN) and slots[place - 1 - run] == slots[events - 1 - run]:
+                run += 1
+            own[22] = max(own[22], run)
+        by_10, by_50, by_400 = max(by_10 * 0.933, 1e-9), max(by_50 * 0.986, 1e-9), max(by_400 * 0.9983, 1e-9)
+    return last_gap
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def own_items(
     items: NDArray[np.int64], gaps: NDArray[np.int64], gap_seconds: NDArray[np.float32], in_visits: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """The distinct items, and their `FEATURES`. `gaps` say which of `gap_seconds` follows each event."""
-    days = gap_seconds.astype(np.float64) / 86_400
-    day_factors, month_factors = 0.5**days, 0.5 ** (days / 30)
     events = len(items)
     distinct, slots = _slots(items)
     visit = np.zeros(events, np.int64)
@@ -118,58 +170,27 @@ def own_items(
         near[back, 3] = like[back + 1, 3] + 0.9 * near[back + 1, 3] + _TINY
 
     found = np.zeros((len(distinct), _COUNT), np.float32)
-    by_10 = by_50 = by_400 = by_2_visits = by_10_visits = by_day = by_month = 1.0
-    seconds = last_gap = 0.0
-    by_match = 1.0
-    for event in range(events - 1, -1, -1):
-        if event < events - 1 and visit[event] != visit[event + 1]:
-            gap = gap_seconds[gaps[event]]
-            last_gap = gap if visit[event] == visits - 2 else last_gap
-            seconds += gap
-            by_match = max(by_match * (1 - 0.5 * like[visit[event] + 2, 0]), 1e-9)
-            by_2_visits, by_10_visits = max(by_2_visits * 0.707, 1e-9), max(by_10_visits * 0.933, 1e-9)
-            by_day = max(by_day * day_factors[gaps[event]], 1e-9)
-            by_month = max(by_month * month_factors[gaps[event]], 1e-9)
-        own, row = found[slots[event]], visit[event] + 2
-        if not own[0]:
-            own[8], own[9], own[10] = events - 1 - event, visits - 1 - visit[event], seconds
-        own[0] += 1
-        own[1] += by_10
-        own[2] += by_50
-        own[3] += by_400
-        own[4] += by_2_visits
-        own[5] += by_10_visits
-        own[6] += by_day
-        own[7] += by_month
-        own[11] = seconds
-        follows = like[row - 1, 0]
-        own[12] += follows
-        own[13] += follows * by_400
-        own[14] += follows * like[row - 2, 1]
-        own[15] += like[row - 2, 0] + like[row - 2, 1]
-        own[16] += like[row + 1, 0]
-        own[17] += near[row, 0]
-        own[18] += near[row, 1]
-        own[19] += near[row, 2] + near[row, 3]
-        own[20] += follows * by_match
-        own[21] += follows * by_50
-        if follows and not in_visits:
-            run = 1
-            while run < min(event, _LONGEST_RUN) and slots[event - 1 - run] == slots[events - 1 - run]:
-                run += 1
-            own[22] = max(own[22], run)
-        by_10, by_50, by_400 = max(by_10 * 0.933, 1e-9), max(by_50 * 0.986, 1e-9), max(by_400 * 0.9983, 1e-9)
+    days = gap_seconds.astype(np.float64) / 86_400
+    clock = gaps, gap_seconds, 0.5**days, 0.5 ** (days / 30)
+    last_gap = _describe(found, slots, visit, like, near, clock, in_visits)
 
     repeats, known = 0.0, -1
     for slot in slots:
         repeats, known = 0.9 * repeats + (slot <= known) + _TINY, max(known, slot)
-    pairs, newest = (like[1:, 0] * like[:-1, 1]).sum(), (visit == visits - 1).sum()
-    user = np.array([events, visits, len(distinct), like[:, 0].sum(), pairs, repeats, last_gap, newest])
-    found[:, _OF_ITEM:] = user
+    alike = pairs = 0.0
+    for row in range(1, len(like)):
+        alike, pairs = alike + like[row, 0], pairs + like[row, 0] * like[row - 1, 1]
+    newest = 1
+    while newest < events and visit[events - 1 - newest] == visits - 1:
+        newest += 1
+    user = np.array([events, visits, len(distinct), alike, pairs, repeats, last_gap, newest])
+    for row in range(len(found)):
+        for i in range(len(user)):
+            found[row, _OF_ITEM + i] = user[i]
     return distinct, found
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def own_types(items: NDArray[np.int64], types: NDArray[np.int64], count: int) -> NDArray[np.float32]:
     """What `TYPE_FLOORS` describes, for the items that `own_items` returns."""
     distinct, slots = _slots(items)

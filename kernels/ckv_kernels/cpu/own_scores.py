@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckv_kernels.cpu.integers import lowest_bit
 from ckv_kernels.cpu.linear import SILU, Floats, Linear, multiply_into
-from ckv_kernels.cpu.own_items import own_items, own_types
+from ckv_kernels.cpu.own_items import FEATURES, own_items, own_types
 from ckv_kernels.cpu.record import Record
 from ckv_kernels.cpu.screen import ItemTable, score_items
 from ckv_kernels.cpu.simd import at, exp, jit, leaf, load, log, maximum, minimum, splat, store, total
 
 LANES = 8
+_FEATURES = len(FEATURES)
 
 
 class Head(Record):
@@ -68,7 +70,7 @@ def own_scores(
     floors, trends, output, gaps = head.floors, head.trends, head.output, head.gap_seconds
     best, scores = np.empty(len(trails), np.int32), np.empty(len(trails) + 2 * LANES, np.float32)
     sizes, query = np.empty(len(stops), np.int64), np.zeros(len(table.mean), np.float32)
-    done = first = first_unknown = 0
+    bits, known, done, first, first_unknown = lowest_bit(len(gaps)), head.inputs, 0, 0, 0
     for user in range(len(stops)):
         trail = trails[first : stops[user, 0]]
         items, types, buckets = (
@@ -77,8 +79,9 @@ def own_scores(
             np.empty(len(trail), np.int64),
         )
         for n in range(len(trail)):
-            number, buckets[n] = divmod(np.uint32(trail[n]), np.uint32(len(gaps)))
-            items[n], types[n] = divmod(np.uint32(number), np.uint32(head.types))
+            items[n], buckets[n] = trail[n] >> bits, trail[n] & len(gaps) - 1
+        for n in range(len(trail) if head.types > 1 else 0):
+            items[n], types[n] = divmod(items[n], head.types)
         distinct, features = own_items(items, buckets, gaps, head.visits)
         count = sizes[user] = len(distinct)
         by_type = own_types(items, types, head.types) if head.types > 1 else np.empty((count, 0), np.float32)
@@ -87,10 +90,9 @@ def own_scores(
         inputs = np.zeros((count, len(floors)), np.float32)
         for n in range(count):
             item = distinct[n]
-            mine[n] = item if item < head.inputs else unknown[first_unknown + item - head.inputs]
+            mine[n] = item if item < known else unknown[first_unknown + item - known]
             rows[n] = mine[n] if mine[n] < len(trends) else 0
-            for i in range(features.shape[1]):
-                inputs[n, i] = features[n, i]
+            store(inputs, n * len(floors), load(features, n * _FEATURES, _FEATURES))
             for i in range(by_type.shape[1]):
                 inputs[n, features.shape[1] + i] = by_type[n, i]
             for i in range(trends.shape[1] if mine[n] < len(trends) else 0):

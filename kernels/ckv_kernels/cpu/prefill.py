@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu import decode, vectors
+from ckv_kernels.cpu import decode, factors, vectors
 from ckv_kernels.cpu.candidates import code_terms, weigh
 from ckv_kernels.cpu.linear import ACCUMULATE, IDENTITY, PANEL, RELU, SILU, multiply_into, product
 from ckv_kernels.cpu.simd import aligned_floats, at, jit, lane, leaf, load, maximum, splat, store
@@ -105,11 +105,12 @@ def attend(
     """`out` is [events, width], and the unscaled `queries` begin with as many rows.
 
     The sides are as for `candidates.attend`. `lags` has each head's bias by lag, from zero, with a `PANEL`
-    of `MASKED` at both ends. `clock` is every event's time, the buckets' edges, and their biases if any.
+    of `MASKED` at both ends, and then the same as `factors` has them. `clock` is every event's time, the
+    buckets' edges, and their biases if any.
     """
     key_codes, key_spec, key_book, key_terms = keys
     value_codes, value_spec, value_book, value_terms = values
-    (events, width), heads, window = out.shape, len(lags), lags.shape[1] - 2 * PANEL
+    (events, width), heads, window = out.shape, lags.shape[1], lags.shape[2] - 2 * PANEL
     size, base, panel = width // heads, max(0, first + 1 - window), np.int64(PANEL)
     span = (np.zeros(1, np.int32), base, first + events - base, len(value_codes))
     key_rows, key_amounts = code_terms(key_codes, key_spec, span)
@@ -121,6 +122,7 @@ def attend(
     mass = aligned_floats(value_entries * PANEL).reshape(1, 1, value_entries, PANEL)
     result, no_bias = aligned_floats(size * PANEL).reshape(size, PANEL), np.zeros((1, PANEL), np.float32)
     scale = np.float32(size**-0.5)
+    by_entry, offsets = factors.prepare(key_rows, key_amounts, key_spec, most, softmax and not len(gaps))
     for row in range(0, events, PANEL):
         count, position = min(PANEL, events - row), first + row
         oldest = max(0, position + 1 - window)
@@ -136,12 +138,21 @@ def attend(
                     store(block, i * PANEL + n, load(queries, source + i, 1) * scale)
             product(table, key_book[head], key_entries, panel, block, no_bias, IDENTITY)
             lag = position - oldest
-            peaks = _scores(scores, length, table, key_code, lags[head], lag, gaps, softmax, key_terms)
-            sums = weigh(mass, scores, length, peaks, rows, amounts, softmax, value_terms)
+            sums = splat(0.0, PANEL)
+            if len(offsets):
+                factors.fill(by_entry, table, key_spec)
+                factored, code = (
+                    (offsets[skipped * len(key_terms) :], key_terms),
+                    (rows, amounts, value_terms),
+                )
+                sums = factors.weigh(mass, length, by_entry, factored, code, lags[1, head], PANEL + lag)
+            if not factors.holds_up(sums, count):
+                peaks = _scores(scores, length, table, key_code, lags[0, head], lag, gaps, softmax, key_terms)
+                sums = weigh(mass, scores, length, peaks, rows, amounts, softmax, value_terms)
             product(result, value_book[head], size, panel, mass, no_bias, IDENTITY)
-            factors = splat(1.0, PANEL) / sums if softmax else splat(1.0 / window, PANEL)
+            scales = splat(1.0, PANEL) / sums if softmax else splat(1.0 / window, PANEL)
             for n in range(count):
-                target, factor = (row + n) * width + head * size, lane(factors, n)
+                target, factor = (row + n) * width + head * size, lane(scales, n)
                 for i in range(size):
                     store(out, target + i, load(result, i * PANEL + n, 1) * factor)
 

@@ -1,6 +1,7 @@
 """A whole history's codes on a CPU. It attends on the codes, as the fused step does."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ckv_kernels.cpu import prefill
+from ckv_kernels.cpu.factors import LIFT
 from ckv_kernels.cpu.launch import lanes_dividing, spec_tuple
 from ckv_kernels.cpu.linear import PANEL
 from ckv_kernels.cpu.step import Layer
@@ -66,7 +68,9 @@ class _Attention:
             self._keys = _side(keys, keys.codebook(config.heads).by_head)
             self._values = _side(values, values.codebook(config.heads).by_head_transposed)
             by_lag = block.lag_bias().flip(0).T.contiguous()
-            self._lags = torch.nn.functional.pad(by_lag, (PANEL, PANEL), value=float(prefill.MASKED)).numpy()
+            lifted = (by_lag - by_lag.amax(1, keepdim=True)).clamp(min=-40).exp() * float(LIFT)
+            pad = partial(torch.nn.functional.pad, pad=(PANEL, PANEL))
+            self._lags = torch.stack((pad(by_lag, value=float(prefill.MASKED)), pad(lifted))).numpy()
 
     def __call__(self, out: Any, queries: Any, first: int, codes: Any, times: Any) -> None:
         clock = times, *self._gaps

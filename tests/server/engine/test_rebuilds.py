@@ -38,6 +38,17 @@ def test_a_rebuild_gives_the_models_codes_at_any_length(kind, code, window):
     assert sum(same) >= 0.998 * len(same)  # A near-tie may go the other way in float32.
 
 
+@pytest.mark.parametrize("sharpness", [1, 8])
+def test_a_window_long_enough_for_factors_gives_the_same_codes(sharpness):
+    bundle, history = bundle_of("sasrec", "default", 1100), history_of(1500, random.Random(0))
+    for block in bundle.model.blocks:
+        block.projection.weight[: bundle.config.width] *= sharpness**2
+    records = Engine(bundle, EngineOptions(1 << 22)).encoder(0, history, ()).records
+    for layer, expected in enumerate(recompute(in_float64(bundle), history, 0)[1]):
+        found = torch.cat((records.keys[layer], records.values[layer]), 1)
+        assert (found == torch.cat(expected, 1)[-len(found) :]).all(1).float().mean() >= 0.995
+
+
 @pytest.mark.parametrize("search", ["auto", "faiss"])
 def test_a_rebuild_pauses_in_every_layer(search):
     engine, pauses = Engine(bundle_of("sasrec", "default"), EngineOptions(1 << 22, search=search)), []
