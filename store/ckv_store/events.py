@@ -22,7 +22,7 @@ LATE_EVENTS = 256
 
 KEPT_DELETIONS = 10_000
 
-MOST_MERGED_EVENTS = 50_000
+MOST_MERGED_EVENTS = 25_000
 """A merge is atomic, so it holds up other writers for as long as it takes."""
 
 

@@ -20,7 +20,7 @@ GROUPS = 64
 """Counts are kept for this many groups of users, whose spread gives an interval."""
 
 HORIZON_SECONDS = 3600
-STEADY_PER_SECOND = 100
+STEADY_PER_SECOND = 50
 COVERAGE_USERS = 1000
 
 _BURST = 2000  # More replies than that rate allows, which a quiet spell saves up.

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -95,6 +96,9 @@ def test_a_swap_from_the_same_path_counts_new_items_and_can_be_rolled_back(bundl
             "previous_model_version": bundle.version,
             "warnings": [],
             "encoder_version": newer.encoder_version,
+            "canary_version": "",
+            "canary_share": 0,
+            "live_quality": [ANY],
         }
         misses = server.metric("ckv_cache_misses_total")
         assert_serves(client, newer, history)

@@ -1,10 +1,8 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from prometheus_client import CollectorRegistry
 
 from ckv_models.bundle import Bundle
 from ckv_models.drift import DriftReference
@@ -93,10 +91,9 @@ def test_every_way_to_write_a_bundle_records_a_reference(tmp_path):
 
 def test_a_bundle_without_a_reference_loads_and_reports_none(tmp_path):
     replace(small_bundle(), drift=None).save(tmp_path / "old")
-    monitor, registry = DriftMonitor(Bundle.load(tmp_path / "old")), CollectorRegistry()
-    registry.register(SimpleNamespace(collect=lambda: drift_gauges([monitor])))
+    monitor = DriftMonitor(Bundle.load(tmp_path / "old"))
     show(monitor, named(50), 5)
-    assert [family.samples for family in registry.collect()] == [[], []]
+    assert [family.samples for family in drift_gauges([monitor])] == [[], []]
 
 
 @pytest.mark.parametrize(
