@@ -1,6 +1,7 @@
 """The engine's side: it takes jobs and calls from its front ends, and sends back their results."""
 
 import asyncio
+import gc
 import logging
 import socket
 import time
@@ -26,6 +27,7 @@ from ckv_server.transports import Ports, begin
 log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 0.1
+_YOUNG_OBJECTS = 20_000  # More than a batch makes, so that the collector seldom looks at jobs under way.
 _LEAVING_SECONDS = 2  # Beyond its drain, for a front end to end.
 _SHARED_PLACES: tuple[Place, ...] = (Queue.LARGE, Lane.SESSION)  # Those that a front end asks about.
 
@@ -71,6 +73,7 @@ class Hub:
             )
             telling = asyncio.create_task(self._keep_telling())
             try:
+                gc.set_threshold(_YOUNG_OBJECTS)
                 begin(opened, version)
                 yield
             finally:

@@ -116,7 +116,8 @@ async def front_end(engine):
 @pytest.fixture
 def linked(tmp_path_factory, monkeypatch):
     """Runs `test(engine, one front end, another)`."""
-    monkeypatch.setattr("gc.freeze", lambda: None)
+    for tuning in ("gc.freeze", "gc.set_threshold"):
+        monkeypatch.setattr(tuning, Mock())
 
     async def run(test):
         engine = Engine(tmp_path_factory.mktemp("s") / "0")
