@@ -93,4 +93,4 @@ def _lay_out(kind: type[Job]) -> _Layout:
     return _Layout(defaults, returned, attrgetter(*returned), forms)
 
 
-_layout: Callable[[type[Job]], _Layout] = cache(_lay_out)
+_layout: Callable[[Any], _Layout] = cache(_lay_out)
