@@ -11,7 +11,7 @@ import numpy as np
 from ckv_kernels.cpu.integers import at_least, bit_count, lowest_bit
 from ckv_kernels.cpu.screen import BLOCK, ItemTable, bound_scores, round_query, score_items
 from ckv_kernels.cpu.select import holds, sort_best
-from ckv_kernels.cpu.simd import aligned_floats, at, inner, jit, leaf, load, maximum, splat, store
+from ckv_kernels.cpu.simd import aligned_floats, at, brief, inner, jit, leaf, load, maximum, splat, store
 
 K, SEEN, EXCLUDED, ALLOWED, BOOSTS, COLUMNS = 0, 1, 3, 5, 7, 9
 """A request's columns. Each but K is a start and a stop, and an `ALLOWED` start of −1 allows everything."""
@@ -128,7 +128,7 @@ def _score(scores: Any, table: ItemTable, query: Any, items: Any, first: int, st
         scores[n] += added[items[n]]
 
 
-@jit
+@brief
 def best_listed(
     items: Any, scores: Any, k: int, seen: Any, excluded: Any, restricted: bool, allowed: Any
 ) -> tuple[Any, Any]:

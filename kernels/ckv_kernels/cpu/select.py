@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ckv_kernels.cpu.simd import at, jit, leaf, prefetch
+from ckv_kernels.cpu.simd import at, brief, jit, leaf, prefetch
 
 UNLIMITED = _MAGNITUDE = 2**31 - 1
 _LAST_KEY = -(2**63)
@@ -52,7 +52,7 @@ def sort_best(
     return min(k, kept)
 
 
-@jit
+@brief
 def first_eligible(
     items: Any, scores: Any, k: int, seen: Any, excluded: Any, restricted: bool, allowed: Any
 ) -> tuple[Any, Any]:
@@ -71,7 +71,7 @@ def first_eligible(
     return kept[:count], kept_scores[:count]
 
 
-@jit
+@brief
 def merge(items: Any, scores: Any, other_items: Any, other_scores: Any, k: int) -> tuple[Any, Any]:
     """The best k of two rankings, each item once. The first wins a tie."""
     k = min(k, len(items) + len(other_items))
@@ -93,10 +93,10 @@ def merge(items: Any, scores: Any, other_items: Any, other_scores: Any, k: int) 
     return best[:count], best_scores[:count]
 
 
-@jit
-def within_limits(rows: Any, k: int, starts: Any, tags: Any, left: Any) -> Any:
-    """The places of the first k rows whose tags all have room. It uses up what is `left` of each tag's."""
-    places, count = np.empty(min(k, len(rows)), np.int64), 0
+@brief
+def within_limits(items: Any, scores: Any, rows: Any, k: int, starts: Any, tags: Any, left: Any) -> Any:
+    """The first k of a ranking whose `rows`' tags all have room. It uses up what is `left` of each tag's."""
+    kept, kept_scores, count = items[:k].copy(), scores[:k].copy(), 0
     for place in range(len(rows)):
         if count == k:
             break
@@ -106,9 +106,27 @@ def within_limits(rows: Any, k: int, starts: Any, tags: Any, left: Any) -> Any:
         if fits:
             for n in own:
                 left[at(tags, n)] -= 1
-            places[count] = place
+            kept[count], kept_scores[count] = items[place], scores[place]
             count += 1
-    return places[:count]
+    return kept[:count], kept_scores[:count]
+
+
+@brief
+def splice(parts: Any, starts: Any, items: Any, scores: Any) -> tuple[bool, Any]:
+    """Each item's run of `parts` and then its score, low byte first. False if an item has no run."""
+    size = 0
+    for item in items:
+        if item + 1 >= len(starts):
+            return False, np.empty(0, np.uint8)
+        size += starts[item + 1] - starts[item] + 4
+    out, place = np.empty(size, np.uint8), 0
+    for n in range(len(items)):
+        for source in range(starts[items[n]], starts[items[n] + 1]):
+            out[np.uint64(place)], place = at(parts, source), place + 1
+        bits = np.float32(scores[n]).view(np.uint32)
+        for byte in range(4):
+            out[np.uint64(place)], place = bits >> 8 * byte & 255, place + 1
+    return True, out
 
 
 @jit

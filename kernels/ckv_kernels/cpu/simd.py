@@ -31,6 +31,8 @@ _OPTIONS = {
 }
 
 jit = njit(**_OPTIONS, cache=True)
+# For those that take microseconds. Getting the GIL back from a busy event loop would take far longer.
+brief = njit(**_OPTIONS | {"nogil": False}, cache=True)
 # For functions that only kernels call. Leaving out the entry from Python halves their compile time.
 inner = njit(**_OPTIONS, no_cpython_wrapper=True)
 # For those that allocate nothing either. Counting references to their arrays would take atomic

@@ -9,7 +9,7 @@ import numpy as np
 from numba import carray, types
 from numba.extending import intrinsic
 
-from ckv_kernels.cpu.simd import jit, leaf
+from ckv_kernels.cpu.simd import brief, leaf
 
 RECENT = 17  # Events whose times and numbers are kept.
 HELD, RECENTS, SEEN_COUNT, SEEN_ROOM, TIMES = range(5)
@@ -49,7 +49,7 @@ def _tick(microseconds: int) -> int:
     return min(max(microseconds // 1_000_000, 0), 2**32 - 1) - 2**31
 
 
-@jit
+@brief
 def add_events(
     users: Any, pages: Any, events: Any, order: Any, window: int, page_size: int, items: int, unseen: int
 ) -> Any:

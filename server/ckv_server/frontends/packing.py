@@ -3,7 +3,6 @@
 Every field of a job travels both ways unless it is named here, so a new one cannot be lost.
 """
 
-import struct
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
@@ -36,18 +35,7 @@ class _Form(NamedTuple):
     kind: type
 
 
-def _joined(ids: list[str]) -> str | list[str]:
-    text = "\0".join(ids)
-    return text if text.count("\0") == len(ids) - 1 else ids
-
-
 _FORMS = {
-    "item_ids": _Form(_joined, lambda text: text.split("\0"), str),
-    "scores": _Form(
-        lambda scores: struct.pack(f"{len(scores)}d", *scores),
-        lambda data: memoryview(data).cast("d").tolist(),
-        bytes,
-    ),
     "outcomes": _Form(
         lambda outcomes: tuple(map(tuple, outcomes)), lambda rows: [*map(Outcome._make, rows)], tuple
     ),

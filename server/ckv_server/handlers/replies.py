@@ -1,6 +1,5 @@
 """Turns finished jobs into replies."""
 
-import struct
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -10,7 +9,6 @@ from ckv_server.scheduler.jobs import IngestJob, RecommendJob
 from ckv_store.events import Status
 from collectivekv.v1 import recommender_pb2 as pb
 
-_SCORE = struct.Struct("<f")
 _STATUSES = {status: getattr(pb, f"EVENT_STATUS_{status.name}") for status in Status}
 
 
@@ -34,10 +32,7 @@ def ingest_reply(job: IngestJob) -> pb.IngestResponse:
 
 
 def recommend_reply(job: RecommendJob, request_id: str) -> pb.RecommendResponse:
-    """Parsing the items from bytes takes a fraction of the time that adding them one by one does."""
-    parts = [_head(job.model_version, job.popular, job.partial)] * (2 * len(job.item_ids) + 1)
-    parts[1::2], parts[2::2] = map(_up_to_score, job.item_ids), map(_SCORE.pack, job.scores)
-    reply = pb.RecommendResponse.FromString(b"".join(parts))
+    reply = pb.RecommendResponse.FromString(job.items + _head(job.model_version, job.popular, job.partial))
     if request_id:
         reply.request_id = request_id
     for item_id in job.unscored:
@@ -60,10 +55,3 @@ def _head(model_version: str, popular: bool, partial: bool) -> bytes:
     return pb.RecommendResponse(
         model_version=model_version, source=source, partial=partial
     ).SerializeToString()
-
-
-@lru_cache(1 << 16)
-def _up_to_score(item_id: str) -> bytes:
-    """A reply of this one item, less the score that ends it."""
-    reply = pb.RecommendResponse(items=[pb.ScoredItem(item_id=item_id, score=1)])
-    return reply.SerializeToString()[: -_SCORE.size]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckv_server.serving.params import RecommendParams
 from ckv_store.events import Event, Merged, Outcome
+from collectivekv.v1.recommender_pb2 import RecommendResponse
 
 if TYPE_CHECKING:  # A front end makes jobs, and imports no torch.
     from ckv_server.engine.core import Update
@@ -137,13 +138,20 @@ class RecommendJob(Job):
     sampled: bool = False  # Whether live quality follows its reply.
     forecast: float = 0.0  # The seconds that its rebuild should take.
 
-    item_ids: Sequence[str] = ()
-    scores: Sequence[float] = ()
+    items: bytes = b""  # A `RecommendResponse` of the scored items alone.
     unscored: Sequence[str] = ()
     tags: Sequence[Sequence[str]] = ()  # If asked for: of the scored items, and then the unscored.
     popular: bool = False
     partial: bool = False
     model_version: str = ""
+
+    @property
+    def item_ids(self) -> list[str]:
+        return [item.item_id for item in RecommendResponse.FromString(self.items).items]
+
+    @property
+    def scores(self) -> list[float]:
+        return [item.score for item in RecommendResponse.FromString(self.items).items]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

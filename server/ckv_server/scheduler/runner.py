@@ -262,7 +262,7 @@ class ModelRunner:
         return self.model.replies.filter(job.wanted, user, include_seen)
 
     def _fill(self, job: RecommendJob, ranking: Ranking, user: UserState) -> None:
-        job.item_ids, job.scores = self.model.replies.named(ranking, user.past.unknown)
+        job.items = self.model.replies.packed(ranking, user.past.unknown)
         job.model_version, job.prepared = self.model.version, None
         if job.ranks:
             job.unscored = self.model.replies.unscored(job.wanted, job.item_ids)

@@ -16,6 +16,7 @@ from ckv_server.engine.retrieval import ItemSearch
 from ckv_server.engine.state import UserState
 from ckv_server.errors import NotFound
 from ckv_server.serving.catalogue import Catalogue
+from ckv_server.serving.item_bytes import ItemBytes, of_named
 from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.tag_limits import Search, Walk, walk_down
 
@@ -29,6 +30,7 @@ _UNLISTED = 1 << 30  # Within one request, the first number of the user's own it
 class Replies:
     def __init__(self, engine: Engine, catalogue: Catalogue) -> None:
         self._engine, self._catalogue, self._config = engine, catalogue, engine.config
+        self._bytes = ItemBytes(engine.bundle.item_ids)
         self._scores_unknown = bool(
             engine.config.outputs or engine.config.own_new_items or engine.bundle.content
         )
@@ -79,6 +81,11 @@ class Replies:
 
     def named(self, ranking: Ranking, unknown: Sequence[str] = ()) -> Named:
         return self._ids(ranking.items.tolist(), unknown), ranking.scores.tolist()
+
+    def packed(self, ranking: Ranking, unknown: Sequence[str]) -> bytes:
+        """As a `RecommendResponse` of those items alone."""
+        known = self._bytes.of(ranking)
+        return of_named(*self.named(ranking, unknown)) if known is None else known
 
     def tags(self, item_ids: Iterable[str]) -> list[Sequence[str]]:
         return [self._catalogue.listing(item_id).tags for item_id in item_ids]

@@ -23,7 +23,7 @@ class Walk:
     ) -> None:
         self._masks, self._left, self._ids = masks, masks.tags.limits(rules).copy(), ids
         self._owed = wanted.k
-        self.fetch = Filter(wanted.k * 3 // 2 + 8, *wanted[1:])
+        self.fetch = Filter(wanted.k * 5 // 4 + 16, *wanted[1:])
         self.found: Ranking | None = None
 
     def take(self, fetched: Ranking) -> bool:
@@ -32,12 +32,11 @@ class Walk:
         if (self.fetch.new or len(self.fetch.unknown)) and (later := rows >= table.own).any():
             rows = rows.copy()
             rows[later] = [*map(table.row, self._ids(rows[later].tolist()))]
-        places = within_limits(rows, self._owed, *table.arrays, self._left)
-        kept = Ranking(fetched.items[places], fetched.scores[places])
+        kept = Ranking(*within_limits(*fetched, rows, self._owed, *table.arrays, self._left))
+        self._owed -= len(kept.items)
         if self.found:
             kept = Ranking(np.append(self.found.items, kept.items), np.append(self.found.scores, kept.scores))
         self.found = kept
-        self._owed -= len(places)
         if not self._owed or len(rows) < self.fetch.k:
             return True
         full = (

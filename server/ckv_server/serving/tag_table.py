@@ -59,7 +59,9 @@ class TagTable:
     def within(self, rules: TagLimits, item_ids: Sequence[str]) -> list[str]:
         """Those that the limits leave, taken in order."""
         rows = np.array([*map(self.row, item_ids)], np.int64)
-        return [item_ids[n] for n in within_limits(rows, len(rows), *self.arrays, self.limits(rules).copy())]
+        places = np.arange(len(rows)), np.zeros(len(rows), np.float32)
+        kept, _ = within_limits(*places, rows, len(rows), *self.arrays, self.limits(rules).copy())
+        return [item_ids[place] for place in kept]
 
     def _limits(self, rules: TagLimits) -> NDArray[np.int32]:
         """Each tag's."""

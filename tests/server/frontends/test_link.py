@@ -20,6 +20,7 @@ from ckv_server.metrics import Metrics
 from ckv_server.scheduler.admission import Admission, Queue, queue_for
 from ckv_server.scheduler.dispatch import Dispatcher
 from ckv_server.scheduler.jobs import IngestJob, Job, RecommendJob
+from ckv_server.serving.item_bytes import of_named
 from ckv_server.settings import ServerSettings
 from ckv_server.transports import Opened
 from ckv_store.events import Outcome, Status, StoreError
@@ -57,8 +58,7 @@ def test_every_field_travels_both_ways_unless_it_is_named(kind):
 def test_a_result_arrives_exactly_as_it_was(item_ids):
     scores = [1 / 3, -math.inf, -0.0][: len(item_ids)]
     results = {
-        "item_ids": item_ids,
-        "scores": scores,
+        "items": of_named(item_ids, scores),
         "outcomes": [Outcome(Status.ERASED, i) for i in item_ids],
     }
     finished, job = RecommendJob(wanted=None, time=0, **results), RecommendJob(wanted=None, time=0)
