@@ -60,6 +60,7 @@ def stages():
         [Part("demo", "-m ckv demo --json", 120)],
         [bench("loading", "memory --users 1000", 45)],
         [bench("rank", "rank", 45)],
+        [bench("frontends", "frontends --window 256 --seconds 3", 90)],
         [bench("serve", "serve --shape reference --users 64 --seconds 5", 90)],
     ]
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ckv_kernels.cpu.simd import at, leaf
+from ckv_kernels.cpu.simd import at, cached, leaf
 
 FEATURES = {
     # Of the item. Each has the value below which it hardly matters, and a logarithm would be noise.
@@ -50,11 +49,12 @@ TYPE_FLOORS = (0.3, 0.01, 0.3, 0.3, 0.05)
 whether the user's did, and the type's share of the user's last 20 or so."""
 
 _COUNT, _OF_ITEM = len(FEATURES), 23
+_kernel = cached(nogil=True, error_model="numpy")
 _TINY = 1e-20  # Keeps what decays clear of denormals, which are slow.
 _FEW, _DOZENS, _LONGEST_RUN = 6, 40, 12
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@_kernel
 def _slots(items: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Numbers the distinct items in order of appearance. Returns them, and each event's number."""
     mask = 1
@@ -72,7 +72,7 @@ def _slots(items: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int6
     return distinct[:count], slots
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@_kernel
 def _likeness(slots: NDArray[np.int64], visit: NDArray[np.int64], distinct: int) -> NDArray[np.float64]:
     """How much each visit has of: the newest, the one before it, the last few, and the last few dozen.
 
@@ -150,7 +150,7 @@ def _describe(found: Any, slots: Any, visit: Any, like: Any, near: Any, clock: A
     return last_gap
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@_kernel
 def own_items(
     items: NDArray[np.int64], gaps: NDArray[np.int64], gap_seconds: NDArray[np.float32], in_visits: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
@@ -190,7 +190,7 @@ def own_items(
     return distinct, found
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@_kernel
 def own_types(items: NDArray[np.int64], types: NDArray[np.int64], count: int) -> NDArray[np.float32]:
     """What `TYPE_FLOORS` describes, for the items that `own_items` returns."""
     distinct, slots = _slots(items)

@@ -6,13 +6,13 @@ elements from the start of a contiguous array, whatever its shape, and are never
 
 A vector's length is given as a constant, or as a tuple of that many zeros. A tuple's length is part of
 its type, so a kernel that takes one is compiled, and cached on disk, for each length it meets.
-
-Numba's disk cache does not notice edits to this file: delete `__pycache__` after making one.
 """
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,23 @@ _OPTIONS = {
     "error_model": "numpy",
 }
 
-jit = njit(**_OPTIONS, cache=True)
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "layout.py"]
+_EDITION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
+
+
+def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's disk cache goes by a function's name, and misses changes to what it calls in other files."""
+
+    def compile_later(function: Callable[..., Any]) -> Any:
+        function.__qualname__ += f"_{_EDITION}"
+        return njit(**options, cache=True)(function)
+
+    return compile_later
+
+
+jit = cached(**_OPTIONS)
 # For those that take microseconds. Getting the GIL back from a busy event loop would take far longer.
-brief = njit(**_OPTIONS | {"nogil": False}, cache=True)
+brief = cached(**_OPTIONS | {"nogil": False})
 # For functions that only kernels call. Leaving out the entry from Python halves their compile time.
 inner = njit(**_OPTIONS, no_cpython_wrapper=True)
 # For those that allocate nothing either. Counting references to their arrays would take atomic

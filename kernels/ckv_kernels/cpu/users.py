@@ -70,7 +70,7 @@ def add_events(
         words = carray(_pointer(fields[ADDRESS]), SEEN, np.int32)
         kept_times = carray(_pointer(fields[ADDRESS] + 4 * TIMES), RECENT, np.int64)
         seen = carray(_pointer(fields[ADDRESS] + 4 * SEEN), words[SEEN_ROOM], np.int32)
-        known = np.int64(words[RECENTS])
+        known = int(words[RECENTS])
         for n in range(known):
             times[n], numbers[n] = kept_times[n], words[NUMBERS + n]
         first = known - (fields[EVENTS] == 0)

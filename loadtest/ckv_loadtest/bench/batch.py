@@ -9,7 +9,7 @@ from typing import Any
 
 from ckv_loadtest.bench.harness import K, Options
 from ckv_loadtest.bench.servers import full_window_histories, on_core, start_server, store_histories
-from ckv_loadtest.local_server import ServerProcess
+from ckv_loadtest.local_server import LocalServer
 from ckv_loadtest.traffic import Traffic
 from ckv_models.errors import InputError
 from collectivekv._channel import Endpoint, open_channel
@@ -35,7 +35,7 @@ def run(options: Options) -> dict[str, Any]:
                 raise InputError(f"requests failed during the benchmark: {reply.error.message}")
 
     with ExitStack() as stack:
-        servers: dict[str, tuple[ServerProcess, Any]] = {}
+        servers: dict[str, tuple[LocalServer, Any]] = {}
         for name, bundle in options.twins().items():
             store_histories(traffic, folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
             room = (

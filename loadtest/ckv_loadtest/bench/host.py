@@ -34,7 +34,8 @@ def run(options: Options) -> dict[str, Any]:
     engine.forward = _StagingOnly(cast(Any, None), engine.kv_cache, pages, config.uses_time)
     found = np.zeros((batch, K), np.float32), np.zeros((batch, K), np.int64)
     engine.advance(residents.updates(1)[0])
-    steps, selections, end = [], [], perf_counter() + options.seconds
+    steps: list[float] = []
+    selections, end = [], perf_counter() + options.seconds
     while perf_counter() < end or not steps:
         updates, filters = residents.updates(batch)
         began = perf_counter()

@@ -4,6 +4,7 @@ import copy
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class _Group:
     states: list[UserState] = field(default_factory=list)
     changed: list[tuple[str | None, UserState]] = field(default_factory=list)  # Those that are checked out.
     users: list[int] = field(default_factory=list)  # These two are for `Gatherer`.
-    events: list[int] = field(default_factory=list)
+    events: list[Any] = field(default_factory=list)
 
 
 def _visit_order(bundle: Bundle) -> list[int]:
