@@ -30,6 +30,7 @@ WHEELS = {
     "grpc_health": "grpcio-health-checking==1.71.0",  # A newer one demands as new a grpcio.
     "grpc_reflection": "grpcio-reflection==1.71.0",
     "hdrh": "hdrhistogram",
+    "nanoarrow": "nanoarrow",
     "valkey": "valkey",
 }
 """By module: our dependencies that an image made for torch seldom has."""
