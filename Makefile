@@ -60,21 +60,34 @@ SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 		> "$$(.venv-vllm/bin/python $(SITE_PACKAGES))/main.pth"
 	touch $@
 
-# Every CPU benchmark in the docs. Run it on an idle machine; it takes about 20 minutes.
-BENCHMARKS := attention attention-hstu rank step step-1 step-default serve capacity memory search scaling \
-	workers resume cold refresh
-bench: install .venv-rectools/.installed .venv-vllm/.installed
+# Every CPU benchmark in the docs. Run it on an idle machine; it takes about 45 minutes.
+BENCHMARKS := limits attention attention-hstu rank step step-history step-long step-1 step-default host rules \
+	serve batch capacity memory search scaling workers frontends resume cold refresh ingest
+bench: install .venv-release/.installed .venv-rectools/.installed .venv-vllm/.installed
 	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
 	$(BIN)/python -m ckv_loadtest.bench.figures docs
 
+RELEASE := --release-python .venv-release/bin/python
 FLAGS_attention-hstu := --model hstu
-FLAGS_step-1 := --batch 1
-FLAGS_step-default := --batch 1 --shape default --rectools-python .venv-rectools/bin/python \
+FLAGS_step := $(RELEASE)
+FLAGS_step-history := --history 2048
+FLAGS_step-long := --window 16384
+FLAGS_step-1 := --batch 1 $(RELEASE)
+FLAGS_step-default := --batch 1 --shape default $(RELEASE) --rectools-python .venv-rectools/bin/python \
 	--vllm-python .venv-vllm/bin/python
+FLAGS_frontends := --shape default --window 40
+FLAGS_ingest := $(RELEASE)
 
 docs/benchmarks/%.json:
 	$(BIN)/ckv bench $(firstword $(subst -, ,$*)) $(FLAGS_$*) --device cpu --json > $@.partial
 	mv $@.partial $@
+
+# The first release, from this clone's history, as a baseline.
+.venv-release/.installed:
+	$(PYTHON) -m venv .venv-release
+	git archive --prefix=first/ --output=.venv-release/first.tar.gz 694eb53
+	.venv-release/bin/pip install --quiet '$(TORCH)' .venv-release/first.tar.gz
+	touch $@
 
 .venv-rectools/.installed:
 	$(PYTHON) -m venv .venv-rectools

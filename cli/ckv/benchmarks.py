@@ -15,6 +15,7 @@ from ckv_offline.files.options import ReadOptions
 _NAMES = (
     "attention",
     "step",
+    "limits",
     "host",
     "rules",
     "rank",

@@ -81,6 +81,7 @@ def test_the_other_engine_benchmarks_report_their_figures():
     memory = bench("memory", "--users", "300")
     assert memory["users"] == 300 and memory["full_kv_bytes_per_user"] == 200 * 1024
     assert len(bench("scaling", "--window", "20")["timings"]) == 8
+    assert bench("limits")["memory_bytes"] > 0
     host = bench("host")
     assert host["host_ms"] == host["bookkeeping_ms"] + host["filters_ms"]
     assert bench("rules")["changed_share"] > 0.1

@@ -25,13 +25,18 @@ _RATIOS = (
     Row("attention", "Attention, softmax, batch 32", "our full cache", "speedup_over_full_paged"),
     Row("attention-hstu", "Attention, SiLU, batch 32", "matrix products", "speedup", 15),
     Row("rank", "Attention for 256 candidates", "SDPA", "speedup", 3),
-    Row("step", "Step, batch 32", "our full cache", "speedup", 6),
+    Row("step", "Step, batch 32", "our full cache", "speedup", 5),
     Row("step", "Step, batch 32, without item search", "our full cache", "speedup_without_search"),
+    Row("step", "Step, batch 32", "the first release", "speedup_over_release", 1.7),
     Row("step", "Step, batch 32", "eager torch", "speedup_over_eager_torch"),
     Row("step", "Step, batch 32", "recomputing", "speedup_over_recompute", 200),
+    Row("step-history", "Step, batch 32, with a history head", "our full cache", "speedup"),
+    Row("step-long", "Step, batch 32, 16,384 events", "our full cache", "speedup", 15),
     Row("step-1", "Step, batch 1", "our full cache", "speedup", 2),
+    Row("step-1", "Step, batch 1", "the first release", "speedup_over_release", 2),
     Row("step-1", "Step, batch 1", "eager torch", "speedup_over_eager_torch"),
-    Row("step-default", "Step, default shape, batch 1", "our full cache", "speedup"),
+    Row("step-default", "Step, default shape, batch 1", "our full cache", "speedup", 1),
+    Row("step-default", "Step, default shape, batch 1", "the first release", "speedup_over_release", 2),
     Row("step-default", "Step, default shape, batch 1", "eager torch", "speedup_over_eager_torch", 3),
     Row("step-default", "Step, default shape, batch 1", "RecTools", "speedup_over_rectools", 30),
     Row(
@@ -40,11 +45,13 @@ _RATIOS = (
         "vLLM without its kernels",
         "speedup_over_vllm_without_its_kernels",
     ),
-    Row("capacity", "Sustained rate at equal memory", "our full cache", "speedup", 20),
+    Row("batch", "A server's CPU for each request of a batch", "our full cache", "speedup", 3.5),
+    Row("capacity", "Sustained rate at equal memory", "our full cache", "speedup", 25),
     Row("search", "Top 100 of a million, batch 32", "exact FAISS", "speedup", 10),
     Row("search", "Top 100 of a million, batch 1", "exact FAISS", "speedup_at_batch_1", 10),
-    Row("serve", "Unary calls for each CPU-second", "an empty handler", "unary_share_of_empty", 0.5),
-    Row("serve", "Streamed calls for each CPU-second", "our unary calls", "streamed_over_unary", 3),
+    Row("serve", "Unary calls for each CPU-second", "an empty handler", "unary_share_of_empty", 0.7),
+    Row("serve", "Streamed calls for each CPU-second", "an empty handler", "streamed_share_of_empty", 0.55),
+    Row("serve", "Streamed calls for each CPU-second", "our unary calls", "streamed_over_unary"),
 )
 
 
@@ -70,6 +77,8 @@ def _ratios(results: Results) -> str:
 def _times(results: Results) -> str:
     names = {
         "step": "Reference, batch 32",
+        "step-history": "With a history head",
+        "step-long": "16,384 events",
         "step-1": "Reference, batch 1",
         "step-default": "Default, batch 1",
     }
@@ -119,7 +128,8 @@ def _search(results: Results) -> str:
     return (
         f"On a million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other "
         f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or unfiltered. "
-        f"Building the index, as each server does, took {search['build_seconds']:.0f} s."
+        f"Training the index took {search['training_seconds']:.0f} s, once. A server makes it from its bundle "
+        f"in {search['build_seconds']:.1f} s,\nand is ready {search['ready_seconds']:.1f} s after it starts."
     )
 
 
@@ -142,7 +152,7 @@ def _plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in reversed(_RATIOS) if row.key in results.get(row.file, {}) and row.file != "serve"]
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = Figure(figsize=(9.5, 7), layout="constrained")
     axes = figure.subplots()
     ratios = [results[row.file][row.key] for row in rows]
     labels = [f"{row.what}: against {row.baseline}" for row in rows]

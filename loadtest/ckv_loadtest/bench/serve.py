@@ -40,6 +40,7 @@ def run(options: Options) -> dict[str, Any]:
         "users": users,
         **{f"{name}_calls_per_cpu_second": rate for name, rate in rates.items()},
         "unary_share_of_empty": rates["unary"] / rates["empty_unary"],
+        "streamed_share_of_empty": rates["streamed"] / rates["empty_streamed"],
         "streamed_over_unary": rates["streamed"] / rates["unary"],
     }
 
