@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckv_store.embedded import appending, catalogue, merging
 from ckv_store.embedded.bundles import BundleFiles
@@ -35,6 +36,12 @@ from ckv_store.events import (
     Written,
 )
 from ckv_store.marks import FOREVER, NEVER, SOME_EVENTS
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from ckv_store.batches import EventBatch
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +80,12 @@ class SqliteStore:
     def append(self, events: Sequence[Event]) -> Written:
         with self._database.writing() as connection:
             return appending.append(connection, self._tombstones, events, self._now())
+
+    def add_new_users(self, batch: "EventBatch") -> "NDArray[np.bool_]":
+        """For `batches.load`."""
+        from ckv_store.embedded.loading import add_new_users
+
+        return add_new_users(self._database, self._tombstones, batch, self._now())
 
     def exchange(self, events: Sequence[Event], known: Mapping[str, Known]) -> Exchanged:
         result = Exchanged([None] * len(events), {}, {})
