@@ -37,6 +37,7 @@ class _Dictionary:
     def __init__(self, query: duckdb.DuckDBPyRelation) -> None:
         data, lengths = bytearray(), []
         for chunk in nanoarrow.c_array_stream(query):
+            assert chunk.child(0).schema.format == "u"  # UTF-8, with offsets of 32 bits.
             view = chunk.child(0).view()
             ends = np.frombuffer(view.buffer(1), np.int32, chunk.length + 1)
             data += memoryview(view.buffer(2))[: ends[-1]]
