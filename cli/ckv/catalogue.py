@@ -29,6 +29,12 @@ def catalogue() -> None:
 @click.option("--store", help="Write to this store, and not through a server.")
 @click.option("--item-col", help="The item column.  [default: found by its usual names]")
 @click.option("--tags-col", help="The tags column.  [default: tags, genres or categories]")
+@click.option(
+    "--tag-cols",
+    multiple=True,
+    metavar="A,B",
+    help="Columns to make into tags, such as brand:acme from brand.",
+)
 @click.option("--hidden-col", help="The column of true or false.  [default: hidden]")
 @click.option("--title-col", help="The titles' column, or none.  [default: title]")
 @click.option("--vector-col", help="The column of your own embeddings, or none.  [default: vector]")
@@ -38,6 +44,7 @@ def catalogue() -> None:
 def load(
     file: Path,
     store: str | None,
+    tag_cols: tuple[str, ...],
     tag_separator: str | None,
     endpoint: Endpoint,
     as_json: bool,
@@ -47,11 +54,15 @@ def load(
 
     Items that the file does not list keep what they had. Loading a file twice does no harm.
     """
+    from ckv_models.progress import progress
     from ckv_offline.files.catalogue import read_catalogue
     from ckv_store.base import open_store
 
-    updates = read_catalogue(file, {key.removesuffix("_col"): c for key, c in columns.items()}, tag_separator)
-    groups = _groups(updates)
+    named = {key.removesuffix("_col"): column for key, column in columns.items()}
+    updates = read_catalogue(
+        file, named, tag_separator, [name for names in tag_cols for name in names.split(",")]
+    )
+    groups = progress("loading", list(_groups(updates)))
     if store:
         with closing(open_store(store)) as opened:
             for group in groups:

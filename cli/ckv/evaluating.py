@@ -32,6 +32,9 @@ _items = click.option(
 )
 @click.option("--incumbent", type=PATH, help="A bundle to compare with, on the same cases.")
 @click.option(
+    "--against", type=PATH, help="Another system's recommendations (user, item, rank), to score too."
+)
+@click.option(
     "--max-drop",
     type=options.Positive(1),
     default=0.05,
@@ -53,6 +56,7 @@ def evaluate(
     k: int,
     after: str | None,
     incumbent: Path | None,
+    against: Path | None,
     max_drop: float,
     gate: bool,
     visits: bool,
@@ -61,7 +65,7 @@ def evaluate(
     threads: int | None,
     reading: ReadOptions,
     as_json: bool,
-) -> None:
+) -> dict[str, Any]:
     """Measure quality on events that training left out, beside baselines."""
     if gate and not incumbent:
         raise click.UsageError("--gate needs an --incumbent to compare with")
@@ -76,11 +80,14 @@ def evaluate(
     task, old = task_of(new), Bundle.load(incumbent) if incumbent else None
     if old and task_of(old) is not task:
         raise InputError(f"a {task.name} model cannot be compared with a {task_of(old).name} model")
-    how = Evaluation(k, cut, old, max_drop, visits)
+    if against:
+        new.for_next_item("--against")
+    how = Evaluation(k, cut, old, max_drop, visits, against)
     result = task.evaluate(new, task.read(events, reading, _catalogue(items, new)), chosen, how)
     report(result, _describe(result, task.summary(result, how)), as_json)
     if gate and not result["passed"]:
         raise SystemExit(_GATE_FAILED)
+    return result
 
 
 def _catalogue(items: Path | None, bundle: "Bundle") -> "ItemFile | None":
@@ -101,7 +108,32 @@ def _describe(result: dict[str, Any], summary: "Summary") -> str:
             for title, found in slices.items()
         ]
         lines += ["", table([[summary.columns[-1], "cases", *names.values()], *rows]), ""]
-    return "\n".join([*lines, *summary.remarks, *_remarks(result, summary.unknown_targets)])
+    outside = _against(result["against_comparison"], result["include_seen"]) if "against" in result else []
+    return "\n".join([*lines, *summary.remarks, *outside, *_remarks(result, summary.unknown_targets)])
+
+
+def _difference(found: dict[str, Any]) -> str:
+    interval = found["interval_95"]
+    spread = f" (95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
+    return f"{found['difference']:+.4f}{spread}"
+
+
+def _against(found: dict[str, Any], include_seen: bool) -> list[str]:
+    lines = [f"{found['metric'].upper()} against the other system: {_difference(found)}; {found['verdict']}"]
+    if first := found.get("first_cases"):
+        lines.append(
+            "  its one list answers all of a user's cases, while the model follows their events; "
+            f"on each user's first case alone: {_difference(first)}; {first['verdict']}"
+        )
+    notes = {
+        "without_list": "have no list in it, and count as its misses",
+        "with_short_list": "have a list shorter than --k",
+        "with_seen_items": ""
+        if include_seen
+        else "are given items that they have seen, which the model leaves out",
+    }
+    counts = {text: found[f"users_{name}"] for name, text in notes.items() if text}
+    return lines + [f"  {count:,} users {text}" for text, count in counts.items() if count]
 
 
 def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
@@ -111,11 +143,7 @@ def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
         f"{n:,} items to predict are unknown to the {name}: {if_unknown}" for name, n in unknown.items() if n
     ]
     if comparison:
-        interval = comparison["interval_95"]
-        spread = f" (95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ""
-        lines.append(
-            f"{comparison['metric'].upper()} against the incumbent: {comparison['difference']:+.4f}{spread}"
-        )
+        lines.append(f"{comparison['metric'].upper()} against the incumbent: {_difference(comparison)}")
         outcome = "passed" if result["passed"] else "not passed"
         if result["trained_on_test"]:
             outcome += ", as the bundle may have trained on these events"

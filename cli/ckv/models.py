@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from ckv.options import PATH
 from ckv_models.errors import InputError
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.tasks import TASKS
+
+if TYPE_CHECKING:
+    from ckv_models.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +119,7 @@ def train(
     reading: ReadOptions,
     as_json: bool,
     **flags: Any,
-) -> None:
+) -> "Bundle":
     """Train a model on an event log. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
@@ -146,6 +149,7 @@ def train(
             f"The rule needs labels: ingest with --bundle {out}, and have apps send "
             f"event types such as {bundle.rules.label}=1"
         )
+    return bundle
 
 
 @click.command()

@@ -42,8 +42,10 @@ def stacked(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
-def report(result: dict[str, Any], text: str, as_json: bool) -> None:
-    click.echo(json.dumps(result) if as_json else text)
+def report(result: dict[str, Any], text: str, as_json: bool | None) -> None:
+    """A call from Python has None for `as_json`, and prints nothing."""
+    if as_json is not None:
+        click.echo(json.dumps(result) if as_json else text)
 
 
 def table(rows: list[list[str]]) -> str:

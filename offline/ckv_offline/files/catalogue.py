@@ -3,16 +3,16 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckv_models.errors import InputError
-from ckv_offline.files.columns import as_text
+from ckv_offline.files.columns import as_text, find_column
+from ckv_offline.files.frames import Source
 from ckv_offline.files.lists import as_list, is_written
 from ckv_offline.files.names import MISSING, REFORMATTED, USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.files.sql import Connection, identifier, scratch_database
+from ckv_offline.files.sql import Connection, identifier, literal, scratch_database
 from ckv_offline.files.tables import Table, explained, first_rows, open_source
 from ckv_store.events import MAX_ID_BYTES, ItemUpdate
 from ckv_store.items import MAX_TAGS, MAX_TITLE_BYTES, pack_vector
@@ -32,9 +32,14 @@ _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
 
 def read_catalogue(
-    path: Path, named: Mapping[str, str | None] | None = None, separator: str | None = None
+    path: Source,
+    named: Mapping[str, str | None] | None = None,
+    separator: str | None = None,
+    tag_cols: Sequence[str] = (),
 ) -> list[ItemUpdate]:
     """`named` gives the column of any of item, tags, hidden, title and vector. All vectors have one length.
+
+    Each of `tag_cols` adds tags such as `brand:acme`, with the name as it is given here.
 
     An item on several rows gets the tags of them all, and the last title and vector. An empty cell changes
     nothing unless it is of tags, nor does a field that is null or left out in JSON.
@@ -46,7 +51,7 @@ def read_catalogue(
     with scratch_database() as connection, explained(path):
         header = None if (named.get("item") or "").isdecimal() else True  # Positions may need none.
         table = open_source(connection, path, ReadOptions(header=header))
-        rows = connection.execute(_query(connection, path, table, named, separator))
+        rows = connection.execute(_query(connection, path, table, named, separator, tag_cols))
         while batch := rows.fetchmany(_ROWS_AT_ONCE):
             for item_id, *cells in batch:
                 if item_id := (item_id or "").strip():
@@ -62,27 +67,58 @@ def read_catalogue(
 
 
 def _query(
-    connection: Connection, path: Path, table: Table, named: Mapping[str, str | None], separator: str | None
+    connection: Connection,
+    path: Source,
+    table: Table,
+    named: Mapping[str, str | None],
+    separator: str | None,
+    tag_cols: Sequence[str],
 ) -> str:
     item, tags, hidden, title, vector = (_column(table, role, named.get(role)) for role in _NAMES)
-    if item is None or not (tags or hidden or title or vector):
-        flags = "--item-col" if item is None else "--tags-col, --hidden-col, --title-col or --vector-col"
+    prefixed = _tag_columns(table, tag_cols)
+    if tags in prefixed.values() and not named.get("tags"):
+        tags = None
+    if item is None or not (tags or prefixed or hidden or title or vector):
+        others = "--tags-col, --tag-cols, --hidden-col, --title-col or --vector-col"
+        flags = "--item-col" if item is None else others
         raise InputError(f"{path} has the columns {', '.join(table.columns)}; name one with {flags}")
-    table.require(item, *filter(None, [tags]))
+    table.require(item, *filter(None, [tags]), *prefixed.values())
     if table.is_list(item):
         raise InputError(f"the item column {item} holds lists; give each item its own row")
     unused = [name for name in table.columns if re.search("embedding|vector|emb$", plain(name))]
     if unused and not (vector or named.get("vector")):
         log.warning(f"note: {unused[0]} is not used; if it holds the items' vectors, pass --vector-col")
+    sample = first_rows(connection, table) if tags or prefixed else {}
+    lists = [_tags(table, tags, sample[tags], separator)] if tags else []
+    for prefix, column in prefixed.items():
+        values = (
+            f"list_filter({_tags(table, column, sample[column], separator or '|')}, lambda v: trim(v) <> '')"
+        )
+        lists.append(f"list_transform({values}, lambda v: {literal(prefix)} || ':' || trim(v))")
+    joined = f"if(coalesce({', '.join(lists)}) IS NULL, NULL, list_concat({', '.join(lists)}, []))"
     cells = [
         as_text(table, item, exact=True),
-        tags and _tags(table, tags, first_rows(connection, table)[tags], separator),
+        joined if lists else None,
         hidden and as_text(table, hidden),
         title
         and (f"array_to_string({identifier(title)}, ' ')" if table.is_list(title) else as_text(table, title)),
         vector and (identifier(vector) if table.is_list(vector) else f"{identifier(vector)}::VARCHAR"),
     ]
     return f"SELECT {', '.join(cell or 'NULL' for cell in cells)} FROM source"
+
+
+def _tag_columns(table: Table, names: Sequence[str]) -> dict[str, str]:
+    """By the prefix of their tags. A position stands for the column's own name."""
+    found = {}
+    for name in map(str.strip, names):
+        try:
+            column = find_column(table.columns, name, "tag")
+        except InputError:
+            raise InputError(
+                f"--tag-cols: there is no column {name!r} among {', '.join(table.columns)}"
+            ) from None
+        found[column if name.isdecimal() else name] = column
+    return found
 
 
 def _merged(

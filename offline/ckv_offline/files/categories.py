@@ -1,9 +1,8 @@
 """Items' categories, from a column of the event file or from a file of items."""
 
-from pathlib import Path
-
 from ckv_models.errors import InputError
 from ckv_offline.files.columns import as_text, find_column
+from ckv_offline.files.frames import Source
 from ckv_offline.files.lists import as_list
 from ckv_offline.files.names import MISSING, USUAL_NAMES, usual
 from ckv_offline.files.options import ReadOptions
@@ -32,7 +31,7 @@ def categories_in(connection: Connection, table: Table, item: str, named: str | 
     return dict(rows.fetchall())
 
 
-def read_categories(path: Path, named: str | None) -> dict[str, str]:
+def read_categories(path: Source, named: str | None) -> dict[str, str]:
     """The item's column has a usual name, or is the first. Only a category's position needs no header."""
     with scratch_database() as connection, explained(path):
         table = open_source(connection, path, ReadOptions(header=None if (named or "").isdecimal() else True))

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +14,7 @@ from ckv_offline.files.batching import Batches
 from ckv_offline.files.categories import categories_in
 from ckv_offline.files.click_columns import context_in, with_carried_label
 from ckv_offline.files.columns import choose_columns
+from ckv_offline.files.frames import Source
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, literal, scratch_database
 from ckv_offline.files.staging import BY_RULE, REASONS, stage
@@ -34,7 +34,7 @@ _TYPES = 255  # Rarer spellings count as no type.
 
 
 class EventFile:
-    def __init__(self, connection: Connection, path: Path, options: ReadOptions, towards: Towards) -> None:
+    def __init__(self, connection: Connection, path: Source, options: ReadOptions, towards: Towards) -> None:
         self._connection, self._path = connection, path
         table = open_source(connection, path, options)
         self._options = options = with_carried_label(connection, table, options)
@@ -181,19 +181,19 @@ class EventFile:
 
 
 @contextmanager
-def read_events(path: Path, options: ReadOptions | None = None) -> Iterator[EventFile]:
+def read_events(path: Source, options: ReadOptions | None = None) -> Iterator[EventFile]:
     with scratch_database() as connection:
         with explained(path), watched(connection, f"reading {path.name}") as towards:
             file = EventFile(connection, path, options or ReadOptions(), towards)
         yield file
 
 
-def read_histories(path: Path, options: ReadOptions | None = None) -> Histories:
+def read_histories(path: Source, options: ReadOptions | None = None) -> Histories:
     with read_events(path, options) as file:
         return file.histories()
 
 
-def read_log(path: Path, options: ReadOptions) -> Histories:
+def read_log(path: Source, options: ReadOptions) -> Histories:
     """Also logs what was read."""
     with read_events(path, options) as file:
         log.info(file.summary.describe())

@@ -26,6 +26,7 @@ class ReadOptions:
     min_label: float | None = None
     rules: Rules | None = None  # A bundle's, which hold where the options above say nothing.
     needs_label: bool = False  # The rows are impressions, so a label is looked for without being asked for.
+    one_user: bool = False  # The rows are one history, so they need no user column.
     context_cols: tuple[str, ...] | None = None
     known_context: tuple[str, ...] = ()  # Bundles' context columns, which the file may lack.
     keeps_non_clicks: bool = False  # Among the events to store, as a click model needs.

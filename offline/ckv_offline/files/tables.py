@@ -1,4 +1,4 @@
-"""Opens a delimited, Parquet or JSON file, or a folder of them, as a DuckDB view named `source`."""
+"""Opens a delimited, Parquet or JSON file, a folder of them, or a table in memory, as the view `source`."""
 
 import codecs
 import csv
@@ -17,6 +17,7 @@ from duckdb.sqltypes import DuckDBPyType
 from ckv_models.errors import InputError
 from ckv_offline.files.delimited import read_delimited
 from ckv_offline.files.folders import list_parts, partitions
+from ckv_offline.files.frames import Frame, Source, register
 from ckv_offline.files.names import MISSING, USUAL_NAMES, plain, usual
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.files.sql import Connection, identifier, literal, number_as_text, one_file
@@ -48,7 +49,7 @@ Sample = dict[str, list[str]]
 @dataclass(frozen=True)
 class Table:
     query: str
-    format: str  # delimited, json or parquet.
+    format: str  # delimited, json or parquet. A table in memory reads as Parquet does.
     has_header: bool = True  # Without one, the columns are `column 1`, `column 2` and so on.
     types: dict[str, DuckDBPyType] = field(default_factory=dict)  # Of each column, in order.
     parts: dict[str, list[str]] = field(default_factory=dict)  # A folder's, with each one's columns.
@@ -70,9 +71,17 @@ class Table:
                 raise InputError(f"{part} lacks the column {lacking[0]}; add it, or move that file elsewhere")
 
 
-def open_source(connection: Connection, path: Path, options: ReadOptions) -> Table:
+def open_source(connection: Connection, path: Source, options: ReadOptions) -> Table:
     with explained(path):
-        return make_source(connection, (_folder if path.is_dir() else _file)(connection, path, options))
+        if isinstance(path, Frame):
+            query, has_header = register(connection, path)
+            table = replace(_flat(connection, query, "parquet"), has_header=has_header)
+        else:
+            table = (_folder if path.is_dir() else _file)(connection, path, options)
+        lacks_user = table.has_header and not (options.user_col or usual(table.columns, USUAL_NAMES["user"]))
+        if options.one_user and lacks_user:
+            table = replace(table, query=f"SELECT *, 'user' AS user_id FROM ({table.query})")
+        return make_source(connection, table)
 
 
 def make_source(connection: Connection, table: Table) -> Table:
@@ -145,7 +154,7 @@ def _folder(connection: Connection, folder: Path, options: ReadOptions) -> Table
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explained(path: Source) -> Iterator[None]:
     """Turns a failure to read `path` into one line."""
     try:
         yield

@@ -10,6 +10,7 @@ import torch
 
 from ckv_models.bundle import Bundle
 from ckv_models.config import LayerCode
+from ckv_offline.files.frames import Source
 from ckv_offline.files.options import ReadOptions
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP
 from ckv_offline.training.checkpoint import Checkpoints
@@ -42,6 +43,7 @@ class Evaluation:
     incumbent: Bundle | None = None
     max_drop: float = DEFAULT_MAX_DROP
     visits: bool = False  # Tests on whole visits, whatever the bundle predicts.
+    against: Source | None = None  # Another system's recommendations.
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,11 @@ from ckv_offline.data.histories import Cases, Histories
 from ckv_offline.data.moments import show_moment
 from ckv_offline.data.splits import VALIDATION_CASES, Holdout, cases_after, leave_one_out
 from ckv_offline.data.visits import Ties
+from ckv_offline.files.frames import Source
 from ckv_offline.metrics.comparison import DEFAULT_MAX_DROP, compare
 from ckv_offline.metrics.ranks import metrics
 from ckv_offline.tasks.next_item import counting
+from ckv_offline.tasks.next_item.outside import Outside, outside_ranks
 from ckv_offline.tasks.next_item.ranking import Ranks
 from ckv_offline.tasks.next_item.served import Served
 
@@ -50,6 +52,7 @@ def evaluate(
     incumbent: Bundle | None = None,
     max_drop: float = DEFAULT_MAX_DROP,
     visits: bool = False,
+    against: Source | None = None,
 ) -> dict[str, Any]:
     """Tests on the events later than `after`, or else on those that the bundle's training left out.
 
@@ -61,6 +64,7 @@ def evaluate(
     visits = _tests_visits(histories, visits, bundle, incumbent)
     histories = _with_targets(histories, bundle)
     cases = _cases(histories.in_visits() if visits else histories, holdout, after, first_events=True)
+    outside = outside_ranks(against, cases, k) if against else None
 
     def serve(model: Bundle) -> Served:
         return Served(model, cases, device, _ordered(histories, model, visits))
@@ -94,6 +98,9 @@ def evaluate(
             **{f"incumbent_{name}": fact for name, fact in old.facts("the incumbent", after).items()},
         }
         result["passed"] = result["comparison"]["holds"] and not result["trained_on_test"]
+    if outside:
+        ranks["against"] = outside.ranks
+        result["against_comparison"] = _against(ranks["model"].served, outside, cases, k)
     result |= {name: metrics(each.served, k, cases.groups) for name, each in ranks.items()}
     best = max(counting.NAMES, key=lambda name: result[name][f"ndcg@{k}"])
 
@@ -111,6 +118,19 @@ def evaluate(
 
 def _compare(new: Tensor, old: Tensor, cases: Cases, k: int, max_drop: float) -> dict[str, Any]:
     return compare(new, old, cases.users[cases.firsts], k, max_drop, cases.groups)
+
+
+def _against(ours: Tensor, outside: Outside, cases: Cases, k: int) -> dict[str, Any]:
+    """Only at a user's first case do both know the same events."""
+
+    def on(chosen: NDArray[np.bool_]) -> dict[str, Any]:
+        some = torch.from_numpy(chosen)
+        found = _compare(ours[some], outside.ranks.served[some], cases.take(chosen), k, 0)
+        return {key: found[key] for key in ("metric", "users", "difference", "interval_95", "verdict")}
+
+    _, firsts, users = np.unique(cases.users, return_index=True, return_inverse=True)
+    first = cases.groups == cases.groups[firsts][users]
+    return on(np.ones_like(first)) | outside.facts | ({} if first.all() else {"first_cases": on(first)})
 
 
 def _slices(ranks: dict[str, Ranks], cases: Cases, served: Served, k: int) -> dict[str, Any]:

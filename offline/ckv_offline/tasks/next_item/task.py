@@ -70,7 +70,7 @@ class NextItemTask(Task[Histories, Settings]):
         return Summary(
             f"{cases}, all items ranked, seen items {'kept' if result['include_seen'] else 'removed'}",
             [f"HR@{how.k}", f"NDCG@{how.k}"],
-            ["model", "incumbent", "last_item_only", "popularity", *counting.NAMES],
+            ["model", "incumbent", "against", "last_item_only", "popularity", *counting.NAMES],
             "misses, unless a history head finds them in the user's own past",
             slices,
             [_against_counting(result["counting"], how.k)],
