@@ -62,7 +62,7 @@ class Batches:
     """
 
     def __init__(self, connection: Connection, prefix: str, present: list[str]) -> None:
-        self._connection, self._prefix = connection, prefix
+        self._connection, self._prefix, self._present = connection, prefix, present
         self._record = np.dtype([*_FIELDS.items(), *((name, _IF_PRESENT[name]) for name in present)])
         connection.execute(
             "CREATE OR REPLACE TABLE types AS SELECT *, (row_number() OVER () - 1)::INTEGER AS number"
@@ -131,7 +131,7 @@ class Batches:
         for place, occurrence in _repeats(ids.view(np.uint64)):
             ids[place, :_ID_BYTES] = self._id(records[place], user_ids[users[place]], occurrence)
         order = np.flatnonzero(records["stored"])
-        for key in (*(records[name] for name in ("tie", "time") if name in self._record.fields), users):
+        for key in (*(records[name] for name in ("tie", "time") if name in self._present), users):
             order = order[np.argsort(key[order], kind="stable")]
         for part in _parts(users[order]):
             chosen = order[part]
@@ -143,13 +143,13 @@ class Batches:
                 [user_ids[user] for user in present.tolist()],
                 counts,
                 self._items.take(some["item"]),
-                some["time"].copy() if "time" in self._record.fields else None,
+                some["time"].copy() if "time" in self._present else None,
                 Texts(digits[:, : 2 * _ID_BYTES], np.full(len(some), 2 * _ID_BYTES)),
                 self._types.take(some["type"]),
             )
 
     def _id(self, record: np.void, user_id: str, occurrence: int) -> NDArray[np.uint8]:
-        time = int(record["time"]) if "time" in self._record.fields else None
+        time = int(record["time"]) if "time" in self._present else None
         facts = user_id, self._items[record["item"]], time, self._kinds[record["type"]], occurrence
         return np.frombuffer(bytes.fromhex(derived_id(*facts)), np.uint8)
 
