@@ -128,6 +128,7 @@ def _against(found: dict[str, Any], include_seen: bool) -> list[str]:
     notes = {
         "without_list": "have no list in it, and count as its misses",
         "with_short_list": "have a list shorter than --k",
+        "with_unknown_items": "are given items that the log lacks; are they spelled as there?",
         "with_seen_items": ""
         if include_seen
         else "are given items that they have seen, which the model leaves out",

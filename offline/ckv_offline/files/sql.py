@@ -14,7 +14,7 @@ Connection = duckdb.DuckDBPyConnection
 
 _SPACES = " \t\u00a0"
 _EXACT_UP_TO = {"double": 2**53, "float": 2**24}
-_MEMORY = "900MB"
+_MEMORY = "850MB"
 _MOST_THREADS = 4  # Each needs its own share of the memory.
 
 

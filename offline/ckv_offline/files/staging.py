@@ -60,9 +60,8 @@ def stage(connection: Connection, columns: Columns, options: ReadOptions, toward
     counted = ", ".join(literal(t) for t in ("", *types) if rules.event_types and rules.counts_type(t))
     least = "> 0" if rules.min_label is None else f">= '{rules.min_label!r}'::DOUBLE"
     header = " AND ".join(f"{role}_id = {literal(columns.roles[role])}" for role in ("user", "item"))
-    header += (
-        " OR (regexp_full_match(user_id, ':?---+:?') AND contains(item_id, '---'))"  # Or the rule beneath it.
-    )
+    # Or the rule beneath it.
+    header += " OR if(contains(item_id, '---'), regexp_full_match(user_id, ':?---+:?'), false)"
     conditions = (
         "user_id = '' AND item_id = ''",
         header if columns.table.format == "delimited" else "false",

@@ -34,5 +34,6 @@ def outside_ranks(source: Source, cases: Cases, k: int) -> Outside:
         "users_without_list": int((sizes == 0).sum()),
         "users_with_short_list": int(((sizes > 0) & (sizes < k)).sum()),
         "users_with_seen_items": len(with_seen),
+        "users_with_unknown_items": len(np.unique(lists.users[(lists.items < 0) & (lists.ranks < k)])),
     }
     return Outside(Ranks(*torch.from_numpy(ranks)), facts)
