@@ -3,7 +3,7 @@
 import glob
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -66,5 +66,7 @@ def scratch_database() -> Iterator[Connection]:
         with duckdb.connect(config=config) as connection:
             [(threads,)] = connection.sql("SELECT current_setting('threads')").fetchall()
             connection.execute(f"SET threads = {min(threads, _MOST_THREADS)}")
-            connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            connection.execute("SET TimeZone = 'UTC'")
+            with suppress(duckdb.InvalidInputException):  # In a notebook without widgets, where it is off.
+                connection.execute("SET enable_progress_bar = false")
             yield connection

@@ -1,5 +1,8 @@
 """A table in memory gives the events and ids that a file of it does."""
 
+import subprocess
+import sys
+
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -79,3 +82,15 @@ def test_named_columns_become_tags(log):
         tags(log.path, "colour")
     log.write('{"id": "1", "brand": "x"}\n{"id": "2", "hidden": true}\n')
     assert tags(log.path, "brand") == {"1": ("brand:x",), "2": None}
+
+
+def test_a_log_is_read_in_a_notebook_without_widgets(log):
+    """There DuckDB refuses to have its progress bar turned on, or off."""
+    script = f"""
+import pathlib, sys, types
+shell = types.SimpleNamespace(config={{"IPKernelApp": {{}}}})
+sys.modules.update(IPython=types.SimpleNamespace(get_ipython=lambda: shell), ipywidgets=None, ipykernel=sys)
+from ckv_offline.files.event_file import read_histories
+assert read_histories(pathlib.Path({str(log.write(TEXT).path)!r})).user_ids == ["7", "8"]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
