@@ -41,10 +41,11 @@ _READING = click.command()(options.reading(lambda reading: reading))
 class Model:
     """A trained model, from `ckv.train` or `ckv.load`."""
 
-    def __init__(self, _bundle: Bundle, _catalogue: Sequence[ItemUpdate], _device: torch.device, /) -> None:
-        self._bundle, self._catalogue, self._device = _bundle, _catalogue, _device
-        if _bundle.content:
-            _bundle.content.check_vectors(_catalogue)
+    def __init__(self, bundle: Bundle, catalogue: Sequence[ItemUpdate], device: torch.device, /) -> None:
+        """Not public."""
+        self._bundle, self._catalogue, self._device = bundle, catalogue, device
+        if bundle.content:
+            bundle.content.check_vectors(catalogue)
 
     def __repr__(self) -> str:
         return f"<ckv.Model {self.version}: {self._bundle.config.kind}, {len(self._bundle.item_ids):,} items>"

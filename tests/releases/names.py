@@ -11,6 +11,7 @@ import yaml
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
+import ckv as python_api
 import collectivekv
 from ckv.main import cli
 from collectivekv import Event
@@ -102,9 +103,10 @@ def commands(folder, command=cli, path="ckv"):
 
 
 def client(folder):
-    for name in collectivekv.__all__:
-        exported = getattr(collectivekv, name)
-        yield from _signature(name, exported)
+    public = {name: getattr(collectivekv, name) for name in collectivekv.__all__}
+    public |= {f"ckv.{name}": getattr(python_api, name) for name in python_api.__all__}
+    for name, exported in public.items():
+        yield from [name] if exported is python_api.Model else _signature(name, exported)
         yield from (f"{name}.{field.name}" for field in fields(exported)) if is_dataclass(exported) else ()
         for member, value in inspect.getmembers(exported):
             if not member.startswith("_") and (inspect.isfunction(value) or isinstance(value, property)):
