@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ckv_models.errors import InputError
+from ckv_models.progress import progress as shown
 from ckv_models.sequence import SequenceModel
 from ckv_offline.training import processes
 from ckv_offline.training.checkpoint import Checkpoint
@@ -112,9 +113,11 @@ class Trainer(Generic[Model, Batch]):
             validation = self._validate()
             if checkpoint:
                 checkpoint.save(self._state(), asdict(progress))
+            seconds = time.monotonic() - began
+            left = tqdm.format_interval(seconds * (epochs - progress.epochs))
             log.info(
-                "%s: epoch %d/%d, loss %.4f, %s, %.0f s",
-                *(self._name, progress.epochs, epochs, loss, validation, time.monotonic() - began),
+                "%s: epoch %d/%d, loss %.4f, %s, %.0f s, at most %s left",
+                *(self._name, progress.epochs, epochs, loss, validation, seconds, left),
             )
         early = "stopped early, " if progress.epochs < epochs else ""
         log.info("%s: %skeeping epoch %d", self._name, early, progress.best_epoch)
@@ -124,8 +127,8 @@ class Trainer(Generic[Model, Batch]):
         rng = np.random.default_rng([self._settings.seed, self.progress.epochs])
         torch.manual_seed(int(rng.integers(2**63)) + processes.number())
         epoch, total = self._batches(rng), torch.zeros((), device=model.device)
-        title, hidden = f"{self._name}: epoch {self.progress.epochs}", None if processes.leads() else True
-        for number, batch in enumerate(tqdm(epoch, title, leave=False, disable=hidden)):
+        title = f"{self._name}: epoch {self.progress.epochs}"
+        for number, batch in enumerate(shown(title, epoch) if processes.leads() else epoch):
             share, weight = self._own_share(batch) if processes.count() > 1 else (batch, 1.0)
             if weight:
                 loss = self._objective(model, share) * weight

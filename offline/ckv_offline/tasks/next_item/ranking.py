@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckv_models.clock import ticks
 from ckv_models.heads.base import Trails
+from ckv_models.progress import progress
 from ckv_models.sequence import SequenceModel
 from ckv_models.trail import trail
 from ckv_offline.data.histories import Cases, Histories
@@ -50,7 +51,7 @@ def user_vectors(
     run, firsts = np.cumsum(begins) - 1, np.flatnonzero(begins)
     run_starts, run_ends = starts[firsts], ends[np.append(firsts, len(ends))[1:] - 1]
     lengths, back = run_ends - np.maximum(run_starts, ends[firsts] - field), run_ends[run] - ends
-    for group in group_by_length(lengths, _BATCH_TOKENS):
+    for group in progress("encoding", list(group_by_length(lengths, _BATCH_TOKENS))):
         positions = run_ends[group, None] + np.arange(-lengths[group].max(), 0)
         valid = positions >= run_starts[group, None]
         positions = np.maximum(positions, run_starts[group, None])
@@ -156,7 +157,7 @@ def popularity_ranks(popularity: Tensor, cases: Cases, include_seen: bool) -> Ra
 def ranks_of(scores_of: Callable[[slice], Tensor], cases: Cases, include_seen: bool) -> Ranks:
     """`scores_of` is given some of the cases, and the ranks are of each case's targets."""
     served, unseen = [], []
-    for part in case_parts(cases):
+    for part in progress("ranking", list(case_parts(cases))):
         groups = cases.groups[part]
         scores = scores_of(slice(int(groups[0]), int(groups[-1]) + 1))
         scores = scores if len(scores) == len(groups) else scores[torch.from_numpy(groups - groups[0])]
