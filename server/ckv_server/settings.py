@@ -82,7 +82,7 @@ class ServerSettings:
         "auto", "Attend straight on the codes, or expand them first as the paper does."
     )
     search: Literal["auto", "faiss"] = _setting(
-        "auto", "auto routes single new events with a matrix product; faiss uses FAISS for that too."
+        "auto", "faiss has FAISS route each new event and search the items exactly, as the paper does."
     )
 
     max_batch: int = _setting(

@@ -128,7 +128,7 @@ def _search(results: Results) -> str:
     return (
         f"On a million items, calibration chose {plan['probes']} of {plan['lists']:,} lists. Recall on other "
         f"queries was {search['recall']:.3f}.\n{search['wrong_replies']} replies were short or unfiltered. "
-        f"Training the index took {search['training_seconds']:.0f} s, once. A server makes it from its bundle "
+        f"Training the index took {search['training_seconds']:.0f} s, once. A server loads it "
         f"in {search['build_seconds']:.1f} s,\nand is ready {search['ready_seconds']:.1f} s after it starts."
     )
 
