@@ -275,7 +275,8 @@ def _read(path: Path) -> Bundle:
     ):
         raise ValueError("tensor categories holds values out of range")
     popularity = tensors.pop(_POPULARITY)
-    model.load_state_dict(tensors, assign=True)
+    held = model.state_dict()  # A click model's categories are integers, stored as floats.
+    model.load_state_dict({name: each.to(held[name].dtype) for name, each in tensors.items()}, assign=True)
     rules = Rules.from_dict(manifest["rules"])
     bundle = Bundle(model.eval().requires_grad_(False), item_ids, popularity, rules, manifest["training"])
     bundle.search, bundle.drift, bundle.content = search or None, drift, content_model
