@@ -179,7 +179,7 @@ def agreement(gaps):
 
 def test_ten_times_more_users_than_the_cache_holds_get_the_same_answers(bundle, bundle_path, tmp_path):
     room, rng, gaps = (500 if LONG else 12), random.Random(0), []
-    budget = pool_bytes(bundle.model) + 1700 * room
+    budget = pool_bytes(bundle.model) + 1600 * room
     users = [f"user-{n}" for n in range(10 * room)]
     with (
         Server(bundle_path, tmp_path / "small", "--cache-bytes", budget) as small,
