@@ -1,12 +1,14 @@
 """A click model's training settings: those of a next-item model that apply, with their own defaults."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
+from ckv_models.bundle import Bundle
 from ckv_models.config import BY_ID, ClickConfig, LayerCode, ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.training.methods import Methods
-from ckv_offline.training.settings import Settings
+from ckv_offline.training.settings import Settings, read_config
 
 _AS_FOR_NEXT_ITEM = (
     *("kv", "width", "layers", "heads", "window", "seed", "holdout_users", "until", "include_seen"),
@@ -53,6 +55,13 @@ class ClickSettings(Settings):
             raise InputError("of the [methods], only category_dropout applies to a click model")
 
     @classmethod
+    def load(cls, file: Path | None = None, parent: Bundle | None = None, **flags: Any) -> Self:
+        """Non-clicks that only `parent` asks for may give way to a budget, as the default ones do."""
+        settings = super().load(file, parent, **flags)
+        asked = flags.get("non_clicks") or "non_clicks" in read_config(file)
+        return replace(settings, non_clicks=None) if settings.non_clicks and not asked else settings
+
+    @classmethod
     def shape_of(cls, config: ModelConfig) -> dict[str, Any]:
         assert config.click
         search = "hard" if config.click.hard_search else "soft"
@@ -70,14 +79,15 @@ class ClickSettings(Settings):
     def model_config(self, items: int, time_buckets: int = 1) -> ModelConfig:
         return self.click_config(items, categories=0)
 
-    def click_config(self, items: int, categories: int) -> ModelConfig:
+    def click_config(self, items: int, categories: int, *, warm: bool = False) -> ModelConfig:
+        """A `warm` start gives up its first layer's code before the non-clicks that its weights know."""
         click = ClickConfig(categories, self.search == "hard", self.search_k)
         layers = self.layers if self.model == "hstu" else 1
         shape = items, self.model, self.width, layers, self.heads, self.window
         config = ModelConfig(*shape, click=click, non_clicks=self.non_clicks is not False or None)
         if self.non_clicks is None and self.budget is not None:
             try:
-                self._asked_codes(config)
+                (self.layer_codes if warm else self._asked_codes)(config)
             except InputError:  # The budget may still hold a code without the events' numbers.
                 return replace(config, non_clicks=None)
         return config

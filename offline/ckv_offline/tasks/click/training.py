@@ -49,7 +49,7 @@ def train(
     if settings.search == "hard" and not categories.any():
         raise InputError("a hard search needs the items' categories; give --category-col or --items")
     inherited = parent.config.click.categories if parent and parent.config.click else 0
-    config = settings.click_config(len(item_index), max(int(categories.max()), inherited))
+    config = settings.click_config(len(item_index), max(int(categories.max()), inherited), warm=bool(parent))
     config = replace(
         config, context=vocabulary(periods.training(known), parent.config.context if parent else None)
     )

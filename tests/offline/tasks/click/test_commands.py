@@ -65,6 +65,19 @@ def test_non_clicks_give_way_to_a_budget_that_only_the_code_fits_unless_they_are
         replace(tight, budget=0.007).layer_codes(ClickSettings().model_config(100))
 
 
+def test_a_warm_start_whose_items_outgrow_the_budget_drops_non_clicks_unless_they_are_asked_for(tmp_path):
+    parent = click_bundle("twin", width=128, non_clicks=True)
+    settings = ClickSettings.load(None, parent, budget=0.004)
+    for items, non_clicks in [(21_845, True), (21_846, None)]:
+        config = settings.click_config(items, 0, warm=True)
+        assert config.non_clicks is non_clicks
+        assert replace(config, codes=settings.layer_codes(config)).kv_bytes_per_event == 2
+    (tmp_path / "asked.toml").write_text("non_clicks = true")
+    asked = ClickSettings.load(tmp_path / "asked.toml", parent, budget=0.004)
+    with pytest.raises(InputError, match="budget"):
+        asked.layer_codes(asked.click_config(21_846, 0, warm=True))
+
+
 @pytest.mark.parametrize(
     ("model", "config", "flags", "size", "non_clicks"),
     [
@@ -79,7 +92,7 @@ def test_non_clicks_give_way_to_a_budget_that_only_the_code_fits_unless_they_are
         ),
     ],
 )
-def test_a_budget_that_only_the_code_fits_is_met_after_training_too(
+def test_a_budget_that_only_the_code_fits_is_met_by_compression_and_a_warm_start_too(
     model, config, flags, size, non_clicks, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -87,6 +100,9 @@ def test_a_budget_that_only_the_code_fits_is_met_after_training_too(
     (tmp_path / "code.toml").write_text(config)
     ckv("train", log, "--task", "click", "--model", model, *SMALL, "--kv", "full", "--out", "full")
     made = ckv("compress", "full", log, "--config", "code.toml", *flags.split(), "--out", "small")
+    assert (made["kv_bytes_per_event"], made["model"].get("non_clicks")) == (size, non_clicks)
+    warm = "--warm-start", "full", "--config", "code.toml", "--epochs", 1, "--threads", 1
+    made = ckv("train", log, *warm, *flags.split(), "--out", "next")
     assert (made["kv_bytes_per_event"], made["model"].get("non_clicks")) == (size, non_clicks)
 
 
