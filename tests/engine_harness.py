@@ -3,13 +3,16 @@
 import copy
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ckv_kernels.layout import CodeSpec
 from ckv_models.clock import ticks
 from ckv_models.config import LayerCode, ModelConfig, choose_codes
 from ckv_models.synthetic import random_bundle
+from ckv_models.trail import trail
 from ckv_server.engine.core import Engine, Update
+from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
 
 ITEMS = 60
@@ -31,6 +34,21 @@ def bundle_of(kind, code, window=6, width=24, **fields):
     config = ModelConfig(ITEMS, kind, width, 3, 2, window, time_buckets=30 if kind == "hstu" else 1, **fields)
     codes = NAMED[code] if code in NAMED else choose_codes(config, code)
     return random_bundle(replace(config, codes=codes))
+
+
+def history_batch(device, users, **fields):
+    """A history head's search, with queries and filters. With `own_new_items`, every other user has two."""
+    bundle, rng = bundle_of("sasrec", "full", head="history", history=40, **fields), np.random.default_rng(0)
+    config, filters = bundle.config, []
+    for user in range(users):
+        new = bool(config.own_new_items and user % 2 == 0)
+        unknown = np.array([ITEMS + 9, ITEMS + 1] * new, np.int32)
+        items = np.append(rng.integers(ITEMS, size=1 + 13 * (user % 3)), ITEMS + np.arange(len(unknown)))
+        numbers = items * config.type_count + rng.integers(config.type_count, size=len(items))
+        events = trail(numbers, rng.integers(10**10, size=len(items)).cumsum())
+        filters.append(Filter(20, excluded=np.array([user], np.int32), trail=events, unknown=unknown))
+    queries = torch.from_numpy(rng.standard_normal((users, config.width), np.float32))
+    return Engine(bundle, EngineOptions(1 << 22, device)).search, queries.to(device), filters
 
 
 class Harness:

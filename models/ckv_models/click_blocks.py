@@ -221,8 +221,9 @@ class SDIMBlock(InterestBlock):
     def _buckets(self, vectors: Tensor) -> Tensor:
         """One-hot for each hash, so that a product counts collisions."""
         bits = (vectors @ self.planes).gt_(0).unflatten(-1, (_SDIM_HASHES, _SDIM_BITS))
-        bucket = bits @ 2 ** torch.arange(_SDIM_BITS).to(bits)
-        return F.embedding(bucket.long(), torch.eye(2**_SDIM_BITS).to(bits)).flatten(-2)
+        bucket = bits @ 2 ** torch.arange(_SDIM_BITS, dtype=bits.dtype, device=bits.device)
+        one_hot = torch.eye(2**_SDIM_BITS, dtype=bits.dtype, device=bits.device)
+        return F.embedding(bucket.long(), one_hot).flatten(-2)
 
 
 CLICK_BLOCKS: dict[tuple[str, bool], type[ClickBlock]] = {
@@ -240,8 +241,11 @@ def _by_lag(table: Tensor, kv: LayerKV, outside: float = _MASKED) -> Tensor:
     """A [window, columns] table, newest last, laid over each candidate's window: [columns, batch, m, n]."""
     events, known = kv.key.shape[1], kv.known
     starts = events + len(table) - known.flatten()
+    line = F.pad(table.T, (events, events), value=outside)
+    if known.shape[1] == 1:  # As in serving, which must not wait for a GPU to learn the starts.
+        return line.unfold(1, events, 1)[:, starts, None]
     first, last = int(starts.min()), int(starts.max())
-    line = F.pad(table.T, (events, events), value=outside)[:, first : last + events]
+    line = line[:, first : last + events]
     return line.unfold(1, events, 1).index_select(1, starts - first).unflatten(1, known.shape)
 
 
@@ -251,8 +255,8 @@ def _visible(window: int, kv: LayerKV) -> Tensor:
 
 def recency(window: int, kv: LayerKV) -> Tensor:
     """[half-lives, batch, m, n]: each event's weight by its age, and zero outside the window."""
-    ages = torch.arange(window - 1, -1, -1).to(kv.key)[:, None]
-    return _by_lag(0.5 ** (ages / ages.new_tensor(HALF_LIVES)), kv, outside=0.0)
+    ages = torch.arange(window - 1, -1, -1, dtype=kv.key.dtype, device=kv.key.device)
+    return _by_lag(0.5 ** torch.stack([ages / life for life in HALF_LIVES], dim=1), kv, outside=0.0)
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 
+from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.footprint import footprint
@@ -18,8 +19,8 @@ from ckv_server.serving.params import RecommendParams
 from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import open_store
 from ckv_store.events import Event
-from click_harness import LATEST, click_bundle
-from engine_harness import ITEMS, Harness, bundle_of
+from click_harness import BATCHED, LATEST, click_bundle, mixed_batch
+from engine_harness import ITEMS, Harness, bundle_of, history_batch
 
 CUDA = torch.device("cuda", 0)
 PAPER = {"attention": "expand", "search": "faiss"}
@@ -76,6 +77,42 @@ def test_a_batchs_evictions_are_copied_together_and_add_no_wait(pretend, store):
     assert len(site.saver.pending_users()) - saved == site.engine.cache.evictions - evicted >= 3
     # One goes before the step, which reuses pages, and one after, when the users' bookkeeping has grown.
     assert counts in [STEADY | {"upload": 2 + more, "download": 1 + more} for more in (1, 2)]
+
+
+def searching(device, search, queries, filters):
+    with device.counting() as counts:
+        search.search(queries, filters)
+    return counts
+
+
+@pytest.mark.parametrize(("variant", "code", "more", "options"), BATCHED)
+def test_ranking_clicks_waits_once_and_its_operators_do_not_grow_with_the_batch(
+    pretend, variant, code, more, options
+):
+    harness = Harness(click_bundle(variant, code, **more), device=CUDA, **options)
+    (rows, filters), search = mixed_batch(harness, 11), harness.engine.search
+    search.search(rows, filters)  # The pools are laid out at their first use.
+    few, many = (searching(pretend, search, rows[:users], filters[:users]) for users in (2, 11))
+    assert few.pop("operator") == many.pop("operator")
+    assert few == many == {"upload": 1, "download": 1, "wait": 1}
+
+
+def test_clicks_that_need_several_passes_still_wait_once(pretend, monkeypatch):
+    counts = []
+    for most in (1 << 25, 4000):
+        monkeypatch.setitem(click_search._LIMITS, "cuda", click_search._Limits(most, most, most))
+        harness = Harness(click_bundle("twin", **LATEST), device=CUDA)
+        counts.append(searching(pretend, harness.engine.search, *mixed_batch(harness, 11)))
+    assert counts[1].pop("operator") > 3 * counts[0].pop("operator")
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("more", [{}, {"types": ("buy",), "own_new_items": True}])
+def test_the_history_head_shares_the_searchs_wait_and_its_operators_do_not_grow(pretend, more):
+    search, queries, filters = history_batch(CUDA, 9, **more)
+    few, many = (searching(pretend, search, queries[:users], filters[:users]) for users in (2, 9))
+    assert few.pop("operator") == many.pop("operator")
+    assert few == many == {"upload": 2, "download": 2, "wait": 1}
 
 
 @pytest.mark.parametrize(

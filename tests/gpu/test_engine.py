@@ -9,11 +9,12 @@ import torch
 
 import device_cases
 from ckv_models import faiss_search
+from ckv_models.heads import history
 from ckv_server.engine import graph_forward
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.retrieval import ItemSearch
-from click_harness import LATEST, VARIANTS, chances, click_bundle
-from engine_harness import ITEMS, Harness, bundle_of, recompute
+from click_harness import BATCHED, LATEST, VARIANTS, chances, check_batch, click_bundle, mixed_batch
+from engine_harness import ITEMS, Harness, bundle_of, history_batch, in_float64, recompute
 
 
 @pytest.mark.parametrize(("kind", "code"), [*device_cases.MODELS, ("sasrec", "shared"), ("sasrec", "wide")])
@@ -42,13 +43,34 @@ def test_the_papers_pipeline_passes_the_start_up_check(cuda):
 
 @pytest.mark.parametrize(("variant", "more"), [*((name, {}) for name in VARIANTS), ("hstu", LATEST)])
 def test_click_models_give_their_own_chances(cuda, variant, more):
-    bundle, history = click_bundle(variant, **more), [7, 3, 41, 3, 18]
+    bundle, events = click_bundle(variant, **more), [7, 3, 41, 3, 18]
     harness = Harness(bundle, device=cuda)
     harness.engine.warm_up()
-    [(window, _)] = harness.request({"a": list(enumerate(history))}, 10).values()
+    [(window, _)] = harness.request({"a": list(enumerate(events))}, 10).values()
     [found] = harness.engine.search.search(window[None], [Filter(ITEMS)])
-    errors = np.abs(found.scores - chances(bundle.model, history, found.items.tolist()).numpy())
+    errors = np.abs(found.scores - chances(bundle.model, events, found.items.tolist()).numpy())
     assert len(errors) == ITEMS and np.median(errors) < 1e-3  # Rounding may change what a search picks.
+
+
+@pytest.mark.parametrize(("variant", "code", "more", "options"), BATCHED)
+def test_a_batch_of_clicks_gives_each_request_its_own_chances(cuda, variant, code, more, options):
+    bundle = click_bundle(variant, code, **more)
+    harness = Harness(bundle, device=cuda, dtype=torch.float64, **options)  # So that no search's pick flips.
+    rows, filters = mixed_batch(harness, 11)
+    check_batch(harness, in_float64(bundle), filters, harness.engine.search.search(rows, filters))
+
+
+@pytest.mark.parametrize("more", [{}, {"types": ("buy",), "own_new_items": True, "outputs": ITEMS + 2}])
+def test_the_history_head_matches_the_cpus(cuda, more, monkeypatch):
+    monkeypatch.setattr(history, "_GATHERED_AT_ONCE", 24 * 50)
+    on_cpu, on_gpu = (
+        search.search(queries, filters)
+        for device in (torch.device("cpu"), cuda)
+        for search, queries, filters in [history_batch(device, 9, **more)]
+    )
+    for expected, found in zip(on_cpu, on_gpu, strict=True):
+        assert found.items.tolist() == expected.items.tolist()
+        np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
 
 
 @pytest.mark.parametrize("faiss", [True, False])

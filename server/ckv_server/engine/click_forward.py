@@ -15,6 +15,7 @@ from ckv_models.click_hold import MOST_HELD, held_events
 from ckv_models.click_model import ClickModel
 from ckv_models.config import ModelConfig
 from ckv_models.kv_formats import FullFormat
+from ckv_models.transfers import upload
 from ckv_server.engine.batch import Forward, ForwardBatch
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
@@ -23,39 +24,76 @@ from ckv_server.engine.torch_forward import TorchForward
 _HEADER_BYTES = 8
 
 
-class Window(NamedTuple):
-    """A user's last `window` events, or all of them if they have fewer."""
+class Windows(NamedTuple):
+    """Some users' last `window` events, after any earlier ones that their held level needs."""
 
-    now: CacheRows
-    settled: (
-        CacheRows | None
-    )  # The same before the request's period, if the model holds a level and they differ.
+    records: CacheRows  # `events` rows for each user, oldest first. Those past their length repeat the last.
+    events: int
+    lengths: Tensor  # [users]
+    held: Tensor  # [users]: how many of the newest events do not yet move the level.
+
+
+class WindowRows:
+    """A user's window as one row of bytes: their length and held events, and then each of the records."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._holds, self._empty = bool(config.hold), CacheLayout(config).empty(1)
+        self.events = config.window + MOST_HELD * self._holds
+
+    def pack(self, records: CacheRows, slots: Tensor, header: Tensor) -> Tensor:
+        parts = (header.contiguous(), *(tensor[slots].flatten(1) for tensor in records.tensors))
+        return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
+
+    def bounds(self, rows: Tensor) -> list[tuple[int, bool]]:
+        """The most events that each row may have, and whether it may hold any.
+
+        They are exact on a CPU. To ask a GPU would be to wait for it.
+        """
+        if not rows.is_cpu:
+            return [(self.events, self._holds)] * len(rows)
+        header = rows.numpy()[:, :_HEADER_BYTES].copy().view(np.int32)
+        return [(length, held > 0) for length, held in header.tolist()]
+
+    def open(self, rows: Tensor, chosen: Tensor, events: int) -> Windows:
+        """Of the `chosen` rows, none of which has more than `events`."""
+        start = _HEADER_BYTES
+
+        def take(like: Tensor) -> Tensor:
+            nonlocal start
+            if not like.nbytes:
+                return rows.new_empty(len(chosen) * events, 0)
+            part, start = rows[:, start : start + events * like.nbytes], start + self.events * like.nbytes
+            taken = part.index_select(0, chosen).flatten().view(like.dtype)
+            return taken.view(len(chosen) * events, *like.shape[1:])
+
+        empty = self._empty
+        keys, values = [*map(take, empty.keys)], [*map(take, empty.values)]
+        records = CacheRows(keys, values, {name: take(like) for name, like in empty.columns.items()})
+        lengths, held = rows[:, :_HEADER_BYTES].index_select(0, chosen).view(torch.int32).unbind(1)
+        return Windows(records, events, lengths, held)
 
 
 class ClickForward:
     def __init__(self, forward: Forward, kv_cache: PagedKVCache, config: ModelConfig) -> None:
         self._forward, self._kv_cache, self._config = forward, kv_cache, config
+        self._rows = WindowRows(config)
 
     @torch.inference_mode()
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        """Stores the tokens' codes, and returns a row of bytes for each user, which `open_window` reads.
+        """Stores the tokens' codes, and returns each user's row of `WindowRows`.
 
         It is a copy, since the user's pages may go to another before their candidates are scored.
         """
         self._forward(batch)
-        records, device = self._kv_cache.records, self._kv_cache.device
+        device, page_size, newest = self._kv_cache.device, self._kv_cache.page_size, batch.newest
         held = self._held(batch)
-        before = np.minimum(held, batch.start[batch.newest])
-        counts = np.stack((batch.length[batch.newest] + before, held), axis=1)
-        pages, start, header = (
-            torch.from_numpy(array).to(device)
-            for array in (batch.pages[batch.newest], batch.start[batch.newest] - before, counts)
-        )
-        slots, _ = Spans(pages, start, header[:, 0], self._kv_cache.page_size).slots(
-            _row_events(self._config)
-        )
-        parts = (header, *(tensor[slots].flatten(1) for tensor in records.tensors))
-        return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
+        before = np.minimum(held, batch.start[newest])
+        columns = batch.length[newest] + before, held, batch.start[newest] - before, batch.pages[newest]
+        table = upload(torch.from_numpy(np.column_stack(columns)), device)
+        length, start, pages = table[:, :1], table[:, 2:3], table[:, 3:]
+        positions = start + torch.arange(self._rows.events, device=device).minimum(length - 1)
+        slots = pages.gather(1, positions // page_size).long() * page_size + positions % page_size
+        return self._rows.pack(self._kv_cache.records, slots, table[:, :2])
 
     def _held(self, batch: ForwardBatch) -> NDArray[np.int32]:
         """For each user, how many of the newest events do not yet move their level."""
@@ -102,18 +140,3 @@ class _ByIdFormat(FullFormat):
 
 def numbers_in(column: Tensor) -> Tensor:
     return column.long() % 256 ** column.element_size()
-
-
-def open_window(row: Tensor, layout: CacheLayout, config: ModelConfig) -> Window:
-    events, held = row[:_HEADER_BYTES].clone().view(torch.int32).tolist()
-    records, end = layout.empty(events, row.device), _HEADER_BYTES
-    for tensor in records.tensors:
-        end += _row_events(config) * tensor.nbytes // events
-        tensor.flatten().view(torch.uint8).copy_(row[end - tensor.nbytes : end])
-    if not held:
-        return Window(records, None)
-    return Window(records.map(lambda x: x[-config.window :]), records.map(lambda x: x[:-held]))
-
-
-def _row_events(config: ModelConfig) -> int:
-    return config.window + MOST_HELD * bool(config.hold)

@@ -1,23 +1,22 @@
 """The best items by a click model, which must run on each candidate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_kernels import ops
-from ckv_kernels.layout import Scoring, Spans
 from ckv_models.bundle import Bundle
-from ckv_models.cache_layout import CacheLayout, CacheRows
-from ckv_models.click_blocks import CandidateQuery, LayerKV
-from ckv_models.click_model import Attend, ClickModel
-from ckv_models.config import ModelConfig
-from ckv_models.kv_formats import format_of
-from ckv_models.pool import Pool
+from ckv_models.cache_layout import CacheRows
+from ckv_models.click_model import ClickModel
 from ckv_models.sequence import SequenceModel
+from ckv_models.transfers import download, joined_for, upload
 from ckv_server.engine.batch import Forward
-from ckv_server.engine.click_forward import ByIdForward, ClickForward, Window, numbers_in, open_window
+from ckv_server.engine.click_forward import ByIdForward, ClickForward, WindowRows
+from ckv_server.engine.click_scorer import ClickScorer
 from ckv_server.engine.filters import Filter, Ranking, boosted, rank
 from ckv_server.engine.options import EngineOptions
 from ckv_server.engine.paged_cache import PagedKVCache
@@ -30,7 +29,25 @@ SHORTLIST = 1024
 As many of its boosted items are scored beside them.
 """
 
-_SCORES_AT_ONCE = 1 << 20  # Bounds the scratch memory of many candidates on a long window.
+
+class _Limits(NamedTuple):
+    """On one pass, in `ClickScorer.scratch`'s numbers."""
+
+    alone: int  # A request that needs more has its candidates scored in parts.
+    shared: int  # For several requests. A CPU gains nothing once they outgrow its caches.
+    padding: int  # What a request may add by joining others: about the cost of a pass of its own.
+
+
+_LIMITS = {"cpu": _Limits(1 << 20, 1 << 19, 1 << 15), "cuda": _Limits(1 << 25, 1 << 25, 1 << 25)}
+
+
+class _Pass(NamedTuple):
+    """Some of a batch's requests, and the shape that they are padded to."""
+
+    candidates: int
+    events: int
+    hold: bool
+    rows: list[int]
 
 
 class ClickSearch(ItemSearch):
@@ -41,15 +58,10 @@ class ClickSearch(ItemSearch):
     ) -> None:
         assert isinstance(model, ClickModel)
         super().__init__(bundle.popularity[:, None][:, :0], bundle.popularity)
-        self._layout = CacheLayout(model.config)
-        self._model, self._backend, self._options, config = model, backend, options, model.config
-        self._formats = [format_of(block, backend, faiss=False) for block in model.blocks]
-        self._on_codes = [
-            (block.keys.codebook(config.heads), block.values.codebook(config.heads), block.lag_bias())
-            for block in model.blocks
-            if isinstance(block.keys, Pool) and isinstance(block.values, Pool)
-            if _attends_on_codes(config, options.attention)
-        ]
+        self._model, self._backend, self._options = model, backend, options
+        self._rows, self._scorer = WindowRows(model.config), ClickScorer(model, backend, options.attention)
+        self._device, self._columns = model.device, model.config.context_columns
+        self._limits = _LIMITS[self._device.type]
 
     def reading(self, forward: Forward, kv_cache: PagedKVCache) -> Forward:
         if self._model.by_id:
@@ -57,91 +69,102 @@ class ClickSearch(ItemSearch):
         return ClickForward(forward, kv_cache, self._model.config)
 
     def verify(self, check: SelfCheck, records: CacheRows, query: Tensor) -> None:
-        window = open_window(query, self._layout, self._model.config)._replace(settled=None)
-        check.verify_clicks(records, self.probabilities(window, check.candidates))
+        [chances] = self._chances(query[None], [check.candidates.numpy()], [None], hold=False)
+        check.verify_clicks(records, torch.from_numpy(chances).to(query.device))
 
     def is_finite(self, queries: Tensor, wanted: Filter) -> bool:
         return bool(np.isfinite(self.search(queries, [wanted])[0].scores).all())
 
     def search(self, queries: Tensor, filters: Sequence[Filter]) -> list[Ranking]:
-        return [
-            self._best(open_window(row, self._layout, self._model.config), wanted)
-            for row, wanted in zip(queries, filters, strict=True)
-        ]
+        return self._best(queries, filters) if filters else []
 
     def popular(self, wanted: Filter) -> Ranking:
         """The model's probabilities for a user with no history."""
-        return self._best(None, wanted)
+        return self._best(None, [wanted])[0]
 
-    def _best(self, window: Window | None, wanted: Filter) -> Ranking:
+    def _best(self, queries: Tensor | None, filters: Sequence[Filter]) -> list[Ranking]:
+        shortlists, found = [*map(self._shortlist, filters)], []
+        chances = self._chances(queries, shortlists, [wanted.context for wanted in filters])
+        for items, own, wanted in zip(shortlists, chances, filters, strict=True):
+            best = rank(items, boosted(items, own, wanted.boosts))
+            found.append(Ranking(best.items[: wanted.k], best.scores[: wanted.k]))
+        return found
+
+    def _shortlist(self, wanted: Filter) -> NDArray[np.int64]:
         plain = wanted._replace(k=max(wanted.k, SHORTLIST), boosts=())
         items = super().popular(plain).items
         if raised := [(members, 2.0) for members, amount in wanted.boosts if amount > 0]:  # Above any share.
             items = np.union1d(items, super().popular(plain._replace(boosts=raised)).items)
-        chances = self.probabilities(window, torch.from_numpy(items), wanted.context).float().cpu().numpy()
-        best = rank(items, boosted(items, chances, wanted.boosts))
-        return Ranking(best.items[: wanted.k], best.scores[: wanted.k])
+        return items
 
     @torch.inference_mode()
-    def probabilities(
-        self, window: Window | None, items: Tensor, context: Mapping[str, str] | None = None
-    ) -> Tensor:
-        model, config = self._model, self._model.config
-        if not len(items):
-            return model.prior[:0]
-        attend, first = self._reader(window.now if window else None)
-        rows = [
-            model.context_row(column, (context or {}).get(column, "")) for column in config.context_columns
+    def _chances(
+        self,
+        queries: Tensor | None,
+        items: Sequence[NDArray[np.int64]],
+        contexts: Sequence[Mapping[str, str] | None],
+        *,
+        hold: bool = True,
+    ) -> list[NDArray[np.float32]]:
+        """Of each request's items. On a GPU that takes one upload, and one download."""
+        windows = [(0, False)] * len(items) if queries is None else self._rows.bounds(queries)
+        requests = [
+            _Pass(len(own), events, hold and holds, [row])
+            for row, (own, (events, holds)) in enumerate(zip(items, windows, strict=True))
+            if len(own)
         ]
-        given = torch.tensor([[rows]], dtype=torch.long, device=model.device)
-        parts = items.to(model.device).split(max(16, _SCORES_AT_ONCE // (config.heads * config.window)))
-        logits = torch.cat([model.predict(part[None], attend, first, given)[0] for part in parts])
-        if config.hold and window and window.settled is not None:
-            typical = given.new_tensor([config.hold.items])
-            before = model.predict(typical, *self._reader(window.settled))
-            logits += (before - model.predict(typical, attend, first)).mean()
-        return logits.sigmoid()
+        chances = [np.empty(0, np.float32)] * len(items)
+        if not (passes := [*self._merged(requests)]):
+            return chances
+        tables = [self._table(each, items, contexts).ravel() for each in passes]
+        sent = upload(joined_for(self._device, tables), self._device).long().split([*map(len, tables)])
+        scored = [self._score_pass(queries, *pair) for pair in zip(passes, sent, strict=True)]
+        for each, padded in zip(passes, download(*scored), strict=True):
+            for row, own in zip(each.rows, padded.numpy(), strict=True):
+                chances[row] = own[: len(items[row])]
+        return chances
 
-    def _reader(self, window: CacheRows | None) -> tuple[Attend, LayerKV | None]:
-        if not window:
-            return _read_nothing(self._model.config, self._model.prior), None
-        if self._on_codes:
-            return lambda layer, query: self._read_codes(window, layer, query), None
-        model, columns = self._model, {name: column[None] for name, column in window.columns.items()}
-        known = torch.tensor([[len(window)]], device=model.device)
-        past = model.past(numbers_in(columns["number"])) if "number" in columns else None
-        categories = past.categories if past else columns.get("category")
-        expanded = (
-            model.from_ids(past.items[0])
-            if past and model.by_id and n == 0
-            else kv.decode(window.keys[n], window.values[n])
-            for n, kv in enumerate(self._formats)
+    def _merged(self, requests: list[_Pass]) -> Iterator[_Pass]:
+        """Requests of about one shape share a pass."""
+        last, size = None, 0
+        for request in sorted(requests):
+            own = self._scratch(request)
+            if last:
+                events, hold = max(last.events, request.events), last.hold or request.hold
+                both = _Pass(request.candidates, events, hold, last.rows + request.rows)
+                if (joint := self._scratch(both)) <= min(
+                    self._limits.shared, size + own + self._limits.padding
+                ):
+                    last, size = both, joint
+                    continue
+                yield last
+            last, size = request, own
+        if last:
+            yield last
+
+    def _scratch(self, shape: _Pass) -> int:
+        hold = self._model.config.hold
+        typical = len(hold.items) if hold and shape.hold else 0
+        return len(shape.rows) * self._scorer.scratch(shape.candidates + typical, shape.events)
+
+    def _table(
+        self, shape: _Pass, items: Sequence[NDArray[np.int64]], contexts: Sequence[Mapping[str, str] | None]
+    ) -> NDArray[np.int32]:
+        """For each request: its row of the queries, its context's rows, and its items, padded with item 0."""
+        first, row_of = 1 + len(self._columns), self._model.context_row
+        table = np.zeros((len(shape.rows), first + shape.candidates), np.int32)
+        table[:, 0] = shape.rows
+        for line, row in zip(table, shape.rows, strict=True):
+            if context := contexts[row]:
+                line[1:first] = [row_of(column, context.get(column, "")) for column in self._columns]
+            line[first : first + len(items[row])] = items[row]
+        return table
+
+    def _score_pass(self, queries: Tensor | None, shape: _Pass, table: Tensor) -> Tensor:
+        rows, context, items = table.view(len(shape.rows), -1).split(
+            [1, len(self._columns), shape.candidates], dim=1
         )
-        layers = [LayerKV(key[None], value[None], categories, known, past) for key, value in expanded]
-        return lambda layer, query: model.readers[layer].attend(query, layers[layer]), layers[0]
-
-    def _read_codes(self, window: CacheRows, layer: int, candidates: CandidateQuery) -> Tensor:
-        keys, values, lag_bias = self._on_codes[layer]
-        query = candidates.query[0].unflatten(1, (self._model.config.heads, -1))
-        zero = torch.zeros(1, dtype=torch.int32, device=query.device)
-        span = Spans(zero[None], zero, zero + len(window), self._model.config.window)
-        scoring = Scoring(self._model.blocks[layer].softmax, lag_bias.contiguous())
-        codes = window.layer(layer)
-        return ops.attend_candidates(query, *codes, keys, values, span, scoring, self._backend).flatten(1)[
-            None
-        ]
-
-
-def _read_nothing(config: ModelConfig, like: Tensor) -> Attend:
-    return lambda layer, query: like.new_zeros(*query.query.shape[:2], config.width)
-
-
-def _attends_on_codes(config: ModelConfig, attention: str) -> bool:
-    """A search needs the vectors, and so does weighing events by their outcomes.
-
-    Otherwise each candidate reads the pools or the window: the smaller.
-    """
-    if config.kind != "hstu" or config.non_clicks or attention == "expand":
-        return False
-    rows = max((code.keys.entries + code.values.entries for code in config.codes or ()), default=0)
-    return attention == "codes" or rows < 2 * config.window
+        windows = None if queries is None else self._rows.open(queries, rows[:, 0], shape.events)
+        return self._scorer.probabilities(
+            windows, items, context, hold=shape.hold, most=self._limits.alone
+        ).float()

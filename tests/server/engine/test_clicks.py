@@ -16,7 +16,17 @@ from ckv_server.engine import click_search
 from ckv_server.engine.core import Engine
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
-from click_harness import ITEMS, LATEST, VARIANTS, chances, click_bundle, held_chances
+from click_harness import (
+    BATCHED,
+    ITEMS,
+    LATEST,
+    VARIANTS,
+    chances,
+    check_batch,
+    click_bundle,
+    held_chances,
+    mixed_batch,
+)
 from engine_harness import Harness, in_float64
 
 
@@ -83,6 +93,25 @@ def test_a_held_level_is_that_of_the_events_before_the_requests_period(variant, 
             [ranking] = harness.engine.search.search(window[None], [Filter(9, context={"page": "home"})])
             expected = held_chances(model, harness.history(user), now, ranking.items, {"page": "home"})
             np.testing.assert_allclose(ranking.scores, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("variant", "code", "more", "options"), BATCHED)
+def test_a_requests_scores_do_not_depend_on_its_batch_or_how_that_is_cut(
+    variant, code, more, options, monkeypatch
+):
+    bundle = click_bundle(variant, code, **more)
+    for limits in [(1 << 30,) * 3, (1 << 30, 8000, 1000), (1, 1, 0)]:
+        monkeypatch.setitem(click_search._LIMITS, "cpu", click_search._Limits(*limits))
+        harness = Harness(bundle, dtype=torch.float64, page_size=4, **options)
+        rows, filters = mixed_batch(harness, 11)
+        check_batch(harness, in_float64(bundle), filters, harness.engine.search.search(rows, filters))
+
+
+def test_numbas_attention_on_codes_reads_each_users_own():
+    bundle = click_bundle("hstu", hold=Hold(70, 40, (3, 8, 8)))
+    harness = Harness(bundle, attention="codes")
+    rows, filters = mixed_batch(harness, 11)
+    check_batch(harness, bundle.model, filters, harness.engine.search.search(rows, filters), tolerance=1e-5)
 
 
 @pytest.mark.parametrize(("items", "size"), [(21_845, 2), (21_846, 4)])
