@@ -15,6 +15,7 @@ from ckv_models.bundle import Bundle, id_order
 from ckv_models.cache_layout import SPARE_EVENTS, TIME, CacheLayout
 from ckv_models.click_outcomes import Outcome
 from ckv_models.errors import InputError
+from ckv_models.transfers import upload
 from ckv_server.engine.batch import Forward, ForwardBatch, Gatherer
 from ckv_server.engine.cache import UserCache
 from ckv_server.engine.encoder import HistoryEncoder
@@ -314,7 +315,7 @@ class Engine:
         self.kv_cache.start_reads()
         if self._other_columns:
             arrays = batch.slots, batch.items, batch.times
-            slots, items, times = (torch.from_numpy(array).to(self.kv_cache.device) for array in arrays)
+            slots, items, times = (upload(torch.from_numpy(array), self.kv_cache.device) for array in arrays)
             for name, values in self.layout.column_values(self.model, items, times).items():
                 self.kv_cache.records.columns[name][slots] = values
         return self.forward(batch)

@@ -11,6 +11,7 @@ from ckv_models.cache_layout import TIME
 from ckv_models.clock import gap_buckets
 from ckv_models.kv_formats import format_of
 from ckv_models.sequence import SequenceModel
+from ckv_models.transfers import upload
 from ckv_server.engine.batch import ForwardBatch
 from ckv_server.engine.paged_cache import PagedKVCache
 
@@ -27,7 +28,7 @@ class TorchForward:
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' codes, and returns each user's vector."""
         on_device = {
-            name: torch.from_numpy(array).to(self._kv_cache.device)
+            name: upload(torch.from_numpy(array), self._kv_cache.device)
             for name, array in vars(batch).items()
             if isinstance(array, np.ndarray)
         }
