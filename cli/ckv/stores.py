@@ -80,15 +80,14 @@ def migrate(store: str, url: str, as_json: bool) -> None:
 
     If it is interrupted, run it again: it skips the users who are already there.
     """
-    from tqdm import tqdm
-
+    from ckv_models.progress import progress
     from ckv_store import migrate
 
     directory = _directory(store, "name the Valkey with --to")
     if not is_valkey(url):
         raise StoreError("--to must be a valkey:// or valkeys:// URL")
-    with tqdm(desc="migrate", unit=" events", leave=False, disable=None) as progress:
-        counts = migrate.migrate(directory, url, progress.update)
+    with progress("migrate", total=1) as shown:
+        counts = migrate.migrate(directory, url, shown.update)
     advice = f"Later deletions will not reach {directory}, so remove it once you no longer need it."
     report(counts, f"Moved {_sizes(counts)}. {advice}", as_json)
 

@@ -36,8 +36,10 @@ _EVENTS_AT_ONCE = 5000
 _NO_HEAD = ("",) * 4
 
 
-def migrate(directory: Path, url: str, progress: Callable[[int], object] = lambda _: None) -> dict[str, int]:
-    """`progress` hears of each number of events copied. No server can open the target until this returns."""
+def migrate(
+    directory: Path, url: str, progress: Callable[[float], object] = lambda _: None
+) -> dict[str, int]:
+    """`progress` hears of each share of the events copied. No server can open the target until the end."""
     if not (directory / EVENTS.file_name).is_file():
         raise StoreError(f"{directory} is not a store: it has no {EVENTS.file_name}")
     address = parse(url)
@@ -66,10 +68,10 @@ class _Move:
         shards: Shards,
         layout: Layout,
         marks: Marks,
-        progress: Callable[[int], object],
+        progress: Callable[[float], object],
     ) -> None:
         self._source, self._shards, self._layout, self._marks = source, shards, layout, marks
-        self._progress = progress
+        self._progress, self._events = progress, source.execute("SELECT count(*) FROM events").get
         self._waiting: list[tuple[Command, int]] = []  # With how many events the user should then have.
         self._waiting_events = 0
 
@@ -88,7 +90,7 @@ class _Move:
                     self._copy(user, user_id, number, (seq, digest, floor))
                     copied += 1
         self._flush()
-        counts = {table: source.execute(f"SELECT count(*) FROM {table}").get for table in ("users", "events")}
+        counts = {"users": source.execute("SELECT count(*) FROM users").get, "events": self._events}
         return counts | {"users_already_there": counts["users"] - copied}
 
     def _copy(self, user: User, user_id: str, number: int, head: tuple[Any, ...]) -> None:
@@ -110,7 +112,7 @@ class _Move:
             count for _, count in self._waiting
         ]:
             raise StoreError("Valkey lost events during the move; start again with another ?prefix=NAME")
-        self._progress(self._waiting_events)
+        self._progress(self._waiting_events / max(self._events, 1))
         self._waiting, self._waiting_events = [], 0
 
     def tombstones(self) -> dict[str, int]:

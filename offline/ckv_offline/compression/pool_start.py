@@ -10,6 +10,7 @@ from ckv_models.click_model import new_model
 from ckv_models.config import BY_ID, LayerCode
 from ckv_models.faiss_search import load_faiss
 from ckv_models.pool import PRIVATE_LIMIT, Pool, nearest
+from ckv_models.progress import progress
 from ckv_models.sequence import SequenceModel
 
 _SMALL_POOL = 256
@@ -38,7 +39,9 @@ def start_collective(
     model = new_model(replace(full.config, codes=codes), dropout).eval()
     model.load_state_dict(full.state_dict(), strict=False)
     catalogue = catalogue_vectors(full)
-    for layer, (block, sample) in enumerate(zip(model.blocks, samples, strict=True)):
+    for layer, (block, sample) in enumerate(
+        zip(progress("fitting pools", model.blocks), samples, strict=True)
+    ):
         assert isinstance(block.keys, Pool) and isinstance(block.values, Pool)
         if codes[layer] == BY_ID:
             continue
