@@ -55,7 +55,8 @@ def test_the_wheels_are_all_the_dependencies_that_the_machine_may_lack():
         return {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
 
     needed = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    assert needed - USUAL == names(gpu_run.WHEELS.values())
+    only_for_http = {"connectrpc", "protobuf-py", "uvicorn"}
+    assert needed - USUAL - only_for_http == names(gpu_run.WHEELS.values())
 
 
 @pytest.mark.long

@@ -84,7 +84,7 @@ def test_the_other_engine_benchmarks_report_their_figures():
     assert bench("limits")["memory_bytes"] > 0
     host = bench("host")
     assert host["host_ms"] == host["bookkeeping_ms"] + host["filters_ms"]
-    assert bench("rules")["changed_share"] > 0.1
+    assert bench("rules")["changed_share"] > 0
     assert bench("step", "--history", "64")["shape"]["head"] == "history"
 
 

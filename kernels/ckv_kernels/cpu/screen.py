@@ -97,13 +97,13 @@ def round_query(table: ItemTable, query: Any, quads: Any, terms: Any) -> bool:
     peak, half_norm = _sizes(query)
     room = _MOST_SUM / table.most_half_norm - (len(query) / 8) ** 0.5  # Rounding may add that to a norm.
     scale = np.float32(max(peak / 127, half_norm / room, 1e-30))
-    inverse, mean = np.float32(1) / scale, table.mean
-    norm = error = common = np.float32(0)
+    inverse, mean = 1 / np.float64(scale), table.mean
+    norm = error = common = 0.0  # In float64, where the squares of tiny errors are not lost.
     first = second = 0
     for quad in range(len(query) // 4):
         word = 0
         for byte in range(4):
-            value = at(query, 4 * quad + byte)
+            value = np.float64(at(query, 4 * quad + byte))
             level = np.rint(value * inverse)
             norm, error = norm + value * value, error + (value - level * scale) ** 2
             common += value * at(mean, 4 * quad + byte)

@@ -27,7 +27,7 @@ class Stream(Dispatcher):
         self._loop, self.batcher, self.metrics = asyncio.get_running_loop(), Mock(), Metrics()
         self.running, self.replies = [], []
         self.batcher.submit = self.running.append
-        self.intake, parser = intake.Intake(self, SETTINGS), Parser(SETTINGS, lambda: (9, 9))
+        self.intake, parser = intake.Intake(self, SETTINGS), Parser(SETTINGS, lambda: (9, 9, 0))
         self.requests = requests.Requests(self.intake, parser, Meter(self.metrics, "Stream"), 256)
 
     async def send(self, messages):
