@@ -11,16 +11,18 @@ from ckv_kernels.cpu.linear import PANEL, aligned
 from ckv_kernels.cpu.simd import at, jit, load, splat, total
 from ckv_loadtest.bench.harness import Options, time_side_by_side
 
-_LANES, _ROUNDS = 6 * PANEL, 100_000  # Twelve registers keep the multipliers busy.
+_PAIR, _ROUNDS = 2 * PANEL, 100_000
+_LANES = 3 * _PAIR  # Twelve registers keep the multipliers busy.
 _CACHED_BYTES, _UNCACHED_BYTES = 4 << 20, 512 << 20
 
 
 @jit
 def _floats(values: Any) -> float:
-    sums = load(values, 0, _LANES)
+    a, b, c = load(values, 0, _PAIR), load(values, _PAIR, _PAIR), load(values, 2 * _PAIR, _PAIR)
     for n in range(_ROUNDS):
-        sums = sums * at(values, n & 7) + at(values, n & 7)
-    return total(sums)
+        factor = at(values, n & 7)
+        a, b, c = a * factor + factor, b * factor + factor, c * factor + factor
+    return total(a + b + c)
 
 
 @jit
