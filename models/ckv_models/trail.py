@@ -27,7 +27,11 @@ def trail(items: ArrayLike, times: ArrayLike) -> NDArray[np.uint32]:
     return entries
 
 
+def gap_bucket(microseconds: int) -> int:
+    return bisect_right(_EDGE_LIST, microseconds)
+
+
 def short_trail(items: Sequence[int], times: Sequence[int]) -> list[int]:
     """The same, and quicker for a few events."""
-    gaps = [bisect_right(_EDGE_LIST, times[n + 1] - times[n]) for n in range(len(times) - 1)]
+    gaps = [gap_bucket(times[n + 1] - times[n]) for n in range(len(times) - 1)]
     return [item << GAP_BITS | gap for item, gap in zip(items, (*gaps, 0), strict=True)]

@@ -147,7 +147,7 @@ class Engine:
         missing, or had another history version, or an event came too late for it, or there were too many."""
         results: list[UserState | None] = []
         vectors: list[Tensor] = []
-        group, lend, rows = _Group(), self.cache.lend, 0
+        group, lend, rows, has_trails = _Group(), self.cache.lend, 0, bool(self.layout.history)
         try:
             for update in updates:
                 state, tokens = None if update.user_id is None else lend(update.user_id, None), update.tokens
@@ -158,6 +158,7 @@ class Engine:
                     and len(tokens) == 1
                     and len(token := tokens[0]) == 2
                     and token[0] > state.newest_time
+                    and (not has_trails or self._extend_trail(state, token))
                 ):
                     results.append(state := self._prepare(update, state, group, vectors))
                     if state and state.row is not None:
@@ -180,6 +181,15 @@ class Engine:
         if not vectors:
             return self.model.item_vectors[:0], results
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), results
+
+    def _extend_trail(self, state: UserState, token: Any) -> bool:
+        if (past := self._pasts.appended(state.past, token)) is None:
+            return False
+        grown, state.past = len(past.trail) > len(state.past.trail), past
+        if grown:
+            self.cache.uncharge(state)
+            self.cache.charge(state)
+        return True
 
     def _prepare(
         self, update: Update, resident: UserState | None, group: _Group, vectors: list[Tensor]
@@ -282,10 +292,9 @@ class Engine:
             state.history_version = update.history_version
             if update.user_id is not None:
                 restore(update.user_id, state)
-        if group.changed:
-            for user_id, state in group.changed:
-                self._settle(user_id, state)
-            self.cache.trim()
+        for user_id, state in group.changed:
+            self._settle(user_id, state)
+        self.cache.trim()
         for each in (group.updates, group.states, group.changed, group.users, group.events):
             each.clear()
         self.kv_cache.start_reads()  # Of users evicted just now, so that they arrive before the search does.
@@ -309,7 +318,7 @@ class Engine:
         else:
             self.cache.charge(state)
             room = min(len(state.pages) * page_size, kept + page_size - 1) - state.held
-            state.room = 0 if self.layout.history else min(room, state.seen_to_spare)
+            state.room = min(room, state.seen_to_spare)
 
     def _step(self, batch: ForwardBatch) -> Tensor:
         self.kv_cache.start_reads()

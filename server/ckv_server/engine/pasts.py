@@ -12,7 +12,7 @@ import numpy as np
 
 from ckv_models.cache_layout import SPARE_EVENTS
 from ckv_models.config import ModelConfig
-from ckv_models.trail import GAP_BITS, short_trail, trail
+from ckv_models.trail import GAP_BITS, gap_bucket, short_trail, trail
 
 _BYTES_PER_ID = 64  # Beside its text: a pointer and the string's header.
 
@@ -75,6 +75,19 @@ class Pasts:
         times, numbers = np.array(entries[-self._length :], np.int64).reshape(-1, 2).T
         newest = array("q", times[-SPARE_EVENTS - 1 :].tolist())
         return past._replace(trail=array("I", trail(numbers, times).tobytes()), times=newest)
+
+    def appended(self, past: Past, token: Token) -> Past | None:
+        """`after`, quickly, for a known event that follows all the others. None if it does not."""
+        (time, number), (entries, times, unknown, unknown_bytes) = token, past
+        if not times or time <= times[-1]:
+            return None
+        kind, item = divmod(number, self._config.items)
+        entries = entries[-self._length :]
+        entries[-1] |= gap_bucket(time - times[-1])
+        entries.append((item * self._config.type_count + kind) << GAP_BITS)
+        (times := times[:]).append(time)
+        del entries[: -self._length], times[: -min(SPARE_EVENTS + 1, self._length)]
+        return Past(entries, times, unknown, unknown_bytes)
 
     def after(self, past: Past, events: Sequence[Arrival]) -> Past | None:
         """`events` are in the order of their arrival. None if one is too late to place."""

@@ -59,7 +59,7 @@ class UserState:
         self.history_version = history_version  # Names the exact history that this state encodes.
         self.pages, self.past = array("i"), past
         self.charged = 0  # Host bytes that the cache has counted.
-        self.room = 0  # Events that it can take with no change to its pages or its bytes.
+        self.room = 0  # Events that it can take with no change to its pages or its array.
         self.row: int | None = (
             None  # In its last step's vectors. None if it has no event that the model knows.
         )

@@ -20,6 +20,7 @@ from ckv_offline.tasks.next_item.ranking import item_scores
 from ckv_server.engine.core import Engine
 from ckv_server.engine.footprint import footprint
 from ckv_server.engine.options import EngineOptions
+from ckv_server.engine.pasts import Pasts
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.jobs import RecommendJob
 from ckv_server.scheduler.scheduler import Scheduler
@@ -182,3 +183,15 @@ def test_a_trained_model_answers_alike_in_the_server_sessions_rank_top_k_explain
     assert (
         timed["median_events"] == 30 and timed["collective_bytes_per_user"] < timed["full_bytes_per_user"] / 3
     )
+
+
+@pytest.mark.parametrize("length", [1, 2, 17, 30])
+def test_appending_to_a_trail_is_the_same_as_placing_an_event_last(length):
+    config, rng = replace(history_bundle(length, None).config, types=("buy",)), random.Random(0)
+    pasts = Pasts(config, ())
+    past, now = pasts.whole([(0, 1)], ()), 0
+    for _ in range(50):
+        now += rng.choice([1, SECOND, 10**5 * SECOND])
+        token = now, rng.randrange(2 * ITEMS)
+        assert pasts.appended(past, token) == (past := pasts.after(past, [token]))
+        assert pasts.appended(past, token) is None
