@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ckv_models.devices import use_threads
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.retrieval import ItemSearch
 
@@ -29,6 +30,11 @@ def in_one_sum(rng, shape):
 
 def few_distinct(rng, shape):
     return rng.integers(-1, 2, (5, shape[1]))[rng.integers(5, size=shape[0])].astype(float)
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_server():
+    use_threads(1)  # Which flushes denormals to zero.
 
 
 @pytest.mark.parametrize("width", [1, 6, 32, 129, 1024])

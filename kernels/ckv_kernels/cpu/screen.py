@@ -59,7 +59,8 @@ def _sizes(vector: Any) -> tuple[float, float]:
     """Its largest element, and the larger norm of its two halves."""
     peak = first = second = 0.0
     for i in range(0, len(vector), 4):
-        a, b, c, d = float(vector[i]), float(vector[i + 1]), float(vector[i + 2]), float(vector[i + 3])
+        a, b = np.float64(vector[i]), np.float64(vector[i + 1])
+        c, d = np.float64(vector[i + 2]), np.float64(vector[i + 3])
         peak, first, second = (
             max(peak, abs(a), abs(b), abs(c), abs(d)),
             first + a * a + b * b,
