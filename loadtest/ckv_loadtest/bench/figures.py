@@ -90,6 +90,37 @@ def _times(results: Results) -> str:
     return _table(["Median µs for each request", *names.values()], rows)
 
 
+# Multiply-adds for each request. A reference layer has four dense products, and on codes two more with its
+# 769 pool rows, where a full cache has two with K and V. The first layer looks its codes up.
+_BOOK, _DENSE, _SCREEN = 769 * 256, 256 * 256, 10_000 * 256
+_ON_CODES = 16 * _DENSE + 7 * _BOOK
+_SMALL_BYTES = 2 * (8 * 128 * 128 + 2 * 200 * 128) + 6 * 769 * 128 + 3706 * 128
+# The file and the contender, multiply-adds in float32 and in bytes, and bytes from cache and from memory.
+_WORK: dict[str, tuple[Any, ...]] = {
+    "Attention, batch 32": ("attention", "collective", _BOOK, 0, 0, 4 * 2048),
+    "Attention for 256 candidates": ("rank", "collective", 256 * _BOOK, 0, 0, 0),
+    "Step, batch 32": ("step", "collective", _ON_CODES, _SCREEN, 0, 16 * 2048),
+    "The same with a full cache": ("step", "full", 24 * _DENSE, _SCREEN, 0, 4096 * 2048),
+    "Step, 16,384 events": ("step-long", "collective", _ON_CODES, _SCREEN, 0, 16 * 16_384),
+    "Step, batch 1": ("step-1", "collective", 0, 0, 2 * _ON_CODES + 6 * _BOOK + _SCREEN, 16 * 2048),
+    "Step, default shape, batch 1": ("step-default", "collective", 0, 0, _SMALL_BYTES, 0),
+}
+
+
+def _limits(results: Results) -> str:
+    keys = "float_multiply_adds", "byte_multiply_adds", "cache_bytes", "memory_bytes"
+    rates, rows = [results["limits"][key] for key in keys], []
+    for what, (file, contender, *work) in _WORK.items():
+        floor = sum(float(amount) / rate for amount, rate in zip(work, rates, strict=True)) / 1000
+        measured = results[file]["timings"][contender]["median_us"]
+        rows.append([what, _figure(floor), _figure(measured), f"{measured / floor:.1f}×"])
+    said = (
+        "In a second, this core does {:.0f} billion multiply-adds in float32 or {:.0f} billion in bytes, "
+        "and reads {:.0f} GB\nfrom its last cache or {:.0f} GB from memory."
+    )
+    return f"{said.format(*rates)}\n\n{_table(['µs for each request', 'Floor', 'Measured', 'Ratio'], rows)}"
+
+
 def _serve(results: Results) -> str:
     serve = results["serve"]
     calls = [
@@ -172,7 +203,7 @@ def _plot(results: Results, path: Path) -> None:
 def redraw(docs: Path) -> None:
     results = {path.stem: json.loads(path.read_text()) for path in (docs / "benchmarks").glob("*.json")}
     parts = {"ratios": _ratios, "step": _times, "serve": _serve, "capacity": _capacity}
-    parts |= {"memory": _memory, "search": _search, "scaling": _scaling}
+    parts |= {"memory": _memory, "search": _search, "scaling": _scaling, "limits": _limits}
 
     def fill(match: re.Match[str]) -> str:
         measured = match[2] == "ratios" or match[2] in results
