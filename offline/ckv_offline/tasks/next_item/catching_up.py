@@ -33,6 +33,13 @@ class _Unjudged(NextItemTrainer):
         return "not validated" if self.progress.epochs else "the weights that validation chose"
 
 
+def _has_nothing_to_learn(bundle: Bundle) -> bool:
+    """A refresh with no new item, which every validated epoch made worse. So would an unvalidated one."""
+    origin = bundle.training.get("refresh")
+    progress = bundle.training.get("collective") or bundle.training.get("full") or {}
+    return bool(origin and not origin["new_items"] and progress.get("best_epoch") == 0)
+
+
 def caught_up(bundle: Bundle, data: Histories, settings: Settings, device: torch.device) -> Bundle:
     """Leave-one-out keeps its events hidden, since its test lies beyond them."""
     if Holdout.of(bundle).kind != "time" or bundle.training.get("caught_up"):
@@ -50,7 +57,8 @@ def caught_up(bundle: Bundle, data: Histories, settings: Settings, device: torch
     model.load_state_dict(bundle.model.state_dict())
     # The paper's pools need their own loss, and with no distillation pools are to stay as they started.
     codes = () if bundle.config.outputs else bundle.config.codes or ()
-    if not codes or (settings.distill_epochs and all(code.router == "nearest" for code in codes)):
+    trainable = not codes or (settings.distill_epochs and all(code.router == "nearest" for code in codes))
+    if trainable and not _has_nothing_to_learn(bundle):
         loss = SoftmaxLoss(popularity.to(device), settings.negatives)
         trainer = _Unjudged(
             "catch up",
