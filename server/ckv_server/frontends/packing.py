@@ -27,26 +27,11 @@ PackedJob = tuple[type[Job], dict[str, Any]]
 Result = list[Any]
 
 
-class _Form(NamedTuple):
-    """A form of a field's list that pickles in a fraction of the time. `squeeze` may return the list."""
-
-    squeeze: Callable[[list[Any]], Any]
-    restore: Callable[[Any], list[Any]]
-    kind: type
-
-
-_FORMS = {
-    "outcomes": _Form(
-        lambda outcomes: tuple(map(tuple, outcomes)), lambda rows: [*map(Outcome._make, rows)], tuple
-    ),
-}
-
-
 class _Layout(NamedTuple):
     defaults: list[tuple[str, Any]]  # Of the fields that go to the engine.
     returned: list[str]
     get_returned: Callable[[Job], tuple[Any, ...]]
-    forms: list[tuple[int, _Form]]  # By place in `returned`.
+    outcomes: int  # Their place in `returned`.
 
 
 def pack_job(job: Job) -> PackedJob:
@@ -59,17 +44,15 @@ def pack_result(job: Job) -> Result:
         job.error = portable(job.error)
     layout = _layout(type(job))
     result = [*layout.get_returned(job)]
-    for place, form in layout.forms:
-        if type(result[place]) is list:
-            result[place] = form.squeeze(result[place])
+    if type(job.outcomes) is list:  # Plain tuples pickle in a fraction of the time.
+        result[layout.outcomes] = tuple(map(tuple, job.outcomes))
     return result
 
 
 def unpack_result(job: Job, result: Result) -> None:
     layout = _layout(type(job))
-    for place, form in layout.forms:
-        if type(result[place]) is form.kind:
-            result[place] = form.restore(result[place])
+    if type(outcomes := result[layout.outcomes]) is tuple:
+        result[layout.outcomes] = [*map(Outcome._make, outcomes)]
     for name, value in zip(layout.returned, result, strict=True):
         setattr(job, name, value)
 
@@ -77,8 +60,7 @@ def unpack_result(job: Job, result: Result) -> None:
 def _lay_out(kind: type[Job]) -> _Layout:
     defaults = [(field.name, field.default) for field in fields(kind) if field.name not in KEPT_BY_EACH_SIDE]
     returned = [name for name, _ in defaults if name not in KEPT_BY_ENGINE | UNCHANGED_BY_ENGINE]
-    forms = [(place, _FORMS[name]) for place, name in enumerate(returned) if name in _FORMS]
-    return _Layout(defaults, returned, attrgetter(*returned), forms)
+    return _Layout(defaults, returned, attrgetter(*returned), returned.index("outcomes"))
 
 
 _layout: Callable[[Any], _Layout] = cache(_lay_out)
