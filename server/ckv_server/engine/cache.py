@@ -63,9 +63,9 @@ class UserCache:
         state.charged = 0
 
     def charge(self, state: UserState) -> None:
-        """Counts a state that was checked out and has been restored. Then call `trim`."""
-        state.charged = state.host_bytes
-        self._host_bytes += state.charged
+        """Counts a state's bytes as they are now. Call `trim` once it is restored."""
+        counted, state.charged = state.charged, state.host_bytes
+        self._host_bytes += state.charged - counted
 
     def trim(self) -> None:
         while self.nbytes > self.budget_bytes and self._states:

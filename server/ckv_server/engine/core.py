@@ -187,7 +187,6 @@ class Engine:
             return False
         grown, state.past = len(past.trail) > len(state.past.trail), past
         if grown:
-            self.cache.uncharge(state)
             self.cache.charge(state)
         return True
 

@@ -130,19 +130,18 @@ def rank(items: NDArray[np.integer], scores: NDArray[np.float32]) -> Ranking:
 
 def keep(items: NDArray[np.int64], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
     """The first of a ranking that pass."""
-    k, seen, excluded, allowed = wanted[:4]
-    restricted = allowed is not None
-    return Ranking(
-        *first_eligible(items, scores, k, seen, excluded, restricted, allowed if restricted else NO_ITEMS)
-    )
+    return Ranking(*first_eligible(items, scores, *_for_kernels(wanted)))
 
 
 def best_of(items: NDArray[np.integer], scores: NDArray[np.float32], wanted: Filter) -> Ranking:
     """Of items in any order, with their scores before any boost."""
-    k, seen, excluded, allowed = wanted[:4]
-    lists = seen, excluded, allowed is not None, NO_ITEMS if allowed is None else allowed
     scores = np.ascontiguousarray(boosted(items, scores, wanted.boosts), np.float32)
-    return Ranking(*best_listed(items.astype(np.int32, copy=False), scores, k, *lists))
+    return Ranking(*best_listed(items.astype(np.int32, copy=False), scores, *_for_kernels(wanted)))
+
+
+def _for_kernels(wanted: Filter) -> tuple[int, Items, Items, bool, Items]:
+    k, seen, excluded, allowed = wanted[:4]
+    return k, seen, excluded, allowed is not None, NO_ITEMS if allowed is None else allowed
 
 
 def merged(first: Ranking, second: Ranking, k: int) -> Ranking:
