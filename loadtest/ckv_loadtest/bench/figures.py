@@ -209,10 +209,10 @@ def redraw(docs: Path) -> None:
         measured = match[2] == "ratios" or match[2] in results
         return f"{match[1]}{parts[match[2]](results) if measured else 'Not measured yet.'}\n{match[3]}"
 
-    page = docs / "performance.md"
+    page = docs / "results/performance.md"
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(marked.sub(fill, page.read_text("utf-8")), "utf-8")
-    _plot(results, docs / "performance.png")
+    _plot(results, page.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -22,14 +22,14 @@ _MARKED = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 class Experiment(ABC):
     """A measurement runs every time, so it leaves what is slow to an `ArtifactCache`."""
 
-    name: ClassVar[str]  # Of its files in `out`, and of its page in `docs`.
+    name: ClassVar[str]  # Of its files in `out`, and the start of its pages' names under `docs`.
 
     def __init__(self, out: Path, docs: Path | None = None) -> None:
         """Finds now what would otherwise fail only after the runs."""
         self.out, self._docs = out, docs
-        if docs and not (
-            (page := docs / f"{self.name}.md").is_file() and _MARKED.search(page.read_text("utf-8"))
-        ):
+        pages = sorted(docs.rglob(f"{self.name}*.md")) if docs else []
+        self._pages = [page for page in pages if _MARKED.search(page.read_text("utf-8"))]
+        if docs and not self._pages:
             raise InputError(f"{docs} holds no {self.name}.md with a marked table to fill in")
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Experiment(ABC):
         return text
 
     def _publish(self, results: Results, docs: Path) -> None:
-        kept, page = docs / "benchmarks" / f"{self.name}.json", docs / f"{self.name}.md"
+        kept = docs / "benchmarks" / f"{self.name}.json"
         results = self.merge(json.loads(kept.read_bytes()) if kept.exists() else {}, results)
         tables = self.tables(results)
 
@@ -74,8 +74,9 @@ class Experiment(ABC):
             return f"{match[1]}{tables[match[2]]}\n{match[3]}" if match[2] in tables else match[0]
 
         write_whole(kept, _json(results))
-        write_whole(page, _MARKED.sub(fill, page.read_text("utf-8")).encode())
-        self._write_plot(results, docs)
+        for page in self._pages:
+            write_whole(page, _MARKED.sub(fill, page.read_text("utf-8")).encode())
+        self._write_plot(results, self._pages[0].parent)
 
     def _write_plot(self, results: Results, folder: Path) -> bool:
         if image := self.plot(results):
