@@ -17,15 +17,25 @@ class Methods:
     """docs/methods.md explains each one. A weight or a rate of zero is off."""
 
     structure: float = 0.0
+    """Weights a loss on how attention outputs differ between events."""
     high_band: float = 0.0
+    """Weights a loss on their quickest changes."""
     bottleneck: float = 0.0
+    """The penalty for each nat in private values."""
     bottleneck_prior: str = "plain"
+    """Or `"index"`: only information beyond the first index costs."""
     popularity: float = 0.0
+    """Penalises what preferences say about popularity."""
     user_share: float = 1.0
+    """The share of users to distil on."""
     user_choice: str = "random"
+    """Or `"spice"`, the default once `user_share` is set."""
     private_dropout: float = 0.0
+    """The share of histories that lose private values."""
     category_dropout: float = 0.0
+    """For clicks: the share of items that lose their category."""
     private_clip: float = 0.0
+    """The share of private values that int8 may clip."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -36,49 +36,82 @@ _SPARSE_ITEMS, _SPARSE_EVENTS_PER_ITEM = 2000, 25
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/training.md explains each one."""
+    """docs/reference/settings.md is generated from the fields and their docstrings."""
 
     task: str = "next-item"
+    """Or `"click"`, which sim, eta, sdim and twin imply."""
     model: str = "sasrec"
+    """Or `"hstu"`, which reads time gaps. For clicks, also sim, eta and sdim."""
     kv: str = "collective"
+    """Or `"full"`."""
     width: int = 128
     layers: int = 2
+    """Of click models, only HSTU has several."""
     heads: int = 2
     window: int = 200
+    """Events that each layer attends to."""
     windows: list | None = None
+    """One for each layer, such as `[2048, 200]`. The cache holds the longest throughout."""
     history: int | None = None
+    """Events that the history head reads: 0 for no head, at most 4,096 when chosen from the log."""
     own_new_items: bool | None = None
+    """Whether that head may recommend a user's items that the model lacks. From the log."""
     visits: bool | None = None
+    """Whether events at one time are a basket. From the log."""
     type_inputs: bool = True
+    """Whether the model reads event types."""
     target_types: list | None = None
+    """The types to predict. By default, all."""
     refresh: bool = False
+    """Set by `--refresh`."""
 
     seed: int = 0
+    """The same seed, log, machine and threads give the same bundle."""
     epochs: int = 40
+    """The most epochs of the full model."""
     patience: int = 4
+    """Epochs without a gain on validation before stopping."""
     learning_rate: float = 2e-3
     weight_decay: float | None = None
+    """0.05, or 1 on a sparse log: over 2,000 items, with under 25 events each."""
     dropout: float | None = None
+    """0.2, or 0.5 on a sparse log."""
     batch_events: int = 4096
+    """Events in a step. A small log uses fewer."""
     negatives: int = 1024
+    """Sampled items in a step."""
     holdout_users: int = HOLDOUT_USERS
+    """The most users held out."""
     split: str | None = None
+    """`"leave-one-out"`, or `"time"`: the default with `until`, a starting bundle or very short histories."""
     until: str | None = None
+    """Leave out events after this time."""
     include_seen: bool | None = None
+    """Whether seen items may be recommended. By default, if over 5% of events are repeats."""
     keep_outliers: bool = False
+    """Learn even from users who could sway everyone's results."""
     retire_days: float | None = None
+    """Leave out items with no event in this many last days."""
 
     recipe: str = "distill"
+    """Or `"paper"`, which trains the pools from scratch."""
     code: str = "default"
+    """Or `"paper"`: an index and a private value each for K and V."""
     budget: float | None = None
+    """A ceiling on code bytes, as a share of fp16 K and V."""
     codes: list | None = None
+    """One, or one a layer: `[{keys={stages=1,private=1}, values={stages=2,pool_size=256}, shared=false}]`"""
     distill_epochs: int = 2
     distill_learning_rate: float = 1e-3
     distill_dropout: float = 0.1
     teacher_weight: float = 0.7
+    """The full model's share of distillation's target."""
     commitment: float = 0.1
+    """Weights the loss that keeps vectors near their codes."""
     peak_weight: float = 0.01
+    """For the paper's recipe."""
     balance_weight: float = 1.0
+    """Likewise."""
 
     methods: Methods = field(default_factory=Methods)
 

@@ -15,15 +15,25 @@ class Code(IntEnum):
     """Those of google.rpc.Code that we give. A batch's replies carry them, whatever the transport."""
 
     CANCELLED = 1
+    """By the caller, or by gRPC under extreme overload. Events may be stored."""
     INVALID_ARGUMENT = 3
+    """A malformed request, a limit passed, or a refused bundle."""
     NOT_FOUND = 5
+    """The model lacks the item."""
     PERMISSION_DENIED = 7
+    """It needs the admin token, or a path inside `--model-root`."""
     RESOURCE_EXHAUSTED = 8
+    """Overload, or a message over 4 MiB. Events are stored only if it says so."""
     FAILED_PRECONDITION = 9
+    """No such model to return to or promote, or too many events to merge."""
     ABORTED = 10
+    """Another swap is running."""
     INTERNAL = 13
+    """See the server's log."""
     UNAVAILABLE = 14
+    """The server is unreachable or stopping, or its store failed."""
     UNAUTHENTICATED = 16
+    """The token is missing or wrong."""
 
 
 _CODES: dict[type[Exception], Code] = {

@@ -18,19 +18,24 @@ _AS_FOR_NEXT_ITEM = (
 
 @dataclass(frozen=True)
 class ClickSettings(Settings):
-    """docs/clicks.md explains each one."""
+    """A field with no docstring means what it does in `Settings`."""
 
     task: str = "click"
     model: str = "twin"
     search: str = "soft"
+    """SIM's search. Or `"hard"`."""
     search_k: int = 32
+    """Events that a search picks."""
     non_clicks: bool | None = None
+    """Whether they enter histories. By default, if the budget allows."""
     hold_level: bool | None = None
+    """Whether a user's level moves only once a period. Chosen on validation."""
 
     split: str = "time"
     epochs: int = 10
     patience: int = 2
     epoch_impressions: int | None = None
+    """Makes each epoch a sample of this many."""
     learning_rate: float = 1e-3
     weight_decay: float = 0.05
     dropout: float = 0.1
