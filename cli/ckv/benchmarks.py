@@ -96,7 +96,7 @@ def bench(
     device: str,
     as_json: bool,
 ) -> None:
-    """Time ours beside the baselines, in one run, on synthetic weights and codes or on a trained model."""
+    """Time ours beside the baselines, on a synthetic or a trained model."""
     if bundle or events:
         if not (bundle and events and name in _TRAINED):
             raise click.UsageError(f"--bundle and --events go together, and with {', '.join(_TRAINED)}")

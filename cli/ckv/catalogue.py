@@ -26,8 +26,8 @@ def catalogue() -> None:
 
 @catalogue.command()
 @click.argument("file", type=PATH)
-@click.option("--store", help="Write to this store, and not through a server.")
-@click.option("--item-col", help="The item column.  [default: found by its usual names]")
+@click.option("--store", help="Write to this store, with no server.")
+@click.option("--item-col", help="The item column.  [default: found]")
 @click.option("--tags-col", help="The tags column.  [default: tags, genres or categories]")
 @click.option(
     "--tag-cols",

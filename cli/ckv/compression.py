@@ -42,7 +42,7 @@ def compress(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Give a bundle trained with --kv full a collective cache."""
+    """Give a full-cache bundle a collective cache."""
     if plan and flags["code"]:
         raise click.UsageError("give --plan or --code, not both")
 

@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 
 _GATE_FAILED = 3  # 1 is an error, and 2 a wrong use of the command.
 
-_items = click.option(
-    "--items", type=PATH, help="A catalogue, whose new items are scored as a server that has it would."
-)
+_items = click.option("--items", type=PATH, help="A catalogue, whose new items are scored too.")
 
 
 @click.command()
@@ -39,12 +37,10 @@ _items = click.option(
     type=options.Positive(1),
     default=0.05,
     show_default=True,
-    help="The share of the incumbent's NDCG, or AUC above chance, that the bundle may lose and pass.",
+    help="The share of the incumbent's NDCG, or AUC above chance, that may be lost.",
 )
 @click.option("--gate", is_flag=True, help=f"Exit with status {_GATE_FAILED} unless the bundle passes.")
-@click.option(
-    "--visits", is_flag=True, help="Test on whole baskets, even a bundle that predicts single rows."
-)
+@click.option("--visits", is_flag=True, help="Test any bundle on whole baskets.")
 @_items
 @options.device
 @options.threads
@@ -164,9 +160,7 @@ def _remarks(result: dict[str, Any], if_unknown: str) -> list[str]:
 @click.argument("events", type=PATH)
 @click.option("--out", type=PATH, required=True, help="The Parquet file to write.")
 @click.option("--k", type=click.IntRange(1), default=10, show_default=True, help="Items for each user.")
-@click.option(
-    "--at", metavar="TIME", help="Answer as of this time, from the events up to it.  [default: now]"
-)
+@click.option("--at", metavar="TIME", help="Answer as of this time.  [default: now]")
 @click.option("--include-seen/--exclude-seen", default=None, help="[default: the bundle's rule]")
 @_items
 @options.device

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 @click.option(
     "--repeats",
     type=click.Choice(["keep", "skip"]),
-    help="For a file without times: whether an item that a user already has in the store is a new event.",
+    help="Without times: what to do with items that a user already has.",
 )
 @options.reading
 @options.as_json

@@ -26,16 +26,16 @@ _AUDIT_TIMEOUT = 120  # Seconds for one call, which may rebuild a long history.
 @click.command()
 @click.argument("bundle", type=PATH)
 @click.argument("events", type=PATH, required=False)
-@click.option("--user", required=True, help="The user whose history to examine.")
+@click.option("--user", required=True, help="Whose history to examine.")
 @click.option("--item", required=True, help="The item whose score to explain.")
 @click.option(
     "--parts",
     type=click.IntRange(1, 10),
     default=6,
     show_default=True,
-    help="Parts to cut the history into. Each one more doubles the work.",
+    help="Parts of the history. Each doubles the work.",
 )
-@click.option("--at", metavar="TIME", help="Score as of this time, from the events up to it.  [default: now]")
+@click.option("--at", metavar="TIME", help="Score as of this time.  [default: now]")
 @options.reading
 @options.endpoint
 @options.as_json
@@ -117,14 +117,14 @@ def _describe_explanation(result: dict[str, Any]) -> str:
 @click.argument("bundle", type=PATH)
 @click.argument("events", type=PATH)
 @click.option("--k", type=click.IntRange(1, 100), default=5, show_default=True, help="Items to ask about.")
-@click.option("--yes", multiple=True, metavar="ITEM", help="An item that the user said yes to. Repeatable.")
-@click.option("--no", multiple=True, metavar="ITEM", help="An item that the user said no to. Repeatable.")
+@click.option("--yes", multiple=True, metavar="ITEM", help="An item that they liked. Repeatable.")
+@click.option("--no", multiple=True, metavar="ITEM", help="One that they did not. Repeatable.")
 @click.option(
     "--shortlist",
     type=click.IntRange(1, 500),
     default=10,
     show_default=True,
-    help="Items that the request for recommendations allows.",
+    help="Items that the request allows.",
 )
 @click.option("--simulate", is_flag=True, help="Also compare K answers with K about the most popular items.")
 @click.option("--new-users", type=PATH, help="Simulate on this log's users.  [default: half of EVENTS']")

@@ -15,6 +15,13 @@ _MODULES = (
     *("models", "compression", "exporting", "insights", "serving", "trials", "benchmarks"),
     *("studies", "methods", "quality"),
 )
+_SECTIONS = {
+    "Start here": ("train", "evaluate", "ingest", "serve", "recommend"),
+    "Run a service": ("model", "catalogue", "user", "store"),
+    "Try and size a service": ("demo", "loadtest", "size", "replay", "audit-deletion"),
+    "Work with a bundle": ("inspect", "top-k", "explain", "onboarding", "compress", "export"),
+    "Research": ("study", "methods", "quality", "bench"),
+}
 
 
 class _Commands(click.Group):
@@ -30,6 +37,14 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         self.get_command(ctx, "")
         return super().list_commands(ctx)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names]
+                )
 
 
 @click.group(

@@ -41,7 +41,7 @@ def methods(
     reading: ReadOptions,
     as_json: bool,
 ) -> None:
-    """Compare each optional method with its control, on a --kv full bundle. Run it again to resume."""
+    """Compare each optional method with its control, on a full-cache bundle. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import keep_freed_memory, use_threads
     from ckv_offline.research.ablations import run

@@ -57,17 +57,17 @@ log = logging.getLogger(__name__)
 @click.option(
     "--distill-epochs", type=int, help="The most epochs of distillation.  [default: 2, or 1 for clicks]"
 )
-@click.option("--keep-full", type=PATH, help="Also save the full-cache model that is distilled from.")
+@click.option("--keep-full", type=PATH, help="Also save the full-cache model here.")
 @click.option("--warm-start", type=PATH, help="A bundle to start from, with its shape, code and rule.")
 @click.option(
     "--refresh",
     type=PATH,
-    help="A bundle to bring up to date but for its encoder, so that a swap keeps every user's codes.",
+    help="A bundle to update, keeping its encoder and so users' codes.",
 )
 @click.option(
     "--retrain-days",
     type=click.FloatRange(0),
-    help="Make --refresh a --warm-start if the encoder's newest event is this old.",
+    help="Warm-start instead, once that encoder's newest event is this old.",
 )
 @click.option(
     "--target-types",
@@ -94,14 +94,14 @@ log = logging.getLogger(__name__)
 @click.option(
     "--items",
     type=PATH,
-    help="Items' tags, titles or vectors, from which to score new ones. For clicks, their categories.",
+    help="A catalogue, for scoring new items. For clicks, their categories.",
 )
 @click.option("--category-col", help="For clicks: the category column of --items, or else of EVENTS.")
 @click.option(
     "--context-cols",
     metavar="A,B",
     callback=lambda _, __, names: tuple(name.strip() for name in names.split(",")) if names else None,
-    help="For clicks: columns of labels that a request can send as its context, such as the page.",
+    help="For clicks: columns that requests can send as context.",
 )
 @fitting_options
 def train(

@@ -21,7 +21,7 @@ Decorator = Callable[[Command], Command]
 
 PATH = click.Path(path_type=Path, readable=False)
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 threads = click.option(
     "--threads", type=click.IntRange(1), help="CPU threads.  [default: all cores, or a container's quota]"

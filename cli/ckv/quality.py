@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("--out", type=PATH, required=True, help="The work folder, which also gets the results.")
 @click.option("--only", multiple=True, metavar="PATTERN", help="Cells to measure, such as '*/ml-100k/*'.")
 @click.option("--list", "list_only", is_flag=True, help="Name the cells, and measure nothing.")
-@click.option("--docs", type=PATH, help="Also fill in quality.md in this folder of the source tree.")
+@click.option("--docs", type=PATH, help="Also fill in the results in this docs folder.")
 @options.device
 @options.threads
 @options.as_json

@@ -31,13 +31,13 @@ class _Rule(click.ParamType):
     "--max-per-tag",
     type=_Rule("PREFIX=N", click.IntRange(1, 2**31 - 1)),
     multiple=True,
-    help="At most N items for each tag with this prefix, as in brand:=2. It may be repeated.",
+    help="The most items for each tag with a prefix, as in brand:=2. Repeatable.",
 )
 @click.option(
     "--boost",
     type=_Rule("TAG=ADD", click.FLOAT),
     multiple=True,
-    help="Add to the scores of items with this tag, as in sale=0.5. It may be repeated.",
+    help="Add to a tag's scores, as in sale=0.5. Repeatable.",
 )
 @click.option("--include-tags", is_flag=True, help="Show each item's tags.")
 @options.endpoint

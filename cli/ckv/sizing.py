@@ -25,14 +25,14 @@ _MOST_HISTORY = 10_000  # As many as a load-test user may have.
 @click.option(
     "--replica-rate",
     type=Positive(1e9),
-    help="One replica's peak requests a second, from your own load test.  [default: measured here]",
+    help="One replica's peak requests a second.  [default: measured here]",
 )
-@click.option("--event-bytes", type=Positive(1e6), help="An event's size in your store, to size that too.")
+@click.option("--event-bytes", type=Positive(1e6), help="An event's size in your store.")
 @click.option(
     "--cold-share",
     type=click.FloatRange(0, 1),
     default=0.0,
-    help="The share of requests whose user has no codes, resident or saved.  [default: 0]",
+    help="The share of requests that need a rebuild.  [default: 0]",
 )
 @click.option(
     "--rebuild-percent",

@@ -19,7 +19,7 @@ def store_group() -> None:
 @store_group.command()
 @options.store
 @click.option("--out", type=PATH, required=True, help="A .parquet, .csv or .csv.gz file.")
-@click.option("--items-out", type=PATH, help="Write the catalogue too, to a file of the same kinds.")
+@click.option("--items-out", type=PATH, help="Write the catalogue too.")
 @options.as_json
 def export(store: str, out: Path, items_out: Path | None, as_json: bool) -> None:
     """Write the events to a file for `ckv train` or `ckv ingest`. The server may keep running."""

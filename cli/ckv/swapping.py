@@ -22,7 +22,7 @@ def model() -> None:
 @click.option(
     "--traffic-share",
     type=click.FloatRange(0, 1),
-    help="Serve it as a canary, to this share of users, beside the current model.",
+    help="Serve it as a canary, to this share of users.",
 )
 @options.endpoint
 @options.as_json
@@ -52,9 +52,7 @@ def drop(endpoint: Endpoint, as_json: bool) -> None:
 
 
 @model.command()
-@click.option(
-    "--to", "version", metavar="VERSION", help="The version wanted. With it, a repeat changes nothing."
-)
+@click.option("--to", "version", metavar="VERSION", help="The version wanted, which makes repeats safe.")
 @click.option("--immediate", is_flag=True, help="Switch without first encoding recent users.")
 @options.endpoint
 @options.as_json

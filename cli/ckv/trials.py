@@ -29,7 +29,7 @@ def demo(as_json: bool) -> None:
 @click.option(
     "--max-p99-ms", type=Positive(3.6e6), help="Search from --rate for the highest rate within this."
 )
-@click.option("--stream", is_flag=True, help="Use StreamRecommend, not a call for each request.")
+@click.option("--stream", is_flag=True, help="Use StreamRecommend.")
 @click.option(
     "--connections", type=click.IntRange(1, 512), default=1, help="Give at least one for each server worker."
 )
@@ -40,7 +40,7 @@ def demo(as_json: bool) -> None:
 @click.option("--k", type=click.IntRange(1, 10**6), default=10, help="Items in each reply.")
 @click.option("--timeout", type=Positive(3600), default=5.0, help="Each request's deadline, in seconds.")
 @click.option("--seed", type=click.IntRange(0), default=0)
-@click.option("--report", "page", type=PATH, help="Write an HTML report with latency plots to this file.")
+@click.option("--report", "page", type=PATH, help="An HTML report to write.")
 @reading
 @options.as_json
 def loadtest(
