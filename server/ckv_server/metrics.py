@@ -19,12 +19,20 @@ class Metrics:
     def __init__(self, *, frontend: bool = False) -> None:
         self.registry = ProcessMetrics(workers=not frontend, frontends=frontend).registry
         self.requests = self._counter(
-            "requests", "Requests, counting each one of a batch or stream.", "method", "code"
+            "requests",
+            "Each of a batch or stream counts. CANCELLED includes passed deadlines.",
+            "method",
+            "code",
         )
-        self.durations = self._histogram("request_duration_seconds", "Time to answer.", _SECONDS, "method")
+        self.durations = self._histogram(
+            "request_duration_seconds",
+            "Of successful requests, from the handler's start.",
+            _SECONDS,
+            "method",
+        )
         stages = self._histogram(
             "stage_duration_seconds",
-            "Queue, load, rebuild and partial time for each request; the others for each batch.",
+            "Store, model and search are for each batch; the others for each request.",
             _SECONDS,
             "stage",
         )
@@ -34,21 +42,23 @@ class Metrics:
         )
         self.hits = self._counter("cache_hits", "Requests served from resident codes.")
         self.misses = self._counter("cache_misses", "Requests whose user's codes were not resident.")
-        events = self._counter("events", "Events received, by what became of them.", "status")
+        events = self._counter("events", "Events received.", "status")
         self.events = {status: events.labels(status.value) for status in Status}
-        sources = self._counter("recommendations", "Replies, by where their items came from.", "source")
+        sources = self._counter("recommendations", "Replies.", "source")
         self.sources = {source: sources.labels(source) for source in ("model", "popular")}
         self.live_events = self._counter(
             "live_next_events", "Sampled replies that the user followed with an event.", "version"
         )
-        self.live_hits = self._counter("live_hits", "Those that held the event's item.", "version")
+        self.live_hits = self._counter(
+            "live_hits", "Sampled replies that held the user's next item.", "version"
+        )
         self.unknown_items = self._counter(
             "unknown_item_events", "Accepted events whose item the model lacks."
         )
         self.ignored_types = self._counter(
             "ignored_type_events", "Accepted events whose type or label the model does not count."
         )
-        sessions = self._counter("session_events", "Anonymous sessions' events, by their use.", "status")
+        sessions = self._counter("session_events", "Anonymous sessions' events.", "status")
         self.session_events = {s: sessions.labels(s) for s in ("counted", "ignored_type", "unknown_item")}
         self.evictions = self._counter("cache_evictions", "Users evicted to make room.")
         self.rebuilds = self._counter("cache_rebuilds", "Histories encoded from their events.")
@@ -58,21 +68,17 @@ class Metrics:
         self.warmed = {reason: warmed.labels(reason) for reason in _REASONS}
         saves = self._counter("saved_codes", "Users' codes offered to the store.", "result")
         self.saves = {result: saves.labels(result) for result in ("saved", "dropped")}
-        swaps = self._counter("model_swaps", "Loads and rollbacks.", "result")
+        swaps = self._counter("model_swaps", "Loads, rollbacks and changes of canary.", "result")
         self.swaps = {result: swaps.labels(result) for result in ("ok", "refused")}
         deletions = self._counter(
-            "deletions", "Deletions of users or events, by whether their bytes were wiped at once.", "erasure"
+            "deletions", "Deletions of users or events. Valkey's are always delayed.", "erasure"
         )
         self.deletions = {True: deletions.labels("done"), False: deletions.labels("delayed")}
-        merged = self._counter(
-            "merged_events", "Guests' events at a merge, by what became of them.", "status"
-        )
+        merged = self._counter("merged_events", "Guests' events at a merge.", "status")
         self.merged = {s: merged.labels(s.removesuffix("s")) for s in ("merged", "duplicates", "erased")}
         self.expired = self._counter("expired_events", "Events past retention, or left by a load test.")
         self.store_errors = self._counter("store_errors", "Failed reads and writes of the store.")
-        self.store_losses = self._counter(
-            "store_losses", "Times that Valkey was found to have lost its data."
-        )
+        self.store_losses = self._counter("store_losses", "Times that Valkey lost its data.")
         self._store_warned = float("-inf")
 
     def store_failed(self, error: StoreError) -> None:

@@ -27,15 +27,11 @@ def _secret(help: str) -> Any:
 @dataclass(frozen=True)
 class ServerSettings:
     host: str = _setting("127.0.0.1", "The address to listen on.")
-    port: int = _setting(50051, "The gRPC port. 0 takes a free one.", least=0, most=65535)
-    http_port: int | None = _setting(
-        None, "Also serve unary calls as JSON on this port. 0 takes a free one.", least=0, most=65535
-    )
-    http_origins: str = _setting(
-        "", "Web pages that may call --http-port, such as https://shop.example. Separate them with commas."
-    )
+    port: int = _setting(50051, "The gRPC port. Any port may be 0, for a free one.", least=0, most=65535)
+    http_port: int | None = _setting(None, "Also serve unary calls as JSON here.", least=0, most=65535)
+    http_origins: str = _setting("", "Comma-separated web origins that may call --http-port.")
     metrics_host: str = _setting("", "The address for metrics, which need no token. By default, --host.")
-    metrics_port: int = _setting(9464, "The Prometheus port. 0 takes a free one.", least=0, most=65535)
+    metrics_port: int = _setting(9464, "The Prometheus port.", least=0, most=65535)
     log_level: Literal["info", "warning", "error"] = _setting(
         "info", "Logs are JSON lines on standard error."
     )
@@ -49,16 +45,16 @@ class ServerSettings:
 
     model_root: Path | None = _setting(None, "LoadModel reads only under it. By default, BUNDLE's parent.")
     swap_warm_seconds: int = _setting(
-        10, "How long a swap may spend encoding recent users for the new model before it switches.", least=0
+        10, "How long a swap may encode recent users before switching.", least=0
     )
     rebuild_percent: int = _setting(
-        25, "The share of a core for rebuilding recent users whose codes a new model has voided.", most=100
+        25, "The share of a core for rebuilding users whose codes were voided.", most=100
     )
     forget_swaps: bool = _setting(False, "Serve BUNDLE even if a swap had replaced it.")
     rolling_update: bool = _setting(
-        False, "Keep this model when another server starts with a BUNDLE at another path. Swaps still apply."
+        False, "Keep this model when a server starts with another BUNDLE path. Swaps still apply."
     )
-    require_store: bool = _setting(False, "Refuse to start if --store holds no store, rather than make one.")
+    require_store: bool = _setting(False, "Refuse to start rather than make an empty store.")
     retention_days: int = _setting(0, "Remove events older than this. 0 keeps them.", least=0, most=100_000)
     saved_codes_bytes: int = _setting(
         4 << 30, "Room in the store for saved codes. 0 saves none.", least=0, size=True
@@ -85,9 +81,7 @@ class ServerSettings:
         "auto", "faiss has FAISS route each new event and search the items exactly, as the paper does."
     )
 
-    max_batch: int = _setting(
-        64, "The most requests in one engine step. Larger is cheaper, but waits longer."
-    )
+    max_batch: int = _setting(64, "The most requests in one engine step.")
     max_queue: int = _setting(4096, "The most requests waiting. More are refused with RESOURCE_EXHAUSTED.")
     max_wait_ms: int = _setting(1000, "Requests that would wait longer than about this are refused too.")
     partial_events: int = _setting(
@@ -99,13 +93,15 @@ class ServerSettings:
         10, "After SIGTERM, how long calls may take to finish, and then codes to be saved.", least=0
     )
 
-    max_id_bytes: int = _setting(MAX_ID_BYTES, "The longest id or event type, in UTF-8 bytes.")
+    max_id_bytes: int = _setting(MAX_ID_BYTES, "The longest id, tag or event type, in UTF-8.")
     max_k: int = _setting(500, "The most items in one reply.")
     max_candidates: int = _setting(2048, "The most items in one Rank.")
-    max_events: int = _setting(1000, "The most events, or catalogue items, in one call.")
-    max_tags: int = _setting(MAX_TAGS, "The most tags on one item, or in one filter.")
+    max_events: int = _setting(1000, "The most events, event ids or catalogue items in one call.")
+    max_tags: int = _setting(MAX_TAGS, "The most tags on an item or filter, and rules in a request.")
     max_filter_ids: int = _setting(10_000, "The most ids in one request's exclude and allow lists together.")
-    max_batch_requests: int = _setting(256, "The most requests in one batch, or in flight on one stream.")
+    max_batch_requests: int = _setting(
+        256, "The most requests of one batch, stream or user, and users in a Prefetch."
+    )
 
     @property
     def stop_seconds(self) -> int:

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Changes the model being served. Every call needs the admin token, as `authorization: Bearer TOKEN`.
+    """Every call needs the admin token, as `authorization: Bearer TOKEN`.
     """
 
     def __init__(self, channel):
@@ -63,33 +63,33 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Changes the model being served. Every call needs the admin token, as `authorization: Bearer TOKEN`.
+    """Every call needs the admin token, as `authorization: Bearer TOKEN`.
     """
 
     def LoadModel(self, request, context):
-        """Returns once the bundle is serving. If it is refused, the old one keeps serving.
+        """Returns once the bundle is serving. If refused, nothing changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RollbackModel(self, request, context):
-        """Returns to the model that the last swap replaced. Without model_version, a second call undoes the first.
-        While there is a canary, a call without model_version only drops that.
+        """Returns to the previous model. Without model_version, it only drops a canary if there is one, and a
+        second call undoes the first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PromoteCanary(self, request, context):
-        """Serves the canary to everybody. RollbackModel then returns to the model that it replaced.
+        """Serves the canary to everybody, as a swap.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DropCanary(self, request, context):
-        """Returns the canary's users to the current model. With no canary it does nothing.
+        """Returns any canary's users to the current model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +138,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Changes the model being served. Every call needs the admin token, as `authorization: Bearer TOKEN`.
+    """Every call needs the admin token, as `authorization: Bearer TOKEN`.
     """
 
     @staticmethod

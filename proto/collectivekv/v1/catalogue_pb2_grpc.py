@@ -26,8 +26,7 @@ if _version_not_supported:
 
 
 class CatalogueServiceStub(object):
-    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
-    An item that it does not list has no tags and is not hidden.
+    """The catalogue lives in the store, and outlasts models.
     """
 
     def __init__(self, channel):
@@ -49,12 +48,11 @@ class CatalogueServiceStub(object):
 
 
 class CatalogueServiceServicer(object):
-    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
-    An item that it does not list has no tags and is not hidden.
+    """The catalogue lives in the store, and outlasts models.
     """
 
     def UpdateItems(self, request, context):
-        """Applies all the updates or none. The next request sees them. Once any token is set, it needs the admin's.
+        """All or none, seen by the next request. Once any token is set, it needs the admin's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,8 +86,7 @@ def add_CatalogueServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CatalogueService(object):
-    """Items' tags, titles and vectors, and which are hidden. The catalogue lives in the store, and outlasts models.
-    An item that it does not list has no tags and is not hidden.
+    """The catalogue lives in the store, and outlasts models.
     """
 
     @staticmethod

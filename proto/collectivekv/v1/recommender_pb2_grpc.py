@@ -26,12 +26,9 @@ if _version_not_supported:
 
 
 class RecommenderServiceStub(object):
-    """Stores users' events and recommends what they may want next.
-
-    A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
-    DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
-
-    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
+    """A request is validated whole before anything is stored. After UNAVAILABLE or DEADLINE_EXCEEDED its events
+    may be stored: give them ids, and retry. Proxies route by the header x-ckv-user, the percent-encoded user
+    id.
     """
 
     def __init__(self, channel):
@@ -98,87 +95,83 @@ class RecommenderServiceStub(object):
 
 
 class RecommenderServiceServicer(object):
-    """Stores users' events and recommends what they may want next.
-
-    A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
-    DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
-
-    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
+    """A request is validated whole before anything is stored. After UNAVAILABLE or DEADLINE_EXCEEDED its events
+    may be stored: give them ids, and retry. Proxies route by the header x-ckv-user, the percent-encoded user
+    id.
     """
 
     def Ingest(self, request, context):
-        """Stores events. They are durable when the call returns, and the next request sees them.
+        """Stores events, all or none. They are durable, and the next request sees them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Recommend(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Stores the request's events, and returns the best items.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def BatchRecommend(self, request, context):
-        """One response for each request, in order. A request that fails has `error` set and fails no other.
+        """Answers in order. A failed request has `error` set, and fails no other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamRecommend(self, request_iterator, context):
-        """One response for each request, as each is ready. One user's requests are served in order.
+        """Answers as each is ready, but one user's in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Rank(self, request, context):
-        """Orders the given items for a user.
+        """Orders your candidates.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """Gets users' codes ready, so that their first request is quick. It returns at once, and the work waits for
-        any request.
+        """Warms users' codes in the background, and returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SimilarItems(self, request, context):
-        """The items whose vectors are nearest to one item's. NOT_FOUND if the model does not know it.
+        """Nearest items by cosine, without the item itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetHistory(self, request, context):
-        """A page of a user's events, oldest first. Once an app token is set, it needs the admin's.
+        """Pages through events, oldest first. Once an app token is set, it needs the admin's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteUser(self, request, context):
-        """Removes a user's events and codes. Once an app token is set, it needs the admin's.
+        """Erases events and codes. Access as for GetHistory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteEvents(self, request, context):
-        """Removes some of a user's events, all or none, as if they had never been sent. Access is as for DeleteUser.
+        """Erases events, all or none, as if never sent. Access as for GetHistory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def MergeUsers(self, request, context):
-        """Moves all of one user's events to another, as at a guest's login. It is safe to repeat. Access is as for
-        DeleteUser.
+        """Moves a guest's events, 25,000 at most, to an account. Safe to repeat. Access as for GetHistory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -251,12 +244,9 @@ def add_RecommenderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RecommenderService(object):
-    """Stores users' events and recommends what they may want next.
-
-    A request is validated whole before anything is stored. A call that fails with UNAVAILABLE or
-    DEADLINE_EXCEEDED may still have stored its events: give events ids, and a retry is safe.
-
-    A call for one user may carry the percent-encoded id in the header x-ckv-user, for a proxy to route by.
+    """A request is validated whole before anything is stored. After UNAVAILABLE or DEADLINE_EXCEEDED its events
+    may be stored: give them ids, and retry. Proxies route by the header x-ckv-user, the percent-encoded user
+    id.
     """
 
     @staticmethod

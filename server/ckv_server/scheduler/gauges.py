@@ -11,7 +11,7 @@ from ckv_server.serving.drift import drift_gauges
 
 _COVERAGE = {
     "ckv_live_recommended_items": "Distinct items in the last replies to up to 1,000 sampled users.",
-    "ckv_live_reply_items": "All the items in those replies.",
+    "ckv_live_reply_items": "All items in the last sampled replies.",
     "ckv_live_catalogue_items": "Items that the model could recommend.",
 }
 
@@ -32,7 +32,7 @@ class Gauges(Collector):
         )
         yield GaugeMetricFamily(
             "ckv_cache_capacity_bytes",
-            "What the cache may use.",
+            "What --cache-bytes allows.",
             sum(cache.budget_bytes for cache in caches) + quality.capacity_bytes,
         )
         yield GaugeMetricFamily("ckv_cache_users", "Users whose codes are resident.", sum(map(len, caches)))
