@@ -134,7 +134,7 @@ def test_the_autoscaler_reads_what_the_adapter_offers_from_our_metrics(charts):
     offered = [rule.get("name", {"as": source})["as"] for rule, source in zip(rules, sources, strict=True)]
     [scaler] = of_kind(charts["gpu"], "HorizontalPodAutoscaler")
     assert [metric["pods"]["metric"]["name"] for metric in scaler["spec"]["metrics"]] == offered
-    assert set(sources) <= set(re.findall(r"`(ckv_\w+)`", (ROOT / "docs" / "monitoring.md").read_text()))
+    assert set(sources) <= set(re.findall(r"`(ckv_\w+)`", (ROOT / "docs/reference/metrics.md").read_text()))
 
 
 @pytest.mark.parametrize(

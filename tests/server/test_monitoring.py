@@ -111,7 +111,7 @@ def test_the_metrics_are_well_formed_and_documented(server):
         [program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    documented = set(re.findall(r"`(ckv_\w+)`", (ROOT / "docs" / "monitoring.md").read_text()))
+    documented = set(re.findall(r"`(ckv_\w+)`", (ROOT / "docs/reference/metrics.md").read_text()))
     assert set(re.findall(r"# TYPE (ckv_\w+)", text)) == documented
 
 

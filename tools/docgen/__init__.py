@@ -1,0 +1,1 @@
+"""Generates the parts of the manual that repeat the code or the measurements. It is not installed."""
