@@ -25,6 +25,7 @@ from ckv_store.events import Advance, HistoryVersion, Known, StoreError
 log = logging.getLogger(__name__)
 
 _SAVE_EVERY = MAX_STEP_EVENTS // 2  # So that after a crash, one step brings saved codes up to date.
+_NO_EVENTS = HistoryVersion()  # Such a user may have been deleted, so not even their id is kept.
 
 Marks = set[bytes] | None
 """Users, as the store's list of deletions names them. None stands for everybody."""
@@ -131,7 +132,8 @@ class ModelRunner:
         latest = self._store.exchange((), dict.fromkeys(user_ids, Known(0, 0))).advances
         for user_id in user_ids:
             state = self._cache.peek(user_id)
-            if state and user_id in latest and state.history_version == latest[user_id].after:
+            version = latest[user_id].after if user_id in latest else _NO_EVENTS
+            if state and state.history_version == version != _NO_EVENTS:
                 self._unsaved[user_id] = None
             else:
                 self.forget(user_id)
@@ -195,7 +197,8 @@ class ModelRunner:
         if job.state is RequestState.LOADED:
             return None if tokens is None else replace(prepared, tokens=tokens, history_version=advance.after)
         # A rebuild began after its request, so it can answer it. But it may hold events deleted since.
-        return replace(prepared, user_id=None) if tokens is None else prepared
+        kept = tokens is not None and prepared.history_version != _NO_EVENTS
+        return prepared if kept else replace(prepared, user_id=None)
 
     def answer(self, updates: dict[RecommendJob, Update]) -> list[RecommendJob]:
         """If the batch fails, its jobs are tried singly, so that one cannot fail the others.
@@ -285,6 +288,8 @@ class ModelRunner:
             return
         used = used or self._cache.get(user_id) is not None
         self.forget(user_id)
+        if snapshot.history_version == _NO_EVENTS:
+            return
         if self._saver.wants(snapshot.history_version):
             self._saver.offer(user_id, self.model.engine, snapshot)
         if used or self._cache.has_room(snapshot.state()):

@@ -17,7 +17,7 @@ from ckv_server.engine.footprint import pool_bytes
 from ckv_server.engine.options import EngineOptions
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.backlog import Reason
-from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob
+from ckv_server.scheduler.jobs import DeleteJob, IngestJob, RecommendJob, RequestState
 from ckv_server.scheduler.scheduler import Scheduler
 from ckv_server.serving.model import ServedModel
 from ckv_server.serving.params import RecommendParams
@@ -275,6 +275,27 @@ def test_a_deletion_reaches_the_memory_of_other_processes_and_spares_the_rest(tm
         ask("rebuilt", 0)
         worker.follow()
         assert worker.held() == {"rebuilt", "other"}
+
+
+@pytest.mark.parametrize("warming", [True, False])
+def test_a_rebuild_that_follows_a_deletion_keeps_not_even_the_id(tmp_path, warming):
+    with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
+        events = [Event("ann", f"item-{n}", n, str(n)) for n in range(40)]
+        job = RecommendJob(user_id="ann", events=events, wanted=RecommendParams(5), time=0)
+        if warming:
+            worker.run([job])
+        else:
+            while worker.scheduler.process([job]) and job.state is not RequestState.REBUILDING:
+                worker.scheduler.run_background(job)
+        with closing(open_store(tmp_path)) as elsewhere:
+            elsewhere.delete_user("ann")
+        if warming:
+            runner = worker.scheduler.runner
+            runner.adopt("ann", runner.loader.load_or_rebuild("ann", lambda: None), used=False)
+        else:
+            worker.scheduler.run_background(job)
+            worker.run([job])
+        assert not worker.held()
 
 
 def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
