@@ -84,7 +84,7 @@ class Reference:
         return len(kept), len(events) - len(kept)
 
     def tick(self):
-        return self.received.setdefault(object(), len(self.received) + 1)
+        return self.received.setdefault(object(), len(self.received))
 
     def history(self, user):
         return sorted(self.arrivals[user], key=lambda e: (e.time or inf, e.time or self.received[e.event_id]))
@@ -119,6 +119,7 @@ def operation(weight):
 class Trial:
     def __init__(self, seed, folder, store):
         self.rng, self.done, self.sent = random.Random(seed), Counter(), 0
+        self._dated = set()
         bundles = [small_bundle(n, items=items, window=6) for n, items in enumerate(ITEMS)]
         bundles += [refreshed(bundle, seed) for bundle in bundles for seed in (5, 6)]
         self.bundles = {bundle.version: bundle for bundle in bundles}
@@ -174,9 +175,10 @@ class Trial:
             self.sent += 1
             late = rng.choice([0] * 8 + [5, 500])
             when = None if user in reference.cleared else START + self.sent - late
-            event = Event(
-                user_id=user, item_id=f"item-{rng.randrange(65)}", time=when, event_id=str(self.sent)
-            )
+            # A merge takes the same item at the same time for one event, which the reference leaves out.
+            item = rng.choice([n for n in range(65) if (n, when) not in self._dated])
+            self._dated |= {(item, when)} if when else set()
+            event = Event(user_id=user, item_id=f"item-{item}", time=when, event_id=str(self.sent))
             past = reference.arrivals[user] + list(islice(reversed(reference.erased[user].values()), 20))
             events.append(rng.choice(past) if past and rng.random() < 0.1 else event)
         return events
@@ -193,7 +195,10 @@ class Trial:
 
     @operation(6)
     def ingest(self):
-        events = [event for user in self.rng.sample(USERS, 2) for event in self.new_events(user)]
+        users = self.rng.sample(USERS, 2)
+        if self.reference.cleared.keys() >= set(users):  # The server's times for the two might tie, or not.
+            users.pop()
+        events = [event for user in users for event in self.new_events(user)]
         return Change(
             lambda: self.client.ingest(events),
             lambda reply, repeated: self.stored(events, reply.outcomes, repeated),
