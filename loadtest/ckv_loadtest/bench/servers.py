@@ -21,10 +21,12 @@ from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_server.engine.core import Engine
 from ckv_server.engine.options import EngineOptions
+from ckv_server.metrics import Metrics
 from ckv_server.serving import snapshots
 from ckv_server.serving.model import ServedModel
+from ckv_server.serving.saved_codes import CodeSaver
 from ckv_store.base import open_store
-from ckv_store.events import Event, Known, SavedCodes
+from ckv_store.events import Event, Known
 
 _EVENTS_PER_WRITE = 10_000
 
@@ -99,10 +101,8 @@ def store_warm_users(bundle: Bundle, user_ids: Sequence[str], directory: Path, s
         snapshot = engine.encoder(*ServedModel(engine, store).read_user(user_ids[0]))
         fitting = user_ids[: int(0.95 * saved_bytes) // len(snapshots.pack(snapshot))]
         versions = store.exchange((), dict.fromkeys(fitting, Known(0, 0))).advances
+        saver = CodeSaver(store, saved_bytes, Metrics())
         for user_id in reversed(fitting):  # The oldest entries are the first to go.
-            version = versions[user_id].after
-            data = snapshots.pack(replace(snapshot, history_version=version))
-            store.save_codes(
-                [SavedCodes(user_id, version.seq, snapshots.layout_name(engine), data)], saved_bytes
-            )
+            saver.offer(user_id, engine, replace(snapshot, history_version=versions[user_id].after))
+            saver.flush()
     return len(fitting)
