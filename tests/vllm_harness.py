@@ -146,7 +146,7 @@ class Site:
         return f"{bundle_of(model).version}/torch.float32"
 
     def raw(self, user):
-        return self.store.load_prompt_codes(user, f"vllm/1/{self.name()}")
+        return self.store.load_prompt_codes(user, f"vllm/2/{self.name()}")
 
     def saved(self, user, items, model="default"):
         with closing(PromptCache({"store": self.location}, self.name(model))) as codes:

@@ -1,4 +1,4 @@
-"""A user's codes in the store, sealed to the prompt that they encode. It does not need vLLM."""
+"""A user's codes in the store, tied by their tag to the prompt that they encode. It does not need vLLM."""
 
 import hashlib
 import json
@@ -18,9 +18,8 @@ from ckv_store.events import MAX_ID_BYTES, PromptCodes, StoreError
 
 log = logging.getLogger("vllm.collectivekv")  # vLLM prints only its own loggers.
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _HEADER = struct.Struct("<IIq")  # The span's start and end, and its owner's `since`.
-_SEAL_BYTES = 16
 _NO_TIME = -1
 _CAPACITY_BYTES = 4 << 30
 _REST_SECONDS = 5.0  # After a failure, so that a store that hangs does not hold up every step.
@@ -99,11 +98,12 @@ class PromptCache:
             raise Withheld from error
         if erased is not None and (owner.since is None or owner.since <= erased):
             raise Withheld
-        if data is None or len(data) < _HEADER.size + _SEAL_BYTES:
+        if data is None or len(data) < _HEADER.size:
             return None
-        body, seal = data[:-_SEAL_BYTES], data[-_SEAL_BYTES:]
-        start, end, since = _HEADER.unpack_from(body)
-        if (erased is not None and since <= erased) or seal != _seal(body, owner.fingerprint(tokens[:end])):
+        start, end, since = _HEADER.unpack_from(data)
+        # Kernels follow the indices in codes without checking them.
+        body = self._store.code_tagger.check(data, self._name, owner.fingerprint(tokens[:end]).hex())
+        if body is None or (erased is not None and since <= erased):
             return None
         return Span(start, np.frombuffer(body, np.uint8, offset=_HEADER.size).reshape(end - start, -1))
 
@@ -114,8 +114,8 @@ class PromptCache:
         rows = []
         for owner, fingerprint, span in entries:
             body = _HEADER.pack(span.start, span.end, _NO_TIME if owner.since is None else owner.since)
-            body += span.codes.tobytes()
-            rows.append(PromptCodes(owner.user_id, owner.since, self._name, body + _seal(body, fingerprint)))
+            data = self._store.code_tagger.attach(body + span.codes.tobytes(), self._name, fingerprint.hex())
+            rows.append(PromptCodes(owner.user_id, owner.since, self._name, data))
         try:
             self._store.save_prompt_codes(rows, self._capacity)
         except StoreError as error:
@@ -127,8 +127,3 @@ class PromptCache:
     def _rest(self, error: StoreError) -> None:
         log.warning("doing without saved codes for %g seconds: %s", _REST_SECONDS, error)
         self._resting_until = time.monotonic() + _REST_SECONDS
-
-
-def _seal(body: bytes, fingerprint: bytes) -> bytes:
-    """It is the checksum too, which matters: kernels follow the indices in codes without checking them."""
-    return hashlib.blake2b(body, digest_size=_SEAL_BYTES, key=fingerprint).digest()

@@ -66,8 +66,10 @@ class Metrics:
         self.partial = self._counter("partial_replies", "Replies from only the user's newest events.")
         warmed = self._counter("warmed_users", "Users loaded or rebuilt with no request waiting.", "reason")
         self.warmed = {reason: warmed.labels(reason) for reason in _REASONS}
-        saves = self._counter("saved_codes", "Users' codes offered to the store.", "result")
-        self.saves = {result: saves.labels(result) for result in ("saved", "dropped")}
+        saves = self._counter(
+            "saved_codes", "Users' codes offered to the store, or refused from it.", "result"
+        )
+        self.saves = {result: saves.labels(result) for result in ("saved", "dropped", "rejected")}
         swaps = self._counter("model_swaps", "Loads, rollbacks and changes of canary.", "result")
         self.swaps = {result: swaps.labels(result) for result in ("ok", "refused")}
         deletions = self._counter(

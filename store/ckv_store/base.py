@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from ckv_store.code_tags import CodeTagger
 from ckv_store.events import (
     Action,
     Entry,
@@ -26,6 +27,8 @@ from ckv_store.events import (
 
 class Store(Protocol):
     """Any thread may call any method. Failures raise `StoreError`."""
+
+    code_tagger: CodeTagger
 
     def append(self, events: Sequence[Event]) -> Written:
         """Stores the events in their `storing_order`, and returns once they are durable.

@@ -37,12 +37,23 @@ def test_the_store_may_be_named_in_the_environment(cache, tmp_path, monkeypatch)
 
 def test_damaged_or_misplaced_codes_are_a_miss(cache, store):
     assert (cache.load(OWNER, [*TOKENS, 3]).codes == SPAN.codes).all()
-    data = store.load_prompt_codes("u", "vllm/1/m")
+    data = store.load_prompt_codes("u", "vllm/2/m")
     flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data))]
     cut = [data[:length] for length in range(len(data))]
     for user, damaged in [("v", data), *(("u", damaged) for damaged in flipped + cut)]:
-        store.save_prompt_codes([PromptCodes(user, None, "vllm/1/m", damaged)], 1 << 20)
+        store.save_prompt_codes([PromptCodes(user, None, "vllm/2/m", damaged)], 1 << 20)
         assert cache.load(Owner(user, None), TOKENS) is None
+
+
+@pytest.mark.parametrize(
+    ("place", "model", "read"), [(".", "m", True), ("other", "m", False), (".", "n", False)]
+)
+def test_codes_copied_to_another_store_or_model_are_a_miss(cache, store, tmp_path, place, model, read):
+    copied = PromptCodes("u", None, f"vllm/2/{model}", store.load_prompt_codes("u", "vllm/2/m"))
+    with closing(open_store(tmp_path / place)) as target:
+        target.save_prompt_codes([copied], 1 << 20)
+    with closing(PromptCache({"store": str(tmp_path / place)}, model)) as other:
+        assert bool(other.load(OWNER, TOKENS)) == read
 
 
 def test_codes_that_outlive_a_deletion_are_not_read(cache, store, monkeypatch):

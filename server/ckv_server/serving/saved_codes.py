@@ -57,10 +57,16 @@ class CodeSaver:
         }
         try:
             if unread := [user_id for user_id in user_ids if user_id not in found]:
-                found |= zip(unread, self._store.load_codes(unread, name), strict=True)
+                stored = zip(unread, self._store.load_codes(unread, name), strict=True)
+                found |= {user_id: self._checked(data, user_id, name) for user_id, data in stored if data}
         except StoreError as error:  # A rebuild gives the same answer.
             self._metrics.store_failed(error)
         return [snapshots.unpack(data, engine) if (data := found.get(u)) else None for u in user_ids]
+
+    def _checked(self, data: bytes, user_id: str, name: str) -> bytes | None:
+        if (body := self._store.code_tagger.check(data, user_id, name)) is None:
+            self._metrics.saves["rejected"].inc()
+        return body
 
     def pending_users(self) -> list[str]:
         with self._lock:
@@ -76,8 +82,10 @@ class CodeSaver:
         for _ in range(0, len(self._pending), _USERS_PER_WRITE):
             with self._lock:
                 group = list(islice(self._pending.values(), _USERS_PER_WRITE))
+            attach = self._store.code_tagger.attach  # Here, so that no request waits for the hash.
+            tagged = [each._replace(data=attach(each.data, each.user_id, each.model)) for each in group]
             try:
-                self._store.save_codes(group, self._capacity)
+                self._store.save_codes(tagged, self._capacity)
                 self._metrics.saves["saved"].inc(len(group))
             except StoreError as error:
                 self._metrics.store_failed(error)

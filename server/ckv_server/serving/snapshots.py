@@ -2,7 +2,6 @@
 
 import json
 import struct
-import zlib
 from array import array
 
 import numpy as np
@@ -16,7 +15,7 @@ from ckv_server.engine.pasts import Past
 from ckv_server.engine.state import Snapshot
 from ckv_store.events import HistoryVersion
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _FP16_EXPONENT = 0x7C00
 # The history version, and the numbers of records, recent events, seen items and events in the trail.
 # What is left after those is the ids that the encoder lacks, as JSON.
@@ -36,25 +35,24 @@ def pack(snapshot: Snapshot) -> bytes:
     arrays: list[np.ndarray] = [np.array(snapshot.recent, np.int64), np.array(snapshot.seen, np.int32)]
     arrays += [tensor.numpy() for tensor in snapshot.records.tensors]
     unknown = json.dumps(past.unknown).encode() if past.unknown else b""
-    body = b"".join([header, *(values.tobytes() for values in arrays), past.trail, past.times, unknown])
-    return body + zlib.crc32(body).to_bytes(4)
+    return b"".join([header, *(values.tobytes() for values in arrays), past.trail, past.times, unknown])
 
 
 def unpack(data: bytes, engine: Engine) -> Snapshot | None:
-    """None if it is damaged, or holds anything that the engine could not have made."""
-    if len(data) < _HEADER.size + 4 or zlib.crc32(memoryview(data)[:-4]).to_bytes(4) != data[-4:]:
+    """None if it holds anything that the engine could not have made. Other damage is for its tag to find."""
+    if len(data) < _HEADER.size:
         return None
     seq, digest, rows, recent_count, seen_count, trail_count = _HEADER.unpack_from(data)
     layout, offset = engine.layout, _HEADER.size
     past_at = offset + 16 * recent_count + 4 * seen_count + rows * layout.event_bytes
-    if past_at > len(data) - 4 or not min(rows, layout.history) <= trail_count <= layout.history:
+    if past_at > len(data) or not min(rows, layout.history) <= trail_count <= layout.history:
         return None
     records = layout.empty(rows)
     recent, seen = np.empty((recent_count, 2), np.int64), np.empty(seen_count, np.int32)
     for values in (recent, seen, *(tensor.numpy() for tensor in records.tensors)):
         values[...] = np.frombuffer(data, values.dtype, values.size, offset).reshape(values.shape)
         offset += values.nbytes
-    past = _past(data[past_at:-4], trail_count, engine)
+    past = _past(data[past_at:], trail_count, engine)
     if not (past and _events_fit(engine, rows, recent, seen) and _rows_fit(engine.config, records)):
         return None
     if rows > layout.kept_events:  # Its pages may have been larger than this engine's.

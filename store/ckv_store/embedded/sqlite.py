@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckv_store.code_tags import CodeTagger
 from ckv_store.embedded import appending, catalogue, merging
 from ckv_store.embedded.bundles import BundleFiles
 from ckv_store.embedded.codes import CodeFile
@@ -68,6 +69,7 @@ class SqliteStore:
             self._database = stack.enter_context(closing(Database(directory, EVENTS)))
             with self._database.reading() as connection:
                 self._tombstones = Tombstones(connection)
+            self.code_tagger = CodeTagger(self._tombstones.marks.key)
             self._codes, self._prompt_codes = (
                 stack.enter_context(closing(CodeFile(directory, format, self.mark)))
                 for format in (CODES, PROMPT_CODES)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from ckv_store.code_tags import CodeTagger
 from ckv_store.events import (
     LATE_EVENTS,
     RESERVED_PREFIX,
@@ -59,7 +60,7 @@ class ValkeyStore(SharedState):
         except BaseException:
             self.close()
             raise
-        self._marks = Marks(key)
+        self._marks, self.code_tagger = Marks(key), CodeTagger(key)
         self._codes = CodeSpace(shards, layout, "codes", scripts.SAVE_CODES)
         self._prompt_codes = CodeSpace(shards, layout, "prompt", scripts.SAVE_PROMPT_CODES)
         shards.make_room = self._make_room

@@ -281,7 +281,7 @@ def test_a_batch_calls_the_store_once_and_its_loads_share_one_read(rig):
     rig.store.append([Event(user, "item-1") for user in users])  # As another replica would.
     store = rig._store = rig.runner._store = rig.runner.loader._store = rig._saver._store = (
         rig.model._store
-    ) = Mock(wraps=rig.store)
+    ) = Mock(wraps=rig.store, code_tagger=rig.store.code_tagger)
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange"]
     rig.batcher.control(lambda: [*map(rig.model.engine.cache.drop, users)])
     assert one_batch(zip(users, [0, 1] * 2, strict=True)) == ["exchange", "load_codes", "exchange"]

@@ -298,18 +298,36 @@ def test_a_rebuild_that_follows_a_deletion_keeps_not_even_the_id(tmp_path, warmi
         assert not worker.held()
 
 
-def test_damaged_saved_codes_cost_a_rebuild(tmp_path):
-    with closing(Worker(small_bundle(items=ITEMS, window=6), tmp_path, 4)) as worker:
-        events = [Event("u", f"item-{n}") for n in range(40)]
-        before, after = (
-            RecommendJob(user_id="u", events=e, wanted=RecommendParams(5), time=0) for e in (events, ())
+@pytest.mark.parametrize("fault", [None, "bit", "user", "store", "model"])
+def test_damaged_or_foreign_saved_codes_cost_a_rebuild(tmp_path, fault):
+    """The record's maker has the same events, so the history's version cannot tell it from the right one."""
+    bundle = small_bundle(items=ITEMS, window=6)
+    making = small_bundle(1, items=ITEMS, window=6) if fault == "model" else bundle
+    with (
+        closing(Worker(bundle, tmp_path / "ours", 4)) as worker,
+        closing(Worker(making, tmp_path / ("theirs" if fault == "store" else "ours"), 4)) as maker,
+    ):
+        owner = "v" if fault == "user" else "u"
+        for store, user in ((worker.store, "u"), (maker.store, owner)):
+            store.append([Event(user, f"item-{n}", n + 1, str(n)) for n in range(40)])
+        before, made, after = (
+            RecommendJob(user_id=user, wanted=RecommendParams(5), time=0) for user in ("u", owner, "u")
         )
-        worker.run([before])
-        worker.saver.flush()
+        for each, job in ((worker, before), (maker, made)):
+            each.run([job])
+        for each in (worker, maker):
+            each.saver.flush()
+        data = bytearray(maker.store.load_codes([owner], layout_name(maker.scheduler.model.engine))[0])
+        data[-20] ^= fault == "bit"
         name = layout_name(worker.scheduler.model.engine)
-        data = bytearray(worker.store.load_codes(["u"], name)[0])
-        data[-20] ^= 1
         worker.store.save_codes([SavedCodes("u", 40, name, bytes(data))], 1 << 20)
         worker.scheduler.model.engine.cache.drop("u")
         worker.run([after])
-    assert (after.scores, worker.count("loads"), worker.count("rebuilds")) == (before.scores, 0, 2)
+    assert worker.metrics.registry.get_sample_value("ckv_saved_codes_total", {"result": "rejected"}) == bool(
+        fault
+    )
+    assert (after.scores, worker.count("loads"), worker.count("rebuilds")) == (
+        before.scores,
+        not fault,
+        1 + bool(fault),
+    )

@@ -1,6 +1,5 @@
 """Saved codes come from a store that others write to, and the kernels check no index."""
 
-import zlib
 from array import array
 from dataclasses import replace
 from functools import cache
@@ -12,12 +11,14 @@ from ckv_server.engine.core import Engine, Update
 from ckv_server.engine.filters import Filter
 from ckv_server.engine.options import EngineOptions
 from ckv_server.serving.snapshots import pack, unpack
+from ckv_store.code_tags import CodeTagger
 from ckv_store.events import HistoryVersion
 from click_harness import click_bundle
 from engine_harness import bundle_of
 from fuzzing import mutated, rounds, unhurried
 
 VERSION = HistoryVersion(40, bytes(range(16)))
+TAGGER = CodeTagger(bytes(32))
 MODELS = {
     "mixed": lambda: bundle_of("hstu", "mixed"),
     "shared": lambda: bundle_of("sasrec", "shared"),
@@ -37,10 +38,6 @@ def engine_of(name):
 def snapshot_of(name, length=40):
     step = 4 if name == "outcomes" else 1  # So that its events have all three outcomes.
     return engine_of(name).encoder(VERSION, [(n * 10**8, step * n) for n in range(length)], range(length))
-
-
-def sealed(body):
-    return body + zlib.crc32(body).to_bytes(4)
 
 
 def answer(engine, snapshot, tokens=()):
@@ -71,13 +68,14 @@ def test_sound_codes_give_the_same_answer(name, length):
 
 
 @unhurried
-def test_mutated_codes_are_dropped_or_safe_even_with_a_right_checksum():
+def test_mutated_codes_are_dropped_or_safe_even_with_a_right_tag():
     kept = 0
     for rng in rounds(700):
         name = rng.choice(list(MODELS))
         engine, data = engine_of(name), pack(snapshot_of(name, rng.choice([0, 1, 17, 40, 40, 40])))
-        assert (damaged := mutated(rng, data)) == data or unpack(damaged, engine) is None
-        if snapshot := unpack(sealed(mutated(rng, data[:-4])), engine):
+        tagged = TAGGER.attach(data, "u")
+        assert (damaged := mutated(rng, tagged)) == tagged or TAGGER.check(damaged, "u") is None
+        if snapshot := unpack(mutated(rng, data), engine):
             check_safe(engine, snapshot)
             kept += 1
     assert kept > 50
@@ -116,10 +114,10 @@ def test_unsafe_codes_are_dropped(fault):
 
 @pytest.mark.parametrize("at", [24, 28, 32])
 def test_a_huge_count_takes_no_memory(at, monkeypatch):
-    engine, data = engine_of("full"), bytearray(pack(snapshot_of("full"))[:-4])
+    engine, data = engine_of("full"), bytearray(pack(snapshot_of("full")))
     data[at : at + 4] = b"\xff" * 4
     monkeypatch.setattr(engine.layout, "empty", None)
-    assert unpack(sealed(bytes(data)), engine) is None
+    assert unpack(bytes(data), engine) is None
 
 
 def test_rows_beyond_those_kept_are_left_out():
