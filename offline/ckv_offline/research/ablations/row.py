@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckv_offline.metrics.seeds import MARGIN
 from ckv_offline.research.ablations.context import AblationContext, Outcome
 from ckv_offline.research.ablations.scoring import mean_scores, score
-from ckv_offline.research.ablations.verdict import MARGIN, Contrast, verdict
+from ckv_offline.research.ablations.verdict import Contrast, verdict
 
 
 @dataclass(frozen=True)

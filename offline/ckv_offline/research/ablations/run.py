@@ -8,6 +8,7 @@ from typing import Any
 
 from ckv_models.bundle import MANIFEST, Bundle
 from ckv_models.errors import InputError
+from ckv_offline.metrics.seeds import SeededRow
 from ckv_offline.research.ablations import categories, distilling, spending
 from ckv_offline.research.ablations.context import AblationContext
 from ckv_offline.research.ablations.row import Row
@@ -15,7 +16,8 @@ from ckv_offline.research.ablations.table import draw
 from ckv_offline.research.experiment import Experiment, Results
 
 FORMAT_VERSION = 1
-ABLATIONS: dict[str, Callable[[AblationContext], Iterator[Row]]] = {
+Ablation = Callable[[AblationContext], Iterator[Row | SeededRow]]
+ABLATIONS: dict[str, Ablation] = {
     "noise": distilling.noise,
     "structure": distilling.structure,
     "bottleneck": distilling.bottleneck,
@@ -51,7 +53,8 @@ class Ablations(Experiment):
         """One data set's results. Without `test`, no test figure is in them."""
 
         def rows(name: str) -> list[dict[str, Any]]:
-            return [asdict(row) | ({} if test else {"test": None}) for row in ABLATIONS[name](context)]
+            added = {"model_version": context.full.version} | ({} if test else {"test": None})
+            return [asdict(row) | added for row in ABLATIONS[name](context)]
 
         self.measure({name: partial(rows, name) for name in self._chosen})
         return {
@@ -64,9 +67,13 @@ class Ablations(Experiment):
 
     def merge(self, published: Results, results: Results) -> Results:
         for data, found in results.items():
-            earlier = published[data]["contests"] if data in published else {}
-            published[data] = found | {"contests": earlier | found["contests"]}
+            earlier = published.get(data, found)
+            # The keys beside `contests` describe the one-seed rows. Each of the others names its own model.
+            seeded = all("setup" in row for rows in found["contests"].values() for row in rows)
+            published[data] = (earlier if seeded else found) | {
+                "contests": earlier["contests"] | found["contests"]
+            }
         return published
 
     def tables(self, results: Results) -> dict[str, str]:
-        return {"methods": draw(results, ABLATIONS)}
+        return draw(results, ABLATIONS)

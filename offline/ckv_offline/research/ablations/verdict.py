@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ckv_offline.metrics.intervals import bootstrap
+from ckv_offline.metrics.seeds import MARGIN
 
-MARGIN = 0.05
 FORMAT_MARGIN = 0.2  # A new cache format costs new kernels, so it must gain more.
 
 
