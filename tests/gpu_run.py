@@ -1,6 +1,11 @@
 """`make gpu`: runs each part whatever became of the last, and writes report.json and log.txt.
 
 It needs only the standard library, and runs the project from this clone.
+
+The interpreter needs torch, Triton, pytest, click, grpcio, Jinja2, Matplotlib, Numba, NumPy,
+prometheus-client, protobuf, safetensors, SciPy, tqdm and uvloop. The other dependencies may come from `make
+gpu-wheels`, which fetches them for Python 3.12 on x86-64 Linux. `make gpu` takes PYTHON, OUT, PARTS and
+BENCH_FLAGS. docs/results/trials.md has each part's goal.
 """
 
 import argparse

@@ -1,4 +1,15 @@
-"""The model bundle: a directory of JSON and safetensors that is all a server needs."""
+"""The model bundle: a directory of JSON and safetensors that is all a server needs.
+
+    bundle.json          format, format_version, model (the shape and codes), rules, search, training
+                         (settings, split and validation figures), the other files' sha256, and model_version
+    items.json           the item ids in the order of the embedding's rows, then any that a refresh added
+    weights.safetensors  the weights, pools and each item's popularity in float32, and any drift
+                         reference, content model or item index
+
+`model_version` is the first 16 hex digits of the SHA-256 of the manifest's other keys, as `json.dumps(...,
+sort_keys=True)` writes them. `format_version` is 2 if the model has a field in `config.NEWER`, a pool of over
+4,096 rows, a content model or an item index, and otherwise 1.
+"""
 
 import hashlib
 import json

@@ -2,6 +2,9 @@
 
 A user's level is their mean logit for some typical items. Each click raises it and each non-click lowers it,
 for all candidates alike. Holding it changes no reply's order, and keeps separate replies comparable.
+
+One number is added to all of a reply's logits, which takes the level back to what it was when the request's
+period began. So GAUC gains only within a period, and the probabilities get a little worse.
 """
 
 from dataclasses import dataclass

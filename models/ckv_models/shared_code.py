@@ -1,6 +1,8 @@
 """One code for both K and V.
 
 They are two projections of the same vector, so the indices that describe V also say much about K.
+
+K's own pool starts from a least-squares fit. A query does as many look-ups as it would with separate codes.
 """
 
 import torch.nn.functional as F

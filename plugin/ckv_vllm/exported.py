@@ -1,4 +1,12 @@
-"""The exported model: a directory that vLLM loads. Writing one does not need vLLM."""
+"""The exported model: a directory that vLLM loads. Writing one does not need vLLM.
+
+It holds:
+
+    config.json        what vLLM needs, and under `collectivekv` the format_version, the model_version,
+                       the shape and rules, the ALiBi slopes and a checksum
+    model.safetensors  the weights and pools, in float32
+    items.json         the item ids, in the order of their tokens
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""A user's codes in the store, tied by their tag to the prompt that they encode. It does not need vLLM."""
+"""A user's codes in the store, tied by their tag to the prompt that they encode. It does not need vLLM.
+
+An entry is used only for the same bundle, dtype, user and `cache_salt`. A prompt has no times, so a retry of
+a deleted history looks like a new one: hence `oldest_event_time`.
+"""
 
 import hashlib
 import json

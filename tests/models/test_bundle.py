@@ -32,7 +32,7 @@ def saved(tmp_path):
 
 
 def reseal(path, change=lambda manifest: None):
-    """Makes the checksums right again, as docs/training.md defines them."""
+    """Makes the checksums right again, as ckv_models/bundle.py defines them."""
     manifest = json.loads((path / "bundle.json").read_text())
     manifest["sha256"] = {name: hashlib.sha256((path / name).read_bytes()).hexdigest() for name in FILES[1:]}
     change(manifest)

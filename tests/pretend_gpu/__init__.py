@@ -2,6 +2,10 @@
 
 It shows which tensors meet, what is copied, who waits, and what Triton would compile. It says nothing of
 speed, of rounding on a GPU, or of the kernels, for which it runs their reference.
+
+To give it to any command:
+
+    PYTHONPATH=tests/pretend_gpu/site:tests ckv bench step --device cuda --shape default --seconds 0.1
 """
 
 import os

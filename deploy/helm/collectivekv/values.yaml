@@ -8,7 +8,8 @@ image:
 
 models:
   # A PersistentVolumeClaim that holds the bundle. With store.url, pods on several nodes mount it, so it must be
-  # ReadOnlyMany or ReadWriteMany. Retraining needs ReadWriteMany, and a root that user 10001 may write.
+  # ReadOnlyMany or ReadWriteMany. Retraining needs ReadWriteMany, and a root that user 10001 may write:
+  # fsGroup is not applied to such volumes by default.
   claim: ""
   bundle: current  # The bundle's directory on it.
 
@@ -16,14 +17,15 @@ store:
   url: ""  # Valkey, with no password in it. Empty means SQLite, which allows one replica.
   caSecret: ""  # A Secret whose ca.crt signed Valkey's certificate.
   # Whether pods refuse to start on an empty store, as after a lost volume or with a mistyped url.
-  # `auto` lets `helm install` make the store, and requires it from the first upgrade on.
+  # `auto` lets `helm install` make the store, and requires it from the first upgrade on. `helm template` knows
+  # of no upgrades, so there set it to true. Set it to false for an upgrade that is to begin an empty store.
   require: auto
   sqlite:
     size: 20Gi
     storageClass: ""  # Must give a block device, not a network file system.
 
 # Name a Secret with the keys app-token, admin-token and store-password, or give the values here.
-# Only the app token is needed; retraining needs the admin's too.
+# Only the app token is needed; retraining needs the admin's too. After changing your own Secret, restart the pods.
 secrets:
   existing: ""
   appToken: ""
@@ -31,7 +33,7 @@ secrets:
   storePassword: ""
 
 tls:
-  secret: ""  # A Secret with tls.crt, tls.key and, for retraining, ca.crt.
+  secret: ""  # A Secret with tls.crt, tls.key and, for retraining, ca.crt and the name NAME.NAMESPACE.svc.
 
 replicas: 1
 workers: 1  # In each pod. Envoy routes users to pods, not to workers, so prefer more pods.
@@ -59,7 +61,8 @@ http:
   port: 8080
   origins: []  # Web pages that may call it. Read docs/http.md first.
 
-# With it the Service leads to Envoy, which sends each user to one replica.
+# With it the Service leads to Envoy, which sends each user to one replica. It speaks plain text, so it cannot be
+# used with tls.secret. Its image needs bash, for the hook that drains a stopping pod.
 envoy:
   enabled: false
   image: envoyproxy/envoy:v1.40.2
@@ -70,6 +73,7 @@ envoy:
     limits: {memory: 512Mi}
 
 # Needs the metrics of deploy/prometheus-adapter.yaml. Targets are averages over the pods.
+# It knows nothing of memory, so minReplicas must hold your active users.
 autoscaling:
   enabled: false
   minReplicas: 2
@@ -85,6 +89,7 @@ serviceMonitor:
   interval: 15s
   labels: {}
 
+# A CronJob that runs files/retrain.sh. With SQLite it runs on the server's node.
 retraining:
   enabled: false
   schedule: "0 3 * * *"  # In UTC.

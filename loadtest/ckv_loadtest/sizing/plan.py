@@ -1,4 +1,11 @@
-"""From one replica's figures to a service's memory and replicas."""
+"""From one replica's figures to a service's memory and replicas.
+
+    replicas for memory = active users ÷ users that fit in the cache
+    replicas for rate   = rate × (1 ÷ peak rate + cold share × (a rebuild + a partial reply)) ÷ UTILISATION
+    hours to warm       = active users × a rebuild ÷ replicas ÷ the rebuilds' share of a core
+
+It takes the larger count, with one worker in each replica and no spare.
+"""
 
 import math
 from dataclasses import asdict, dataclass

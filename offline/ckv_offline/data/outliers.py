@@ -1,4 +1,8 @@
-"""Users, such as bots or an id that many people share, who could change a model for everyone else."""
+"""Users, such as bots or an id that many people share, who could change a model for everyone else.
+
+An outlier has ten times the 99th percentile of users in events of one item, in events or in repeats, and also
+a large enough share of the log to matter. Training leaves them out, but they are served and evaluated.
+"""
 
 import logging
 from dataclasses import replace

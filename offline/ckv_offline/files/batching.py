@@ -3,6 +3,9 @@
 Sorting text in DuckDB and making Python objects of it take several times as long as the store does. So each
 row becomes a record of numbers, the records are dealt into ranges of users in a temporary file, and NumPy
 sorts one range at a time.
+
+A derived id is a hash of the event's user, item, time, type and occurrence. Stores hold these, so the rule
+must never change.
 """
 
 import binascii

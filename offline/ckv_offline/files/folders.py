@@ -1,4 +1,7 @@
-"""Which files in a folder are parts of one table, and in what order."""
+"""Which files in a folder are parts of one table, and in what order.
+
+Tables with a transaction log are refused, since their folders also hold deleted rows.
+"""
 
 import re
 from pathlib import Path

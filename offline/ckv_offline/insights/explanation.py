@@ -1,4 +1,8 @@
-"""Which parts of a history raised an item's score above what the last event alone gives it."""
+"""Which parts of a history raised an item's score above what the last event alone gives it.
+
+ILIV-SHAP attributes what a signal adds to a decision already made. Here the last item is the decision, and
+the payoff is the model's score and not a calibrated one.
+"""
 
 import math
 from collections.abc import Sequence

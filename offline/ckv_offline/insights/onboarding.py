@@ -1,4 +1,8 @@
-"""The items to ask a new user about, by expected information gain, and what to do with the answers."""
+"""The items to ask a new user about, by expected information gain, and what to do with the answers.
+
+As in DiffBED, questions are chosen among the plausible ones, but the prior is a finite mixture of tastes and
+not a diffusion model.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

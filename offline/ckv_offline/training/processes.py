@@ -1,4 +1,8 @@
-"""Data-parallel training under torchrun. In a single process, nothing here does anything."""
+"""Data-parallel training under torchrun. In a single process, nothing here does anything.
+
+Gradients are summed, so the steps are those of one process, but for dropout, sampled negatives and rounding.
+A stopped run may resume with another number of processes. CPUs use gloo, and GPUs NCCL.
+"""
 
 import atexit
 import logging

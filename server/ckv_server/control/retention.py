@@ -1,4 +1,9 @@
-"""Expiring events. That changes a history's version, so codes that do not depend on them are carried over."""
+"""Expiring events. That changes a history's version, so codes that do not depend on them are carried over.
+
+Saved codes are kept if no removed event is among those that the model reads, at the cost of one read of the
+history to renew the seen items. Whatever the setting, load-test users who have been idle for a day are
+removed.
+"""
 
 import time
 from collections.abc import Callable, Iterator

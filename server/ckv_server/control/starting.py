@@ -1,4 +1,9 @@
-"""Choosing the model at a start, from the bundle that is named and the one that the store wants."""
+"""Choosing the model at a start, from the bundle that is named and the one that the store wants.
+
+Under `--rolling-update` a server does not follow a new deployment from another path, and one that names an
+earlier deployment's bundle serves that deployment's last model. If nobody is left serving the new model, the
+store soon wants the old one again.
+"""
 
 import logging
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Which users are resident, within a budget of bytes."""
+"""Which users are resident, within a budget of bytes.
+
+The budget covers the pools, the pages in use and each user's bookkeeping on the host. On a CPU a page takes
+memory only once it is used, but on a GPU all are allocated at the start.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView

@@ -1,4 +1,8 @@
-"""Keeps users' codes in the store, so that a restart or an eviction costs a read and not a rebuild."""
+"""Keeps users' codes in the store, so that a restart or an eviction costs a read and not a rebuild.
+
+They are saved after a rebuild, at eviction and at shutdown, and now and then for active users. They are used
+only if they match the encoder and the user's exact events, and one step can bring them up to date.
+"""
 
 import threading
 from collections import OrderedDict

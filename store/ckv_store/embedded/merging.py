@@ -1,4 +1,9 @@
-"""Moving a guest's events to an account, in one transaction. valkey/lua/merging.lua has the same rules."""
+"""Moving a guest's events to an account, in one transaction. valkey/lua/merging.lua has the same rules.
+
+At equal times the account's events come first. An id that both users have counts once if the item, the type
+and any times that both were given agree, and otherwise the guest's event gets a new id. Each event leaves
+keyed hashes with the guest, which retention does not remove.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,13 @@
-"""The embedded event store."""
+"""The embedded event store.
+
+Its directory holds these, and each database has a `-wal` and a `-shm` file too:
+
+    events.sqlite          events, the catalogue, tombstones and the wanted model; each commit is synced
+    events.sqlite-commits  the number of commits, which shows if the write-ahead log has lost some
+    codes.sqlite           the server's saved codes, which are disposable
+    prompt-codes.sqlite    vLLM's, likewise
+    models/                copies of the current and the previous bundle, and of any canary
+"""
 
 import logging
 import time

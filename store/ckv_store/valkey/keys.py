@@ -1,4 +1,21 @@
-"""The stored format: names of keys. A change here, in `records` or in the scripts needs a new version."""
+"""The stored format: names of keys. A change here, in `records` or in the scripts needs a new version.
+
+A user's mark is a keyed hash of their id, so no key's name holds an id. After `PREFIX:` come:
+
+    {TAG}:MARK:head               the user's id, last sequence number and digest
+    {TAG}:MARK:events, :ids       their events in history order, and each id's place there
+    {TAG}:MARK:codes, :prompt     saved codes, the server's and vLLM's, which are disposable
+    {TAG}:MARK:guests             the marks of the guests merged into them, and when
+    {TAG}:MARK:outbox, :outgoing  a merge under way, which {shared}:merges lists
+    {TAG}:MARK:receipt:TOKEN      for a week, the proof that a merge was delivered
+    {TAG}:users, :idle            marks by oldest event, and load-test users' by last write
+    {TAG}:tombstones              marks of deleted users, and of deleted or merged events
+    {TAG}:witness                 a random value on each primary, which shows a loss of data
+    {shared}:header               the version and the key of the marks; without it no user can be found
+    {shared}:...                  the catalogue, the swap, models, recent deletions and the codes' ledgers
+
+Version 2 adds `{shared}:items:titles`, `{shared}:items:vectors` and the keys of merges.
+"""
 
 from binascii import crc_hqx
 from functools import cache

@@ -3,6 +3,8 @@
 The guest's events move to an outbox on their own shard, which decides the merge. They are then delivered to
 the account, and the outbox is released. Each step is atomic and may be repeated, so any process can finish
 what another began. It finds those in a list, which a merge enters before its first step.
+
+Between the first two steps the events are with neither user.
 """
 
 import secrets

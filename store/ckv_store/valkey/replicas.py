@@ -1,4 +1,10 @@
-"""What a primary says of its replicas, and so how many of them a write waits for."""
+"""What a primary says of its replicas, and so how many of them a write waits for.
+
+A replica is live while it is in sync and reports to its primary, or while the cluster lists it, as it does
+for `cluster-node-timeout` after it falls silent. So a frozen replica fails the writes that wait for it for
+about five seconds, or in a cluster for that timeout. A primary with no live replica acknowledges alone, which
+is how a shard with one replica resumes after a failover.
+"""
 
 from ckv_store.valkey.address import Place
 

@@ -2,6 +2,10 @@
 
 The library's cluster client cannot do this, since it keeps scripts out of pipelines, and WAIT counts only
 the writes of its own connection.
+
+Reads go to primaries, and one that is cut off from its cluster still answers for up to
+`cluster-node-timeout`. A write that is not confirmed in time fails, but may stay and be read. Its retry is
+not acknowledged, even as a duplicate, until it is confirmed.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""Whether a server's settings let it keep what the store's URL promises."""
+"""Whether a server's settings let it keep what the store's URL promises.
+
+Snapshots alone lose every write since the last one, and under a policy that evicts, parts of histories vanish
+with no error. Where CONFIG GET is denied, `appendfsync` goes unchecked, with a warning.
+"""
 
 import logging
 from typing import Any

@@ -1,4 +1,7 @@
-"""Measuring the distribution of users' vectors on the training events, for the server's drift metric."""
+"""Measuring the distribution of users' vectors on the training events, for the server's drift metric.
+
+That metric is the Gaussian case of the information-estimation metric.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -2,6 +2,8 @@
 
 Its network learns from the training events, and never sees the transformer, which has memorised them. The few
 numbers that weigh the two against each other are then fitted on the validation cases, which neither has seen.
+
+So validation flatters the head a little.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Another system's lists, scored on our cases. They count as they stand, with no filter of ours."""
+"""Another system's lists, scored on our cases. They count as they stand, with no filter of ours.
+
+That system must not have seen the test events. For leave-one-out, its lists must be built without each user's
+last event.
+"""
 
 from typing import Any, NamedTuple
 

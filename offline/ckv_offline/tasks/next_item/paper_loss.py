@@ -1,4 +1,9 @@
-"""The paper's objective for training a model and its pools together, from scratch."""
+"""The paper's objective for training a model and its pools together, from scratch.
+
+It was written from descriptions of the paper, so the two losses' weights are ours. The router and the private
+values read the layer's key or value, where the paper's read the layer's input. Validation and serving leave
+the gate out.
+"""
 
 import torch
 import torch.nn.functional as F
