@@ -15,7 +15,7 @@ from ckv_models.heads import HEADS, DotProductHead
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.synthetic import write_synthetic_log
 from ckv_offline.research.studies import run
-from ckv_offline.research.studies.finding import Finding
+from ckv_offline.research.studies.finding import Finding, NoChange
 from ckv_offline.research.studies.options import StudyOptions
 from ckv_offline.tasks import TASKS
 from ckv_offline.tasks.next_item.task import NextItemTask
@@ -99,7 +99,9 @@ def test_a_new_task_trains_compresses_and_evaluates(monkeypatch, tmp_path):
 
 def test_a_new_study_is_run_and_reported(monkeypatch, tmp_path):
     def count(context):
-        return Finding(("Counted.", "No more."), {"items": context.config.items}, {}, None)
+        return Finding(
+            ("Counted.", "No more."), {"items": context.config.items}, {}, None, NoChange("It only counts.")
+        )
 
     module = SimpleNamespace(QUESTION="How many items are there?", run=count)
     monkeypatch.setitem(sys.modules, "ckv_offline.research.studies.item_count", module)

@@ -1,6 +1,5 @@
 """`ckv compress`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ _GATE_FAILED = 3
 @click.option(
     "--epochs", "--distill-epochs", "distill_epochs", type=int, help="The most epochs.  [default: 2]"
 )
-@click.option("--plan", type=PATH, help="A plan.json from ckv study: a code for each layer.")
+@click.option("--plan", type=PATH, help="A plan.json from ckv study: each layer's code, and any settings.")
 @click.option(
     "--min-quality",
     type=options.Positive(1),
@@ -57,7 +56,7 @@ def compress(
     task = task_of(full)
     settings = task.settings.load(config, **flags)
     if plan:
-        settings = replace(settings, codes=read_plan(plan, full.for_next_item("--plan")))
+        settings = read_plan(plan, full.for_next_item("--plan")).applied(settings)
     check_destination(out)
     data = task.read(events, reading)
     compressed = compress_bundle(full, data, settings, chosen, out)

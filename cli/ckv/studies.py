@@ -10,13 +10,14 @@ from ckv import options
 from ckv.bundles import read_log
 from ckv.options import PATH, report
 from ckv_offline.files.options import ReadOptions
-from ckv_offline.research.studies.options import NAMES, StudyOptions, chosen_budgets, chosen_names
+from ckv_offline.research.studies.options import NAMES, QUICK, StudyOptions, chosen_budgets, chosen_names
 
 if TYPE_CHECKING:
     from ckv_models.bundle import Bundle
     from ckv_offline.data.histories import Histories
 
 _BATCH, _TIMED_SECONDS = 32, 0.25
+_GATE_FAILED = 3
 
 
 @click.command()
@@ -25,14 +26,16 @@ _BATCH, _TIMED_SECONDS = 32, 0.25
 @click.option(
     "--out", type=PATH, required=True, help="A directory for report.html, results.json and plan.json."
 )
-@click.option("--only", metavar="NAME,…", help=f"Run only these: {', '.join(NAMES)}.")
+@click.option(
+    "--only", metavar="NAME,…", help=f"Run only these: {', '.join(NAMES)}. Or quick, for the cheap checks."
+)
+@click.option("--gate", is_flag=True, help=f"Exit with status {_GATE_FAILED} if a check fails.")
 @click.option(
     "--bytes",
     "budgets",
-    default=str(StudyOptions.budgets[0]),
-    show_default=True,
     metavar="N,…",
-    help="Mean bytes per event and layer. The first is planned for, and any others are compared.",
+    help="Mean bytes per event and layer. The first is planned for, and any others are compared.  "
+    "[default: as few as match the default code]",
 )
 @click.option(
     "--max-pool",
@@ -58,7 +61,8 @@ def study(
     events: Path,
     out: Path,
     only: str | None,
-    budgets: str,
+    gate: bool,
+    budgets: str | None,
     compressed: Path | None,
     threads: int | None,
     reading: ReadOptions,
@@ -66,7 +70,8 @@ def study(
     **flags: Any,
 ) -> None:
     """Find out whether a model's keys and values are shareable, and plan how to spend the bytes."""
-    chosen = StudyOptions(chosen_names(only), chosen_budgets(budgets), **flags)
+    sizes = StudyOptions.budgets if budgets is None else chosen_budgets(budgets)
+    chosen = StudyOptions(chosen_names(only), sizes, fewest_bytes=budgets is None, **flags)
 
     from ckv_models.bundle import Bundle
     from ckv_models.devices import keep_freed_memory, use_threads
@@ -74,12 +79,16 @@ def study(
 
     use_threads(threads)
     keep_freed_memory()
-    studied = Bundle.load(bundle).for_next_item("ckv study").as_trained("ckv study")
-    given = Bundle.load(compressed).for_next_item("ckv study").as_trained("ckv study") if compressed else None
+    studied = Bundle.load(bundle).for_next_item("ckv study")
+    given = Bundle.load(compressed).for_next_item("ckv study") if compressed else None
     run.check_inputs(studied, given, out)
     log = read_log(events, reading)
-    results = run.study(studied, log, chosen, out, given, partial(_serving_costs, log))
+    costs = None if chosen.names == QUICK else partial(_serving_costs, log)
+    results = run.study(studied, log, chosen, out, given, costs)
     report(results, run.summarise(results, out), as_json)
+    if gate and (failed := results["failed_gates"]):
+        click.echo(f"Gate failed: {', '.join(failed)}. The report is in {out}.", err=True)
+        raise SystemExit(_GATE_FAILED)
 
 
 def _serving_costs(log: "Histories", bundles: dict[str, "Bundle"]) -> dict[str, dict[str, float]]:

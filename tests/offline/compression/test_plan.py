@@ -8,13 +8,16 @@ import pytest
 
 from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
-from ckv_offline.compression.plan import plan_document, read_plan
+from ckv_offline.compression.plan import Plan, plan_document, read_plan
+from ckv_offline.training.methods import Methods
+from ckv_offline.training.settings import Settings
 from damage import DAMAGES, obeying_permissions
 from engine_harness import MIXED, SHARED, bundle_of
 from fuzzing import mutated, rounds, unhurried
 
 BUNDLE = bundle_of("sasrec", "full", width=8)
-PLAN = plan_document(MIXED, BUNDLE.version, "a test")
+PLAN = plan_document(Plan(MIXED), BUNDLE.version, "a test")
+BAND = {"methods.high_band": 0.1}
 VALUES = [
     None,
     True,
@@ -44,7 +47,7 @@ def path(tmp_path):
 def read(path):
     """None if it is refused."""
     try:
-        return tuple(map(LayerCode.from_dict, read_plan(path, BUNDLE)))
+        return read_plan(path, BUNDLE).codes
     except InputError as error:
         message = str(error).replace(str(path), "", 1)
         assert message != str(error) and len(message) < 300 and message.isprintable()
@@ -79,7 +82,7 @@ def test_mutated_plans_are_refused_or_fit_the_model(path, caplog):
     caplog.set_level("ERROR")
     accepted = 0
     for rng in rounds(700):
-        plan = plan_document(rng.choice([MIXED, SHARED]), BUNDLE.version, "a test")
+        plan = plan_document(rng.choice([Plan(MIXED), Plan(SHARED, BAND)]), BUNDLE.version, "a test")
         for _ in range(edits := rng.choice([0, 1, 1, 2])):
             plan = edited(rng, plan)
         data = json.dumps(plan).encode()
@@ -94,6 +97,20 @@ def with_code(**fields):
     return json.dumps(PLAN | {"codes": [PLAN["codes"][0] | fields, *PLAN["codes"][1:]]})
 
 
+def with_settings(settings):
+    return json.dumps(PLAN | {"format_version": 2, "settings": settings})
+
+
+def test_only_a_plan_with_settings_needs_version_2_and_they_lie_over_the_config_file(path):
+    assert PLAN["format_version"] == 1 and "settings" not in PLAN
+    document = plan_document(Plan(SHARED, BAND), BUNDLE.version, "a test")
+    assert document["format_version"] == 2
+    path.write_text(json.dumps(document))
+    settings = read_plan(path, BUNDLE).applied(Settings(seed=7, methods=Methods(structure=0.5, high_band=9)))
+    assert (settings.seed, settings.methods) == (7, Methods(structure=0.5, high_band=0.1))
+    assert tuple(map(LayerCode.from_dict, settings.codes)) == SHARED
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -104,11 +121,16 @@ def with_code(**fields):
         (json.dumps(PLAN | {"codes": {}}), "list of codes"),
         (json.dumps(PLAN | {"format_version": "\n" * 5000}), "no valid format_version"),
         (json.dumps(PLAN | {"format_version": 10**400}), "no valid format_version"),
-        (json.dumps(PLAN | {"format_version": 2}), "upgrade"),
+        (json.dumps(PLAN | {"format_version": 3}), "upgrade"),
+        (json.dumps(PLAN | {"settings": BAND}), "format_version must be 2"),
+        (with_settings([1]), "as an object"),
+        (with_settings({"width\x1b": 8}), "plans cannot carry: width"),
+        (with_settings({"methods.high_band": "x" * 5000}), "high_band must be a number"),
+        (with_settings({"methods.high_band": 10**400}), "bad setting"),
         (json.dumps(PLAN) + " " * (1 << 20) + "rubbish", "over 1 MiB"),
         ("[" * 100_000, "not valid JSON"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_what_is_wrong_is_named(path, text, message):
     path.write_text(text)

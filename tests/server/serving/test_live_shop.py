@@ -183,4 +183,5 @@ def test_a_refresh_can_be_refreshed_retrained_explained_and_exported(shop, tmp_p
     assert ckv("onboarding", shop / "fresh", log, "--k", 2, "--simulate")["simulation"]["comparisons"]
     ckv("export", shop / "fresh", "--format", "vllm", "--out", tmp_path / "vllm")
     assert len(json.loads((tmp_path / "vllm/items.json").read_text())) == 72
-    assert "cannot use a refresh" in complaint("study", shop / "fresh", log, "--out", tmp_path / "study")
+    studied = ckv("study", shop / "fresh", log, "--only", "quick", "--gate", "--out", tmp_path / "study")
+    assert studied["studies"]["pool-health"]["passed"]

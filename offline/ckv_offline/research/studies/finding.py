@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckv_models.config import LayerCode
+import numpy as np
+from numpy.typing import NDArray
+
+from ckv_offline.compression.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -30,20 +33,43 @@ class Lines:
 
 
 @dataclass(frozen=True)
+class Setting:
+    """A change to the plan, which is kept only if validation agrees."""
+
+    text: str  # What to do.
+    plan: Plan
+    needs_gain: bool = True  # If not, the study has shown the gain, and validation need only see no loss.
+    users: NDArray[np.bool_] | None = None  # Those whose validation cases count, if not all.
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    text: str  # What held, or else what failed and its remedy.
+
+
+@dataclass(frozen=True)
+class NoChange:
+    text: str  # The reason.
+    inconclusive: bool = False
+
+
+Outcome = Setting | Check | NoChange
+
+
+@dataclass(frozen=True)
 class Finding:
     summary: tuple[str, str]  # Two plain sentences: what was found, and how to read it.
     figures: dict[str, Any]
     control: dict[str, Any]  # Intervals, and the same figures where there is nothing to find.
     plot: Bars | Lines | None
-    proposal: str | None = None  # None is "inconclusive".
-    verdict: str | None = None  # A line for the top of the report.
-    passed: bool | None = None  # For a study that is a gate, and could decide.
-    codes: tuple[LayerCode, ...] | None = None  # For a study that proposes a whole plan.
+    outcome: Outcome
+    verdict: str | None = None  # A line for the report's main findings.
     listings: dict[str, list[list[str]]] = field(default_factory=dict)  # Long tables, each header first.
 
     @classmethod
     def inconclusive(cls, reason: str, remedy: str) -> "Finding":
-        return cls((reason, remedy), {}, {}, None)
+        return cls((reason, remedy), {}, {}, None, NoChange(reason, inconclusive=True))
 
 
 def spread(values: Iterable[float], form: str = ".0%") -> str:

@@ -7,7 +7,7 @@ from scipy.fft import dct
 from torch import Tensor
 
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
+from ckv_offline.research.studies.finding import Finding, Lines, NoChange, Setting, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "Does compression smooth away changes of interest?"
@@ -16,6 +16,7 @@ _LENGTHS = (64, 32, 16, 8)
 _LEAST_WINDOWS = 30
 _BANDS = 4
 _POORLY_KEPT = 0.25
+_WEIGHT = 0.1
 
 
 def run(context: StudyContext) -> Finding:
@@ -60,9 +61,12 @@ def run(context: StudyContext) -> Finding:
             {name: (range(1, _BANDS + 1), error) for name, error in errors.items()},
             {name: (range(1, _BANDS + 1), found["shuffled_error"]) for name, found in control.items()},
         ),
-        proposal=f"Quick changes are poorly kept in {listed(poor)}: raise --bytes, or set methods.high_band."
+        Setting(
+            f"Distil with a loss on quick changes, which are poorly kept in {listed(poor)}.",
+            context.plan.with_settings({"methods.high_band": _WEIGHT}),
+        )
         if poor
-        else "No band needs protecting.",
+        else NoChange("No band needs protecting."),
     )
 
 

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckv_offline.compression.plan import describe_codes
 from ckv_offline.compression.pool_start import assign, fit_stage
 from ckv_offline.metrics.intervals import event_mean
+from ckv_offline.research.studies import shared_codes
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.finding import Bars, Finding, NoChange, Setting, spread
 from ckv_offline.research.studies.sampling.trace import Slot
 
 QUESTION = "Should K and V share an index?"
@@ -49,22 +51,25 @@ def run(context: StudyContext) -> Finding:
         name: 1 - max(min(e.values()), _NEAR_EXACT) / max(e["0+8+8"], _NEAR_EXACT)
         for name, e in errors.items()
     }
-    wins = [name for name, gain in gains.items() if gain > 0.05]
+    costs = shared_codes.costs_alone(context)
+    codes = shared_codes.chosen(context, costs)
+    for found, by_code in zip(figures.values(), costs, strict=True):
+        found["kl_alone"] = dict(zip(describe_codes(tuple(by_code)), by_code.values(), strict=True))
     return Finding(
         (
             f"Knowing K's 8-bit index saves {spread((f['saved_bits'] for f in figures.values()), '.1f')} "
             f"bits of V's, and the best split of 16 bits has {spread(gains.values())} less error than "
             "separate indices.",
-            "The format has no common index, so this is a reported saving and does not enter the plan.",
+            "The format can share a whole code, though not a part of one, so each layer tries those, by KL.",
         ),
         figures,
         control,
         Bars.of(
             "held-out error, share of variance", errors, {split: f"{split} bits" for split in errors[name]}
         ),
-        proposal=f"A common index would help in {listed(wins)}; shared = true in plan.json comes nearest."
-        if wins
-        else "Keep separate indices.",
+        Setting(f"Share codes: {'; then '.join(describe_codes(codes))}.", context.plan.with_codes(codes))
+        if any(code.shared for code in codes)
+        else NoChange("Separate codes do better than any that K and V would share."),
     )
 
 

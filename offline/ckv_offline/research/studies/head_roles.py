@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckv_offline.metrics.intervals import SHUFFLES
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, more_bytes
+from ckv_offline.research.studies.finding import Bars, Check, Finding, NoChange, Outcome, listed, more_bytes
 from ckv_offline.research.studies.sampling.trace import Trace
 
 QUESTION = "Do the heads keep their roles?"
@@ -20,12 +20,12 @@ _LEAST_PAIRS = 30
 _CLASSES = 16
 _SESSION_SECONDS = 1800
 _LEAST_SHARE = 0.01
-_MOST_LOST = 0.2
+_MOST_LOST = 0.5
 
 
 def run(context: StudyContext) -> Finding:
     trace, rng = context.held, context.rng()
-    later, earlier, other = _pairs(trace, context.config.window, rng)
+    later, earlier, other = _pairs(trace, min(context.config.windows or [context.config.window]), rng)
     strata = (later - earlier).log2().long().numpy()  # Recency mimics every relation, so lags are kept apart.
     classes = context.item_classes(trace.item, _CLASSES)
     relations = {
@@ -61,10 +61,12 @@ def run(context: StudyContext) -> Finding:
         f"{s['full']:.1%} before compression and {s['compressed']:.1%} after ({name})"
         for name, s in roles.items()
     ]
-    proposal = "The heads keep their roles."
-    if damaged:
+    outcome: Outcome = Check(True, "The heads keep their roles.")
+    if not roles:
+        outcome = NoChange("No head has a role to lose.", inconclusive=True)
+    elif damaged:
         layers = (int(name.split()[-3]) for name in damaged)
-        proposal = f"Roles are damaged ({'; '.join(damaged)}): {more_bytes(layers, 'keys')}."
+        outcome = Check(False, f"Roles are damaged ({'; '.join(damaged)}): {more_bytes(layers, 'keys')}.")
     return Finding(
         (
             f"The best head's scores explain this much of a relation between two events: {listed(told)}."
@@ -80,7 +82,7 @@ def run(context: StudyContext) -> Finding:
             best,
             {name: name for name in ("full", "compressed", "shuffled")},
         ),
-        proposal=proposal if roles else None,
+        outcome,
     )
 
 

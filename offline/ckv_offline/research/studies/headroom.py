@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckv_kernels.layout import CodeSpec
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
+from ckv_offline.research.studies.finding import Finding, Lines, NoChange, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.svd import spectrum
 
@@ -52,9 +52,11 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Lines("bits per event", "held-out error, share of variance", dict(reached), dict(gaussian)),
-        proposal=f"A better quantiser could gain in {listed(beaten)}; no setting offers one."
-        if beaten
-        else None,
+        NoChange(
+            f"A better quantiser could gain in {listed(beaten)}, but no setting offers one."
+            if beaten
+            else "The pools do about as well as an ideal coder of Gaussian vectors, or better."
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
-from ckv_offline.research.studies.finding import Bars, Finding
+from ckv_offline.research.studies.finding import Bars, Check, Finding, NoChange
 from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "How much information survives compression?"
@@ -37,11 +37,11 @@ def run(context: StudyContext) -> Finding:
         for ours, theirs in zip((full, compressed), bridged, strict=False)
     )
     allowed = _MOST_LOST * full.value
-    passed = proposal = None
+    passed = None
     if full.low <= max(null, 0) + _FLOOR:
         reading = "That is too close to shuffled data to judge compression by."
     elif lost.low > _AGREEMENT * full.value and bridged[1] < (1 - _AGREEMENT) * bridged[0]:
-        passed, proposal = False, _REMEDY
+        passed = False
         reading = f"InfoBridge finds {bridged[0]:.2f} and {bridged[1]:.2f}, so both see over 20% lost."
     elif -lost.value > allowed or (lost.high < 0 and -lost.value > _SHOWN):
         reading = (
@@ -58,7 +58,6 @@ def run(context: StudyContext) -> Finding:
             f"InfoBridge agrees ({bridged[0]:.2f} and {bridged[1]:.2f}), and the loss of {lost:.3f} nats is "
             f"{'not clearly' if passed else 'clearly'} over the gate of {_MOST_LOST:.0%}."
         )
-        proposal = "Keep this budget." if passed else _REMEDY
     kept = "the same within noise" if passed and lost.value < 0 else f"{compressed.value:.2f}"
     headline = (
         f"The output holds {full.value:.2f} nats about the next item with the full cache, "
@@ -77,30 +76,39 @@ def run(context: StudyContext) -> Finding:
             ["full", "compressed", "last item only", "shuffled"],
             {"InfoNCE-anchor": [full.value, compressed.value, last_item.value, null], "InfoBridge": bridged},
         ),
-        proposal=proposal,
-        verdict=headline if proposal else None,
-        passed=passed,
+        outcome=NoChange(reading, inconclusive=True) if passed is None else _check(passed),
+        verdict=None if passed is None else headline,
+    )
+
+
+def _check(passed: bool) -> Check:
+    lost = f"{_MOST_LOST:.0%} of the information about the next item"
+    return Check(
+        passed, f"Compression does not clearly lose {lost}." if passed else f"Over {lost} is lost. {_REMEDY}"
     )
 
 
 def _pairs(context: StudyContext) -> tuple[Pairs, Pairs]:
     """y is the next item's leading coordinates, and x their linear prediction from each model's output."""
-    generator, split = torch.Generator().manual_seed(context.seed), len(context.held.item)
-    items, inverse = torch.cat((context.held.item, context.scoring.item)).unique(return_inverse=True)
+    generator, held, scoring = torch.Generator().manual_seed(context.seed), context.held, context.scoring
+
+    def joined(first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat((first[held.predicts], second[scoring.predicts]))
+
+    split, user = int(held.predicts.sum()), joined(held.user, scoring.user)
+    items, inverse = joined(held.item, scoring.item).unique(return_inverse=True)
     outputs = [
-        torch.cat((context.held.output, context.scoring.output)),
-        torch.cat((context.compressed_held.output, context.compressed_scoring.output)),
+        joined(held.output, scoring.output),
+        joined(context.compressed_held.output, context.compressed_scoring.output),
         context.full(items[:, None])[inverse, 0],
     ]
-    y = context.full.item_vectors[torch.cat((context.held.next_item, context.scoring.next_item))]
+    y = context.full.output_head.item_vectors[joined(held.next_item, scoring.next_item)]
     y = y - y.mean(0)
     y = _standard(y @ torch.linalg.eigh(y.T @ y).eigenvectors[:, -_SIZE:])
     y = _standard(y + _NOISE * torch.randn(y.shape, generator=generator))
-    xs = [_predict(_standard(output), y, context.held.user) for output in outputs]
+    xs = [_predict(_standard(output), y, user[:split]) for output in outputs]
     xs += [xs[0][torch.randperm(len(y), generator=generator)] for _ in range(_NULLS)]
-    pairs = Pairs(
-        torch.stack(xs), y.expand(len(xs), -1, -1), torch.cat((context.held.user, context.scoring.user))
-    )
+    pairs = Pairs(torch.stack(xs), y.expand(len(xs), -1, -1), user)
     return pairs.take(torch.arange(split)), pairs.take(torch.arange(split, len(y)))
 
 

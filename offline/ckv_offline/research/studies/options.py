@@ -4,25 +4,28 @@ from dataclasses import dataclass
 
 from ckv_models.errors import InputError
 
-# In the order they run. Those that propose a plan come first, so that the rest can examine it.
+# In the order they run. Those that propose settings come first, so that the rest can examine the plan.
 NAMES = (
     "svd",
     "rate-distortion",
-    "headroom",
-    "residual-modes",
     "gray-wyner",
+    "residual-modes",
     "pid",
+    "frequency-bands",
     "self-test",
     "information",
     "pool-health",
     "norm-balance",
     "sinks",
     "positional-heads",
-    "frequency-bands",
     "head-roles",
+    "headroom",
     "readout",
     "pool-browser",
 )
+QUICK = ("pool-health", "norm-balance", "sinks")
+"""The checks that are cheap enough for every retraining. `--only quick` names them."""
+
 _BUDGETS = range(2, 17)
 
 
@@ -33,16 +36,22 @@ class StudyOptions:
     max_pool: int = 4096
     sample: int = 65_536  # Events that pools are fitted to.
     seed: int = 0
+    fewest_bytes: bool = False  # Whether to aim at the default code's accuracy, and not the budget's best.
 
 
 def chosen_names(only: str | None) -> tuple[str, ...]:
     if only is None:
         return NAMES
-    asked = {name.strip().lower().replace("_", "-") for name in only.split(",") if name.strip()}
-    if not asked or asked - set(NAMES):
-        unknown = min(asked - set(NAMES), default=only)
-        raise InputError(f"there is no study called {unknown!r}; choose from {', '.join(NAMES)}")
-    return tuple(name for name in NAMES if name in asked)
+    known = {_spelled(name): (name,) for name in NAMES} | {"quick": QUICK}
+    asked = {_spelled(name) for name in only.split(",") if name.strip()}
+    if not asked or asked - known.keys():
+        unknown = min(asked - known.keys(), default=only)
+        raise InputError(f"there is no study called {unknown!r}; choose from quick, {', '.join(NAMES)}")
+    return tuple(name for name in NAMES if any(name in known[each] for each in asked))
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
 def chosen_budgets(text: str) -> tuple[int, ...]:

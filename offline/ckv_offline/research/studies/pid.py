@@ -1,5 +1,6 @@
 """Partial information decomposition: what a private value adds to the index about the next item."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,11 @@ from numpy.typing import NDArray
 from scipy.stats import entropy
 from torch import Tensor
 
+from ckv_kernels.layout import CodeSpec
 from ckv_offline.metrics.intervals import SHUFFLES
-from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.context import StudyContext, specs_of
+from ckv_offline.research.studies.finding import Bars, Finding, NoChange, Outcome, Setting, listed, spread
+from ckv_offline.research.studies.sampling.trace import Slot
 from ckv_offline.research.studies.svd import spectrum
 
 QUESTION = "Do private values add anything?"
@@ -44,7 +47,7 @@ def run(context: StudyContext) -> Finding:
         adds = added > max(_LEAST_BITS, 2 * (null.max() - null.mean()))
         figures[str(slot)] = {**parts._asdict(), "added_beyond_null": added, "adds": bool(adds)}
         control[str(slot)] = {"null_mean": float(null.mean()), "null_max": float(null.max())}
-    idle = [name for name, found in figures.items() if not found["adds"]]
+    idle = [slot for slot in context.slots if not figures[str(slot)]["adds"]]
     indexed = spread((found["redundant"] + found["index_only"] for found in figures.values()), ".3f")
     columns = {name: name.replace("_", " ") for name in Decomposition._fields} | {"null_mean": "null"}
     return Finding(
@@ -58,10 +61,20 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Bars.of("bits", {name: figures[name] | control[name] for name in figures}, columns),
-        proposal=f"Set private to 0 for {listed(idle)} in plan.json."
-        if idle
-        else "A private value is worth trying everywhere.",
+        _outcome(context, idle),
     )
+
+
+def _outcome(context: StudyContext, idle: list[Slot]) -> Outcome:
+    def without_private(slots: list[Slot], spec: CodeSpec) -> CodeSpec:
+        return replace(spec, private=0) if spec.stages and set(slots) <= set(idle) else spec
+
+    plan, changed = context.revised(without_private)
+    if changed:
+        return Setting(f"Drop the private values of {listed(map(str, changed))}, which say nothing.", plan)
+    if any(spec.private for spec in specs_of(plan.codes)):
+        return NoChange("Each of the plan's private values says something about the next item.")
+    return NoChange("The plan has no private values.")
 
 
 def count(index: Tensor, private: Tensor, outcome: Tensor) -> Table:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.finding import Bars, Finding, NoChange, listed, spread
 
 QUESTION = "What does each pool entry stand for?"
 
@@ -55,7 +55,11 @@ def run(context: StudyContext) -> Finding:
         {name: {"covered": found["covered"]} for name, found in figures.items()},
         {name: {"shuffled": found["shuffled"]} for name, found in figures.items()},
         Bars.of("share of events", figures, {"covered": "telling items", "shuffled": "entries shuffled"}),
-        proposal=f"Read the entries of {listed(itemised)} as groups of items." if itemised else None,
+        NoChange(
+            f"It is for reading: the entries of {listed(itemised)} are groups of items."
+            if itemised
+            else "It is for reading, and no pool's entries stand for particular items."
+        ),
         listings=listings,
     )
 

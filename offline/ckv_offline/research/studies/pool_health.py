@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.finding import Bars, Check, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "Is the pool healthy?"
@@ -20,7 +20,7 @@ def run(context: StudyContext) -> Finding:
         pool = slot.pool(context.compressed)
         # A first layer has one vector for each item, and no pool can use more rows than it saw events.
         possible = min(pool.spec.pool_size, perplexity(trace.item) if slot.layer == 0 else len(trace.item))
-        variance = context.ladders[slot].variance
+        variance = float(context.held[slot].var(0, correction=0).sum())
         for stage, index in enumerate(pool.spec.unpack(trace.codes(slot))[0].T):
             # A first stage that gives the common items a row each leaves later stages little to do.
             spent = slot.layer == 0 and context.config.items < 4 * pool.spec.pool_size
@@ -52,10 +52,13 @@ def run(context: StudyContext) -> Finding:
         {"usage": usage, "collapse": {"full": full, "compressed": compressed}},
         {"collapse_shuffled": null},
         Bars.of("share of the possible perplexity", usage, {"share": "perplexity"}),
-        proposal=f"Lower the pool_size of {listed(starved)} in plan.json, or compress with another --seed."
-        if starved
-        else "Keep the pools as they are.",
-        passed=not starved,
+        Check(
+            not starved,
+            f"Few rows are in use in {listed(starved)}: lower that pool_size in plan.json, or compress with "
+            "another --seed."
+            if starved
+            else "Every pool's rows are in use.",
+        ),
     )
 
 

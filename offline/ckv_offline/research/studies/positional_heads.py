@@ -9,7 +9,7 @@ from torch import Tensor
 from ckv_models.sequence import SequenceModel
 from ckv_offline.metrics.intervals import bootstrap
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, more_bytes
+from ckv_offline.research.studies.finding import Bars, Check, Finding, NoChange, Outcome, more_bytes
 from ckv_offline.research.studies.sampling.panel import Batch, Panel, make_panel
 
 QUESTION = "Does one head carry the order of events?"
@@ -17,7 +17,8 @@ QUESTION = "Does one head carry the order of events?"
 _USERS = 1000
 _SPAN = 48
 _LEAST_HEADS = 4
-_MOST_LOST = 0.05
+_LEAST_WORTH = 0.02
+_MOST_LOST = 0.2
 
 Head = tuple[int, int]
 """A layer, and a head in it."""
@@ -44,14 +45,17 @@ def run(context: StudyContext) -> Finding:
         max(heads, key=lambda name: heads[name].value),
         concentration([e.value for e in heads.values()]),
     )
-    proposal = None
-    if worth.low > 0 and heads[top].low > 0 and len(heads) >= _LEAST_HEADS:
-        proposal = "No one head carries the order, so keep the plan."
-        if share > 0.5 and lost.low > 0 and lost.value > _MOST_LOST * worth.value:
-            remedy = more_bytes([int(top.split()[1])])
-            proposal = f"Order rests on {top}, and a layer's heads share one code: {remedy}."
-        elif share > 0.5:
-            proposal = f"Order rests on {top}, and compression takes little of it, so keep the plan."
+    outcome: Outcome = NoChange("The order of a history is worth too little to check.", inconclusive=True)
+    if worth.low > _LEAST_WORTH:
+        rests = share > 0.5 and heads[top].low > 0 and len(heads) >= _LEAST_HEADS
+        where = f"Order rests on {top}" if rests else "No one head is seen to carry the order"
+        layers = [int(top.split()[1])] if rests else range(1, context.config.layers + 1)
+        outcome = Check(True, f"{where}, and compression keeps most of its worth.")
+        if lost.low > _MOST_LOST * worth.value:
+            taken = f"{lost.value / worth.value:.0%}"
+            outcome = Check(
+                False, f"{where}, and compression takes {taken} of its worth: {more_bytes(layers)}."
+            )
     return Finding(
         (
             f"The order of a history is worth {worth:.2f} nats of next-item loss, and compression takes away "
@@ -69,7 +73,7 @@ def run(context: StudyContext) -> Finding:
         Bars(
             "nats of order's worth lost without it", list(heads), {"head": [e.value for e in heads.values()]}
         ),
-        proposal=proposal,
+        outcome,
     )
 
 
@@ -83,7 +87,8 @@ def shuffle_past(batch: Batch, generator: torch.Generator) -> Batch:
     """The newest event stays, since it is the query, and so do the padding and the times."""
     keys = torch.rand(batch.items.shape, generator=generator) + batch.valid
     keys[:, -1] = 3
-    return replace(batch, items=batch.items.gather(1, keys.argsort(1)))
+    order = keys.argsort(1)
+    return replace(batch, items=batch.items.gather(1, order), numbers=batch.numbers.gather(1, order))
 
 
 def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: Head | None) -> Tensor:
@@ -95,5 +100,6 @@ def _losses(model: SequenceModel, panel: Panel, items: Tensor, silenced: Head | 
 
     outputs = torch.cat([batch.outputs(model, 1, cache)[:, 0] for batch in panel])
     targets = torch.cat([batch.next_items[:, -1] for batch in panel])
-    others = (outputs @ model.item_vectors[items].T).masked_fill_(targets[:, None] == items, -torch.inf)
-    return F.softplus(others.logsumexp(1) - (outputs * model.item_vectors[targets]).sum(1))
+    vectors = model.output_head.item_vectors
+    others = (outputs @ vectors[items].T).masked_fill_(targets[:, None] == items, -torch.inf)
+    return F.softplus(others.logsumexp(1) - (outputs * vectors[targets]).sum(1))

@@ -19,7 +19,7 @@ from ckv_offline.research.studies.estimators.allocation import (
     cheapest_uniform,
     with_size,
 )
-from ckv_offline.research.studies.finding import Finding, Lines
+from ckv_offline.research.studies.finding import Finding, Lines, Setting
 from ckv_offline.research.studies.sampling.probe import Probe, Swap
 from ckv_offline.research.studies.sampling.trace import Slot
 
@@ -47,7 +47,7 @@ def run(context: StudyContext) -> Finding:
     return Finding(
         (
             headline,
-            f"The plan was chosen on {len(context.users['held']):,} users and scored on "
+            f"They were chosen on {len(context.users['held']):,} users and scored on "
             f"{len(context.users['scoring']):,} others, and both codes are k-means starts, "
             "before distillation.",
         ),
@@ -65,23 +65,25 @@ def run(context: StudyContext) -> Finding:
             {str(slot): _frontier(found) for slot, found in zip(context.slots, costs, strict=True)},
             log_y=True,
         ),
-        proposal="; ".join(f"Layer {i}: {code}" for i, code in enumerate(result["plan"], 1)) + ".",
+        outcome=Setting(
+            f"Spend the bytes where they cut KL most: {'; then '.join(result['plan'])}.",
+            context.plan.with_codes(codes_of(plan)),
+        ),
         verdict=headline,
-        codes=codes_of(plan),
     )
 
 
 def _compared(ours: float, uniform: float, gain: Estimate) -> str:
     rival = "the best code that treats all layers alike"
     if max(ours, uniform) < _NEGLIGIBLE:
-        return f"the plan is as good as exact, and so is {rival}: their KL is under {_NEGLIGIBLE} nats"
+        return f"separate codes are as good as exact, and so is {rival}: their KL is under {_NEGLIGIBLE} nats"
     if abs(gain.value) < 0.005:
         comparison = "the same as"
     elif gain.low <= 0 <= gain.high:
         comparison = f"not clearly different from the {uniform:.3g} of"
     else:
         comparison = f"{abs(gain.value):.0%} {'less' if gain.value > 0 else 'more'} than the {uniform:.3g} of"
-    return f"the plan's KL from the full model is {ours:.3g} nats, {comparison} {rival}"
+    return f"the best separate codes' KL from the full model is {ours:.3g} nats, {comparison} {rival}"
 
 
 def candidates(context: StudyContext) -> list[CodeSpec]:
@@ -137,9 +139,12 @@ def _exact_prefix(errors: dict[CodeSpec, float], spec: CodeSpec) -> bool:
 
 
 def _looked_up(context: StudyContext, slot: Slot, spec: CodeSpec) -> Swap:
-    """For a first layer, or for the held users while the layers below are exact."""
-    restored = context.ladders[slot].restored(spec)
-    if slot.layer:
+    return swap_for(context, slot.layer, context.ladders[slot].restored(spec))
+
+
+def swap_for(context: StudyContext, layer: int, restored: Tensor) -> Swap:
+    """Given a ladder's rows. For a first layer, or for the held users while the layers below are exact."""
+    if layer:
         return lambda batch, exact: restored[batch.rows[:, -exact.shape[1] :]]
     return lambda batch, _: restored[torch.searchsorted(context.held_items, batch.items.contiguous())]
 

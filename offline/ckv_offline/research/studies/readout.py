@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ckv_offline.metrics.intervals import event_mean
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, spread
+from ckv_offline.research.studies.finding import Bars, Finding, NoChange, spread
 from ckv_offline.research.studies.sampling.trace import Slot
 
 QUESTION = "What do the codes reveal?"
@@ -54,7 +54,7 @@ def run(context: StudyContext) -> Finding:
             {name: {**found, "guess": guess} for name, found in figures.items()},
             {name: name for name in (*seen, "guess")},
         ),
-        proposal="Guard and delete codes as you do the events.",
+        NoChange("No setting hides the items, so guard and delete codes as you do the events."),
         verdict=f"Codes are personal data. {statement}",
     )
 

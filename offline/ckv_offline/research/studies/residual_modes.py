@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckv_kernels.layout import MAX_STAGES, CodeSpec
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.finding import Bars, Finding, NoChange, Outcome, Setting, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
+from ckv_offline.research.studies.sampling.trace import Slot
 from ckv_offline.research.studies.svd import spectrum
 
 QUESTION = "Would a private direction for each pool entry help?"
 
 _MODES = 4
 _LEAST_ROWS = 50
+_CLEARLY = 0.9
 
 
 def run(context: StudyContext) -> Finding:
@@ -42,7 +45,9 @@ def run(context: StudyContext) -> Finding:
         for name, found in figures.items()
     }
     wins = [
-        name for name, e in first.items() if e["each"] < 0.9 * min(e["one"], e["stage"], e["null"]) - TINY
+        name
+        for name, e in first.items()
+        if e["each"] < _CLEARLY * min(e["one"], e["stage"], e["null"]) - TINY
     ]
     basis_bytes = 2 * size * context.config.width
     columns = {
@@ -62,10 +67,31 @@ def run(context: StudyContext) -> Finding:
         {**figures, "basis_bytes_per_mode": basis_bytes},
         control,
         Bars.of("held-out error, share of variance", first, columns),
-        proposal=f"Directions for each entry would beat both in {listed(wins)}; no setting offers them."
-        if wins
-        else "Keep one basis: directions for each entry gain under 10% on the better of the two.",
+        _outcome(context, wins),
     )
+
+
+def _outcome(context: StudyContext, wins: list[str]) -> Outcome:
+    """A stage is the format's nearest thing to a direction for each entry, and costs the same byte."""
+
+    def staged(slots: list[Slot], spec: CodeSpec) -> CodeSpec:
+        if not spec.private or spec.index_bytes > 1 or spec.stages == MAX_STAGES:
+            return spec
+        other, ladder = (
+            CodeSpec(spec.stages + 1, spec.pool_size, spec.private - 1),
+            context.ladders[slots[-1]],
+        )
+        return other if ladder.error(other) < _CLEARLY * ladder.error(spec) else spec
+
+    plan, changed = context.revised(staged)
+    if changed:
+        return Setting(f"Trade a private value for a stage in {listed(map(str, changed))}.", plan)
+    modes = (
+        f", and no setting offers the directions for each entry that would help {listed(wins)}"
+        if wins
+        else ""
+    )
+    return NoChange(f"The plan has no private value that a stage would beat{modes}.")
 
 
 def mode_errors(fitting: Tensor, fitted: Tensor, held: Tensor, entries: Tensor) -> Tensor:

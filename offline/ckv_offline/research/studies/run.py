@@ -12,22 +12,24 @@ from typing import Any
 import torch
 
 from ckv_models.bundle import Bundle
-from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
 from ckv_offline.compression.plan import describe_codes, plan_document
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.splits import split_of
 from ckv_offline.metrics.intervals import Estimate
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Finding
+from ckv_offline.research.studies.finding import Check, Finding, NoChange, Outcome, Setting
 from ckv_offline.research.studies.options import StudyOptions
+from ckv_offline.research.studies.report.first_screen import HEADINGS, first_screen
 from ckv_offline.research.studies.report.page import render
-from ckv_offline.research.studies.trade_off import ServingCosts, trade_off
+from ckv_offline.research.studies.trade_off import ServingCosts, trade_offs
+from ckv_offline.research.studies.validation import Decision, Validation
 
 log = logging.getLogger(__name__)
 
 FORMAT = "collectivekv-study"
 FORMAT_VERSION = 1
+_OUTCOMES = {Setting: "setting", Check: "check", NoChange: "nothing to change"}
 
 
 @torch.no_grad()
@@ -42,41 +44,58 @@ def study(
     """Writes report.html, results.json and plan.json in `out`, and returns the results."""
     split = split_of(bundle, histories)
     context = StudyContext(bundle, split.train, options, compressed)
+    validation = Validation(context, histories, split.validation)
     findings: dict[str, Finding] = {}
-    questions, decided_by = {}, "default"
+    entries, decided_by = {}, "default"
     for number, name in enumerate(options.names, 1):
-        began = time.monotonic()
+        began, codes = time.monotonic(), context.plan.codes
         log.info("study %d/%d: %s", number, len(options.names), name)
         module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
-        findings[name], questions[name] = module.run(context), module.QUESTION
-        if codes := findings[name].codes:
-            context.codes, decided_by = codes, name
-        log.info("  %.0f s", time.monotonic() - began)
+        finding = findings[name] = module.run(context)
+        entries[name] = _entry(module.QUESTION, finding, *_settled(finding.outcome, context, validation))
+        decided_by = decided_by if context.plan.codes == codes else name
+        log.info("  %s, %.0f s", entries[name]["outcome"], time.monotonic() - began)
 
-    figures, lines = trade_off(context, split.validation, costs)
-    plan = plan_document(context.codes, bundle.version, decided_by)
-    failed = [name for name, finding in findings.items() if finding.passed is False]
+    trade_off, saving = trade_offs(context, validation, costs)
+    plan = plan_document(context.plan, bundle.version, decided_by)
+    given = compressed or (bundle if bundle.config.codes else None)
     results = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model_version": bundle.version,
-        "model": context.config.to_dict(),
+        "model": replace(bundle.config, codes=None).to_dict(),
         "options": asdict(options),
         "users": {name: len(users) for name, users in context.users.items()},
         "compressed_model": {
-            "model_version": context.given.version if context.given else None,
-            "codes": describe_codes((context.given.config.codes if context.given else None) or context.codes),
+            "model_version": given.version if given else None,
+            "codes": describe_codes(context.compressed.config.codes or ()),
         },
-        "trade_off": figures,
-        "verdict": lines + [finding.verdict for finding in findings.values() if finding.verdict],
-        "failed_gates": failed,
+        "summary": first_screen(context, entries, saving.lines),
+        "saving": saving.figures,
+        "trade_off": trade_off.figures,
+        "verdict": trade_off.lines + [finding.verdict for finding in findings.values() if finding.verdict],
+        "failed_gates": [name for name, entry in entries.items() if entry["passed"] is False],
         "plan": plan,
-        "studies": {name: _entry(questions[name], finding) for name, finding in findings.items()},
+        "studies": entries,
     }
     _write(out / "plan.json", json.dumps(plan, indent=2) + "\n")
     _write(out / "results.json", json.dumps(results, indent=2, allow_nan=False) + "\n")
-    _write(out / "report.html", render(results, findings, context.codes))
+    _write(out / "report.html", render(results, findings, context.plan.codes))
     return results
+
+
+def _settled(
+    outcome: Outcome, context: StudyContext, validation: Validation
+) -> tuple[Outcome, Decision | None]:
+    """A setting that validation does not keep is nothing to change."""
+    if not isinstance(outcome, Setting):
+        return outcome, None
+    if outcome.plan == context.plan:
+        return NoChange(f"The plan already has what this study would choose. {outcome.text}"), None
+    log.info("  validating: %s", outcome.text)
+    if (decision := validation.decide(outcome)).kept:
+        return outcome, decision
+    return NoChange(f"Tried: {outcome.text} Not kept, since {decision.reason}."), decision
 
 
 def check_inputs(bundle: Bundle, compressed: Bundle | None, out: Path) -> None:
@@ -99,26 +118,24 @@ def check_inputs(bundle: Bundle, compressed: Bundle | None, out: Path) -> None:
 
 
 def summarise(results: dict[str, Any], out: Path) -> str:
-    plan = results["plan"]
-    codes = describe_codes(tuple(map(LayerCode.from_dict, plan["codes"])))
-    lines = [
-        *results["verdict"],
-        f"Plan ({plan['decided_by']}), {plan['kv_bytes_per_event']} bytes an event:",
-    ]
-    lines += [f"  layer {layer}: {code}" for layer, code in enumerate(codes, 1)]
-    if results["failed_gates"]:
-        lines.append(f"Failed gates: {', '.join(results['failed_gates'])}")
+    parts = ("\n  ".join([heading, *results["summary"][key]]) for key, heading in HEADINGS.items())
     return "\n".join(
-        [*lines, f"Open {out / 'report.html'}, and give {out / 'plan.json'} to ckv compress --plan."]
+        [*parts, "Against the full cache", f"  {results['verdict'][0]}", f"Open {out / 'report.html'}."]
     )
 
 
-def _entry(question: str, finding: Finding) -> dict[str, Any]:
+def _entry(question: str, finding: Finding, outcome: Outcome, decision: Decision | None) -> dict[str, Any]:
+    reason = f"{outcome.text} Kept, since {decision.reason}." if decision and decision.kept else outcome.text
     return {
         "question": question,
         "summary": " ".join(finding.summary),
-        "proposal": finding.proposal or "inconclusive",
-        "passed": finding.passed,
+        "outcome": _OUTCOMES[type(outcome)],
+        "reason": reason,
+        "proposal": "inconclusive"
+        if isinstance(outcome, NoChange) and outcome.inconclusive
+        else outcome.text,
+        "passed": outcome.passed if isinstance(outcome, Check) else None,
+        "validation": decision and {"kept": decision.kept, **_plain(decision.figures)},
         "figures": _plain(finding.figures),
         "control": _plain(finding.control),
         "listings": finding.listings,

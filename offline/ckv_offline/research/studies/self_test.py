@@ -10,7 +10,7 @@ from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.estimators.infobridge import infobridge
 from ckv_offline.research.studies.estimators.infonce import infonce_anchor
 from ckv_offline.research.studies.estimators.networks import Pairs
-from ckv_offline.research.studies.finding import Bars, Finding, listed
+from ckv_offline.research.studies.finding import Bars, Check, Finding, listed
 
 QUESTION = "Can the information estimators be trusted?"
 
@@ -55,8 +55,12 @@ def run(context: StudyContext) -> Finding:
         figures={"truth": truth, "estimates": estimates, "failed": failed, "validated_nats": ranges},
         control={"independent": {name: values["independent"] for name, values in estimates.items()}},
         plot=Bars("nats", list(truth), {"truth": list(truth.values()), **found}),
-        proposal=f"Trust estimates up to {min(ranges[name] for name in ours)} nats." if passed else None,
-        passed=passed,
+        outcome=Check(
+            passed,
+            f"Estimates can be trusted up to {min(ranges[name] for name in ours)} nats."
+            if passed
+            else "The estimators miss known answers, so ignore the information study, and go by NDCG.",
+        ),
     )
 
 

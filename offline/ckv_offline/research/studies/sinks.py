@@ -7,15 +7,16 @@ from torch import Tensor
 from ckv_models.clock import gap_buckets
 from ckv_offline.metrics.intervals import Estimate, bootstrap
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.finding import Bars, Finding, listed, spread
+from ckv_offline.research.studies.finding import Bars, Check, Finding, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 
 QUESTION = "Do a few sink events draw the attention?"
 
 _QUANTILE = 0.99
-_QUERIES = 8000
+_QUERIES = 4000
 _LIFT = 3
 _LEAST_SINKS = 20
+_MOST_ERROR = 0.5  # Of the variance of K and V.
 
 
 def run(context: StudyContext) -> Finding:
@@ -30,11 +31,20 @@ def run(context: StudyContext) -> Finding:
         marks = torch.stack((sinks, sinks[torch.randperm(len(sinks), generator=generator)])).float()
         drawn, due = torch.cat([_shares(context, layer, part, marks) for part in queries.split(64)], dim=2)
         found, null = (lift(drawn[i], due[i], trace.user[queries]) for i in range(2))
-        figures[f"layer {layer + 1}"] = {"lift": found.value, "null": null.value}
+        variance = sum(float(trace[layer, side].var(0).sum()) for side in ("key", "value")) + TINY
+        errors = context.compressed_held[layer, "error"] / variance
+        figures[f"layer {layer + 1}"] = {
+            "lift": found.value,
+            "null": null.value,
+            "sink_error": float(errors[sinks].mean()),
+            "other_error": float(errors[~sinks].mean()),
+        }
         control[f"layer {layer + 1}"] = {"lift": found, "random_events": null}
     if not figures:
         return Finding.inconclusive("Too few events stand out by their norm.", "Study a larger sample.")
     heavy = [name for name, found in control.items() if found["lift"].low > _LIFT]
+    lost = [n for n in heavy if figures[n]["sink_error"] > max(_MOST_ERROR, 2 * figures[n]["other_error"])]
+    fine = f"The sinks of {listed(heavy)} are coded well enough." if heavy else "No event is a sink."
     return Finding(
         (
             "The 1% of events with the largest hidden states draw "
@@ -45,9 +55,12 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Bars.of("attention share over event share", figures, {"lift": "largest 1%", "null": "random 1%"}),
-        proposal=f"Sinks matter in {listed(heavy)}: raise their pool_size in plan.json."
-        if heavy
-        else "No event needs keeping exact.",
+        Check(
+            not lost,
+            f"The sinks of {listed(lost)} are badly coded: raise that pool_size in plan.json."
+            if lost
+            else fine,
+        ),
     )
 
 
@@ -65,7 +78,7 @@ def attention_shares(scores: Tensor, softmax: bool) -> Tensor:
 def _shares(context: StudyContext, layer: int, queries: Tensor, marks: Tensor) -> Tensor:
     """[2, marks, queries]: of the attention, averaged over heads, and of the events."""
     trace, block, config = context.held, context.full.blocks[layer], context.config
-    window = min(config.window, context.span)
+    window = min(config.of_layer(layer).window, context.span)
     rows = queries[:, None] + torch.arange(1 - window, 1)
     seen = (rows >= 0) & (trace.user[rows.clamp_(min=0)] == trace.user[queries, None])
     query, key = (

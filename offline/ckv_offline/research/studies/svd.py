@@ -11,7 +11,7 @@ from ckv_offline.compression.plan import describe, describe_codes
 from ckv_offline.metrics.intervals import SHUFFLES, bootstrap
 from ckv_offline.research.studies.context import StudyContext, codes_of
 from ckv_offline.research.studies.estimators.allocation import cheapest
-from ckv_offline.research.studies.finding import Finding, Lines, listed, spread
+from ckv_offline.research.studies.finding import Finding, Lines, Setting, listed, spread
 from ckv_offline.research.studies.sampling.ladder import TINY
 from ckv_offline.research.studies.sampling.trace import Slot
 
@@ -39,7 +39,7 @@ def run(context: StudyContext) -> Finding:
 
     unshared = [name for name, found in figures.items() if not found["shared"]]
     own = [name for name, found in figures.items() if found["residual_is_more_personal"]]
-    codes = codes_of(cheapest(errors, context.options.budgets[0] * context.config.layers, 1)[0])
+    codes = codes_of(cheapest(errors, context.budget, 1)[0])
     small = CodeSpec(1, min(256, context.options.max_pool))
     pooled = (
         f"one pool of {small.pool_size} rows keeps {spread(1 - error[small] for error in errors)} of the "
@@ -59,11 +59,13 @@ def run(context: StudyContext) -> Finding:
         figures,
         control,
         Lines("directions", "share of variance", dict(curves)),
-        proposal="With one stage, by squared error: " + "; then ".join(describe_codes(codes)) + ".",
+        Setting(
+            f"Use the one-stage codes with the least squared error: {'; then '.join(describe_codes(codes))}.",
+            context.plan.with_codes(codes),
+        ),
         verdict=f"Users show no shared subspace in {listed(unshared)}; {pooled}."
         if unshared
         else f"The cache is shareable: users have the same leading directions, and {pooled}.",
-        codes=codes,
     )
 
 

@@ -1,41 +1,60 @@
-"""What compression costs in accuracy and time, and saves in memory: the first lines of the verdict."""
+"""What compression costs and saves against the full cache, and the plan against the default code."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckv_models.bundle import Bundle
-from ckv_offline.data.histories import Cases
-from ckv_offline.metrics.intervals import bootstrap
-from ckv_offline.metrics.ranks import gains
+from ckv_offline.metrics.intervals import Estimate, event_mean
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.tasks.next_item.ranking import model_ranks
+from ckv_offline.research.studies.validation import Validation
 
 ServingCosts = Callable[[dict[str, Bundle]], dict[str, dict[str, float]]]
 """Each bundle's `step_us`, `bytes_per_user` and `pool_bytes`. Offline code cannot import the engine."""
 
-_MOST_CASES = 5000
+
+class Comparison(NamedTuple):
+    figures: dict[str, dict[str, Any]]  # The rival's, and then ours.
+    lines: list[str]
 
 
-def trade_off(
-    context: StudyContext, validation: Cases, costs: ServingCosts | None
-) -> tuple[dict[str, Any], list[str]]:
-    """The figures, and their lines."""
+def trade_offs(
+    context: StudyContext, validation: Validation, costs: ServingCosts | None
+) -> tuple[Comparison, Comparison]:
+    """The second is empty if the plan is the default code."""
     models = {"full": context.full, "compressed": context.compressed}
-    cases = validation.take(validation.groups % -(-len(validation.firsts) // _MOST_CASES) == 0)
-    include_seen = context.bundle.rules.include_seen
-    each = {name: gains(model_ranks(m, cases, include_seen), 10, cases.groups) for name, m in models.items()}
-    figures = {name: {"ndcg@10": float(values.mean())} for name, values in each.items()}
-    full, ours = figures.values()
-    change = bootstrap(each["compressed"] - each["full"])
-    subject = "the compressed bundle" if context.given else "the plan before distillation"
+    if context.plan != context.default:
+        distilled = bool(context.plan.settings)
+        models["default"] = validation.model(context.default, distilled)
+        models["plan"] = validation.model(context.plan, distilled)
+    each = {name: validation.scores(model).ndcg for name, model in models.items()}
+    timed = costs({name: replace(context.bundle, model=m) for name, m in models.items()}) if costs else {}
+    figures = {
+        name: {"ndcg@10": float(each[name].mean()), "kv_bytes_per_event": model.config.kv_bytes_per_event}
+        | timed.get(name, {})
+        for name, model in models.items()
+    }
+
+    def compared(rival: str, ours: str, lines: Callable[..., list[str]]) -> Comparison:
+        if ours not in models:
+            return Comparison({}, [])
+        change = event_mean(each[ours] - each[rival], validation.users)
+        pair = {name: figures[name] for name in (rival, ours)}
+        return Comparison(pair, lines(context, *pair.values(), change, len(validation.users)))
+
+    return compared("full", "compressed", _against_full), compared("default", "plan", _against_default)
+
+
+def _against_full(
+    context: StudyContext, full: dict[str, Any], ours: dict[str, Any], change: Estimate, cases: int
+) -> list[str]:
+    subject = "the plan" if context.plan.settings else "the plan before distillation"
+    subject = "the compressed bundle" if context.given else subject
     lines = [
-        f"Validation NDCG@10 is {ours['ndcg@10']:.4f} for {subject}, and {full['ndcg@10']:.4f} with the full "
-        f"cache: a change of {change:+.4f} over {len(cases.firsts):,} cases."
+        f"Validation NDCG@10 is {ours['ndcg@10']:.4f} for {subject}, "
+        f"and {full['ndcg@10']:.4f} with the full cache: a change of {change:+.4f} over {cases:,} cases."
     ]
-    if costs:
-        for name, found in costs({n: replace(context.bundle, model=m) for n, m in models.items()}).items():
-            figures[name] |= found
+    if "step_us" in ours:
         saved = full["bytes_per_user"] - ours["bytes_per_user"]
         repaid = f", which {ours['pool_bytes'] // saved + 1:,} users repay" if saved > 0 else ""
         lines += [
@@ -44,4 +63,23 @@ def trade_off(
             f"A request takes {ours['step_us']:,.0f} µs in the engine on this CPU, against "
             f"{full['step_us']:,.0f} µs with the full cache.",
         ]
-    return figures, lines
+    return lines
+
+
+def _against_default(
+    _: StudyContext, default: dict[str, Any], plan: dict[str, Any], change: Estimate, cases: int
+) -> list[str]:
+    def both(key: str, unit: str) -> str:
+        return f"{plan[key]:,.0f} {unit} against {default[key]:,.0f} ({plan[key] / default[key] - 1:+.0%})"
+
+    lines = [f"Codes take {both('kv_bytes_per_event', 'bytes an event')} with the default code."]
+    if "step_us" in plan:
+        lines += [
+            f"A user takes {both('bytes_per_user', 'bytes in all')}, "
+            f"the pools {both('pool_bytes', 'bytes')}, and a request {both('step_us', 'µs')}."
+        ]
+    return [
+        *lines,
+        f"Validation NDCG@10 is {plan['ndcg@10']:.4f} against {default['ndcg@10']:.4f}: {change:+.4f} over "
+        f"{cases:,} cases.",
+    ]

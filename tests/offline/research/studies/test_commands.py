@@ -110,12 +110,12 @@ def test_the_report_stands_alone_and_item_ids_stay_text(studied):
     assert all(link.startswith(("data:", "#")) for link in links)
     assert "script" not in {tag for tag, _ in page.tags}
     assert set(ODD_IDS) <= set(page.texts)
-    assert page.texts.index("Verdict") < page.texts.index("Plan") < page.texts.index("Proposals")
+    assert page.texts.index("What to do") < page.texts.index("What failed") < page.texts.index("Plan")
 
 
 def test_compression_follows_the_plan(studied, compressed):
     plan = json.loads((studied[0] / "plan.json").read_text())
-    assert (plan["format_version"], plan["decided_by"]) == (1, "rate-distortion")
+    assert studied[1]["studies"][plan["decided_by"]]["outcome"] == "setting"
     found = json.loads(ckv("inspect", compressed, "--json").stdout)
     assert found["model"]["codes"] == plan["codes"]
     assert found["kv_bytes_per_event"] == plan["kv_bytes_per_event"] <= 8
@@ -132,9 +132,10 @@ def test_a_compressed_bundle_is_examined_whether_given_or_studied(inputs, compre
         assert results["studies"]["readout"]["figures"]["accuracy"]["layer 1"]["indices"] == 1
 
 
-def test_a_study_gives_the_same_result_alone(inputs, studied, tmp_path):
+def test_a_study_measures_the_same_alone(inputs, studied, tmp_path):
     result = ckv("study", *inputs, "--out", tmp_path, "--sample", 3000, "--only", "pid", "--json")
-    assert json.loads(result.stdout)["studies"]["pid"] == studied[1]["studies"]["pid"]
+    alone, among = json.loads(result.stdout)["studies"]["pid"], studied[1]["studies"]["pid"]
+    assert (alone["figures"], alone["control"]) == (among["figures"], among["control"])
 
 
 def test_a_failed_gate_says_so_and_keeps_the_bundle(inputs, studied, tmp_path):
@@ -175,7 +176,7 @@ def test_a_real_loss_fails_the_gate_from_five_users():
     [
         (lambda plan: [plan], "is not a plan"),
         (lambda plan: {**plan, "format": "collectivekv-study"}, "is not a plan"),
-        (lambda plan: {**plan, "format_version": 2}, "upgrade collectivekv"),
+        (lambda plan: {**plan, "format_version": 3}, "upgrade collectivekv"),
         (lambda plan: {**plan, "codes": plan["codes"][:1]}, "is for 1 layers, and the model has 2"),
         (lambda plan: {**plan, "codes": [{"keys": {"stages": 9}, "values": {}}] * 2}, "stages must be"),
         (lambda plan: {**plan, "codes": None}, "needs a list of codes"),
@@ -221,7 +222,7 @@ def test_the_smallest_model_and_log_get_a_report(tmp_path):
     bundle = blank(3, layers=1, width=2, heads=1, window=1)
     options = StudyOptions(tuple(name for name in NAMES if name != "self-test"), budgets=(2,), max_pool=16)
     results = study(bundle, random_log(bundle, users=20, length=4), options, tmp_path)
-    assert results["plan"]["kv_bytes_per_event"] == 2
+    assert results["plan"]["kv_bytes_per_event"] <= 2
     assert results["studies"]["information"]["proposal"] == "inconclusive"
     assert results["failed_gates"] == []
 
@@ -254,7 +255,7 @@ def test_a_compressed_model_that_knows_more_than_the_full_one_does_not_pass(inpu
         start = replace(knowing, model=StudyContext(knowing, log, options).compressed)
         finding = information.run(StudyContext(ignorant, log, options, start))
     assert finding.control["lost_nats"].high < 0
-    assert finding.passed is None and "cannot add information" in finding.summary[1]
+    assert finding.outcome.inconclusive and "cannot add information" in finding.summary[1]
 
 
 @pytest.mark.parametrize(

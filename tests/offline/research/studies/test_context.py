@@ -30,10 +30,11 @@ def context(request):
     bundle = blank(300, kind=request.param, time_buckets=30 if request.param == "hstu" else 1)
     log = random_log(bundle, users=80)
     made = context_of(bundle, replace(log, ends=log.ends - np.arange(80) % 39))
-    made.codes = (
+    codes = (
         LayerCode(CodeSpec(1, 512), CodeSpec(2, 16, 1)),
         LayerCode(CodeSpec(0, private=2), CodeSpec(2, 8)),
     )
+    made.adopt(made.plan.with_codes(codes))
     return made
 
 
@@ -55,7 +56,7 @@ def test_the_pools_are_those_that_compression_starts_from(context):
     samples = [
         LayerSample(context.fitting[layer, "key"], context.fitting[layer, "value"]) for layer in range(2)
     ]
-    started = start_collective(context.full, context.codes, samples, context.seed)
+    started = start_collective(context.full, context.plan.codes, samples, context.seed)
     torch.testing.assert_close(context.compressed.state_dict(), started.state_dict())
     keys, _ = started.first_layer(torch.arange(300))
     torch.testing.assert_close(started.blocks[0].keys(keys), keys)
@@ -88,7 +89,7 @@ def test_a_planted_sink_is_found():
     block.projection.weight[KEY] = block.norm(item * WIDTH**0.5)
     finding = sinks.run(context_of(bundle, random_log(bundle, users=400), sample=8192))
     assert finding.figures["layer 1"]["lift"] > 5
-    assert "layer 1" in finding.proposal
+    assert finding.outcome.passed and "sinks of layer 1" in finding.outcome.text
 
 
 @pytest.mark.parametrize("personal", [True, False])
@@ -136,9 +137,9 @@ def repeating_log(bundle):
 def test_the_one_head_that_reads_order_is_found():
     bundle = copying_model()
     finding = positional_heads.run(context_of(bundle, repeating_log(bundle)))
-    assert finding.proposal.startswith("Order rests on layer 1 head 1")
+    assert finding.outcome.text.startswith("Order rests on layer 1 head 1")
     assert finding.figures["concentration"] > 0.9
-    assert positional_heads.run(context_of(bundle)).proposal is None
+    assert positional_heads.run(context_of(bundle)).outcome.inconclusive
     assert positional_heads.concentration([0.2] * 4 + [-1]) == approx(0.25)
 
 
@@ -148,19 +149,20 @@ def test_the_information_gate_fails_a_cache_that_forgets():
     values = Slot(0, "value").pool(context.compressed)
     values.rows.zero_()
     finding = information.run(context)
-    assert finding.passed is False, finding.summary
+    assert finding.outcome.passed is False, finding.summary
     assert finding.figures["infonce_nats"]["compressed"].value < 0.05 < finding.control["lost_nats"].low
 
 
 def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
     context = context_of(blank(300))
-    assert pool_health.run(context).passed
+    assert pool_health.run(context).outcome.passed
     context = context_of(context.bundle)
     keys = Slot(1, "key").pool(context.compressed)
     keys.rows[0, 4:] += 100
     keys.step /= 16
-    assert pool_health.run(context).proposal.startswith("Lower the pool_size of layer 2 K, stage 1 in")
-    assert norm_balance.run(context).proposal.startswith("The step is too fine in layer 2 K: compress")
+    health, balance = pool_health.run(context).outcome, norm_balance.run(context).outcome
+    assert not health.passed and health.text.startswith("Few rows are in use in layer 2 K, stage 1:")
+    assert not balance.passed and balance.text.startswith("The step is too fine in layer 2 K: compress")
 
 
 def test_a_shared_code_is_traced_as_the_model_reads_it():

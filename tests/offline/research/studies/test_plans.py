@@ -15,7 +15,7 @@ from study_models import catalogue_model, context_of, low_rank_model
 
 def planned(bundle):
     finding = rate_distortion.run(context_of(bundle, budgets=(6,)))
-    return specs_of(finding.codes), finding.figures["budgets"]["6"]
+    return specs_of(finding.outcome.plan.codes), finding.figures["budgets"]["6"]
 
 
 def test_a_catalogue_in_the_first_layer_gets_a_row_for_each_item_and_no_byte_is_wasted():

@@ -7,6 +7,7 @@ import jinja2
 from ckv_models.config import LayerCode
 from ckv_offline.compression.plan import describe
 from ckv_offline.research.studies.finding import Finding
+from ckv_offline.research.studies.report.first_screen import HEADINGS
 from ckv_offline.research.studies.report.plots import image_url
 
 
@@ -20,5 +21,5 @@ def render(results: dict[str, Any], findings: dict[str, Finding], codes: tuple[L
     )
     images = {name: image_url(finding.plot) for name, finding in findings.items() if finding.plot}
     return environment.get_template("page.html").render(
-        results, images=images, codes=codes, describe=describe
+        results, images=images, codes=codes, describe=describe, headings=HEADINGS
     )

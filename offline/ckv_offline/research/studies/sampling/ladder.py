@@ -53,8 +53,11 @@ class Ladder:
 
     def parts(self, spec: CodeSpec) -> tuple[Tensor, Tensor]:
         """The pooled and the private part of each row of `held`."""
-        pool = self.pool(spec)
-        return decode(pool, pool.encode(self._held, lambda stage, _: self._rungs[spec.pool_size][stage].held))
+        return decode(self.pool(spec), self.codes(spec))
+
+    def codes(self, spec: CodeSpec) -> Tensor:
+        """Of each row of `held`."""
+        return self.pool(spec).encode(self._held, lambda stage, _: self._rungs[spec.pool_size][stage].held)
 
     def restored(self, spec: CodeSpec) -> Tensor:
         """`held`, after a round trip through the code."""

@@ -21,10 +21,11 @@ class Probe:
     """KL(full ‖ swapped) in nats, over `items`, for the predictions after each user's newest events."""
 
     def __init__(self, model: SequenceModel, panel: Panel, items: Tensor) -> None:
-        self._model, self._panel, self._items = model, panel, model.item_vectors[items]
+        self._model, self._panel, self._items = model, panel, model.output_head.item_vectors[items]
         users = sum(len(batch.items) for batch in panel)
-        self._count = min(max(_PREDICTIONS // users, 1), _MOST_PER_USER)
-        self._each = torch.cat([batch.valid[:, -self._count :].sum(1) for batch in panel])
+        count = min(max(_PREDICTIONS // users, 1), _MOST_PER_USER)
+        self._asked = [_newest_predictions(batch, count) for batch in panel]
+        self._each = torch.cat([asked.sum(1) for asked in self._asked])
         # KL = logsumexp(ours) − logsumexp(full) − E_full[ours − full], and that mean is linear in the output.
         self._full = self._outputs({})
         self._normaliser = self._log_sums(self._full)
@@ -48,10 +49,16 @@ class Probe:
 
         return torch.cat(
             [
-                batch.outputs(self._model, self._count, partial(cache, batch))[batch.valid[:, -self._count :]]
-                for batch in self._panel
+                batch.outputs(self._model, asked.shape[1], partial(cache, batch))[asked]
+                for batch, asked in zip(self._panel, self._asked, strict=True)
             ]
         )
 
     def _log_sums(self, outputs: Tensor) -> Tensor:
         return torch.cat([(part @ self._items.T).logsumexp(1) for part in outputs.split(128)])
+
+
+def _newest_predictions(batch: Batch, count: int) -> Tensor:
+    """A mask over as many of the last positions as hold each user's `count` newest."""
+    asked = batch.predicts & (batch.predicts.flip(1).cumsum(1).flip(1) <= count)
+    return asked[:, int(asked.any(0).nonzero()[0]) :]

@@ -13,7 +13,7 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.research.studies.sampling.panel import Panel
 
-EVERYTHING = ("norm", "query", "key", "value", "attended", "key_code", "value_code", "output")
+EVERYTHING = ("norm", "query", "key", "value", "attended", "error", "key_code", "value_code", "output")
 
 
 class Slot(NamedTuple):
@@ -50,6 +50,7 @@ class Trace:
     next_item: Tensor
     time: Tensor
     next_time: Tensor
+    predicts: Tensor
     recorded: dict[tuple[int, str], Tensor]  # By layer and name; keys and values are as attention sees them.
 
     def __getitem__(self, layer_and_name: tuple[int, str]) -> Tensor:
@@ -83,12 +84,13 @@ def record(model: SequenceModel, panel: Panel, names: Collection[str], share: fl
     columns, recorded, users = [], defaultdict(list), 0
     for batch in panel:
         kept = batch.valid & (torch.rand(batch.valid.shape, generator=generator) < share)
-        facts = (batch.items, batch.next_items, batch.times, batch.next_times)
+        facts = (batch.items, batch.next_items, batch.times, batch.next_times, batch.predicts)
         columns.append((users + kept.nonzero()[:, 0], *(fact[kept] for fact in facts)))
         users += len(kept)
         hidden = model.embed(batch.items)
         for layer, block in enumerate(model.blocks):
             query, key, value, gate = block.project(hidden)
+            hidden = hidden if layer else model.with_types(hidden, batch.numbers)
             found = {"norm": hidden.norm(dim=-1), "query": query}
             for side, store, exact in (("key", block.keys, key), ("value", block.values, value)):
                 if isinstance(store, Pool):
@@ -97,6 +99,8 @@ def record(model: SequenceModel, panel: Panel, names: Collection[str], share: fl
                     found[side] = torch.add(*decode(store, codes)).view(exact.shape)
                 else:
                     found[side] = store(exact)
+            if "error" in names:
+                found["error"] = ((found["key"] - key).square() + (found["value"] - value).square()).sum(-1)
             found["attended"] = attend_banded(
                 block,
                 *(query, found["key"], found["value"]),
@@ -109,6 +113,6 @@ def record(model: SequenceModel, panel: Panel, names: Collection[str], share: fl
                 recorded[layer, name].append(found[name][kept])
         if "output" in names:
             recorded[-1, "output"].append(model.norm(hidden[kept]))
-    user, item, next_item, time, next_time = map(torch.cat, zip(*columns, strict=True))
+    user, item, next_item, time, next_time, predicts = map(torch.cat, zip(*columns, strict=True))
     joined = {name: torch.cat(recorded.pop(name)) for name in list(recorded)}
-    return Trace(user, item, next_item, time, next_time, joined)
+    return Trace(user, item, next_item, time, next_time, predicts, joined)
