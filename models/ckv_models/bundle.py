@@ -83,7 +83,8 @@ class Bundle:
         digest, outputs = hashlib.sha256(json.dumps(facts).encode()), self.model.output_parameters()
         for name, tensor in sorted(self.model.state_dict().items()):
             if name not in outputs and not name.startswith("output_head."):
-                digest.update(tensor.float().cpu().contiguous().numpy())
+                # Adding zero turns −0 into 0, as a refresh's averaging may.
+                digest.update((tensor.float() + 0.0).cpu().contiguous().numpy())
         return digest.hexdigest()[:16]
 
     @cached_property
@@ -246,7 +247,7 @@ def _content_hash(manifest: dict[str, Any]) -> str:
 
 def _read(path: Path) -> Bundle:
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        manifest = json.loads(described := (path / MANIFEST).read_bytes())
     except ValueError as error:
         raise ValueError(f"{MANIFEST} is not valid JSON") from error
     if manifest["format"] != FORMAT:
@@ -258,17 +259,19 @@ def _read(path: Path) -> Bundle:
         )
     if manifest["model_version"] != _content_hash(manifest):
         raise ValueError(f"{MANIFEST} does not match its checksum")
-    files = {name: (path / name).read_bytes() for name in (_WEIGHTS, _ITEMS)}
-    for name, content in files.items():
-        if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
-            raise ValueError(f"{name} does not match its checksum")
+    for name in (_WEIGHTS, _ITEMS):
+        with open(path / name, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != manifest["sha256"][name]:
+                raise ValueError(f"{name} does not match its checksum")
+    item_ids = json.loads((path / _ITEMS).read_bytes())
+    # Copied from a mapping, since loading from bytes holds the interpreter lock, and stalls requests.
+    tensors = {name: each.clone() for name, each in safetensors.torch.load_file(path / _WEIGHTS).items()}
+    if (path / MANIFEST).read_bytes() != described:
+        raise ValueError("it changed while it was being read; try again")
 
     config = ModelConfig.from_dict(manifest["model"])
-    item_ids = json.loads(files[_ITEMS])
     if not len(item_ids) == len({item for item in item_ids if isinstance(item, str)}) == config.output_items:
         raise ValueError(f"{_ITEMS} does not list {config.output_items} distinct ids")
-    tensors = safetensors.torch.load(files[_WEIGHTS])
-    files.clear()
     drift = DriftReference.take(tensors, config.width)
     content_model = ContentModel.take(tensors, config.output_items, config.width)
     with torch.random.fork_rng(devices=[]), _Uninitialised():

@@ -40,3 +40,12 @@ def test_the_version_covers_the_items_and_the_rule_on_events_but_not_the_rule_on
         False,
     ]
     assert len({each.version for each in [bundle, *same, *other]}) == 5
+
+
+def test_the_sign_of_a_zero_leaves_the_version_alone():
+    """A refresh's running average of the frozen weights drops it."""
+    bundle, versions = bundle_of("sasrec", "default"), set()
+    for zero in (-0.0, 0.0):
+        bundle.model.state_dict()["layers.0.projection.weight"][0, 0] = zero
+        versions.add(replace(bundle).encoder_version)
+    assert len(versions) == 1
