@@ -35,16 +35,18 @@ def run(options: Options) -> dict[str, Any]:
     users, bundle, token = options.users or 64, random_bundle(collective(options.config)), secrets.token_hex()
     traffic = Traffic(full_window_histories(options.config, users), users, K, seed=0)
     with tempfile.TemporaryDirectory() as directory:
-        _refreshed(bundle).save(Path(directory, "refresh"))
+        for number in range(_ROUNDS):  # Each is new to the store, as a day's refresh is.
+            _refreshed(bundle, 1 + number).save(Path(directory, f"refresh-{number}"))
         flags = "--device", str(options.device), "--admin-token", token
         bundle.save(model := Path(directory, "model"))
         with LocalServer(model, Path(directory, "store"), "--log-level", "warning", *flags) as server:
             return session.run(_measure(server, token, traffic, options.seconds))
 
 
-def _refreshed(bundle: Bundle) -> Bundle:
+def _refreshed(bundle: Bundle, seed: int) -> Bundle:
     """It has more items, and other weights wherever a refresh may."""
-    refresh = random_bundle(replace(bundle.config, outputs=round(bundle.config.items * (1 + _NEW_ITEMS))), 1)
+    outputs = round(bundle.config.items * (1 + _NEW_ITEMS))
+    refresh = random_bundle(replace(bundle.config, outputs=outputs), seed)
     trained = refresh.model.output_parameters()
     kept = {name: tensor for name, tensor in bundle.model.state_dict().items() if name not in trained}
     refresh.model.load_state_dict(kept, strict=False)
@@ -75,7 +77,7 @@ async def _measure(server: ServerProcess, token: str, traffic: Traffic, seconds:
         steady, swapping, durations = [], [], []
         for number in range(_ROUNDS):
             steady.append(await spell())
-            swapping.append(await spell(task := asyncio.create_task(swap(("refresh", "model")[number % 2]))))
+            swapping.append(await spell(task := asyncio.create_task(swap(f"refresh-{number}"))))
             durations.append(await task)
         rebuilds = server.metric("ckv_cache_rebuilds_total") - before
     return {

@@ -8,7 +8,7 @@ import tempfile
 import time
 import zipfile
 import zlib
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -109,12 +109,15 @@ class Record:
         self._store, self._text = store, store.note(_NOTE)
         self.deployment = _parse(self._text) if self._text else None
 
-    def replace(self, new: Deployment, source: Path | None) -> bool:
+    def replace(
+        self, new: Deployment, source: Path | None, copying: AbstractContextManager[None] | None = None
+    ) -> bool:
         """False if another server changed it first. `source` holds the newest model, if the store may not."""
         store = self._store
         copies = store.bundle_versions()  # Listed first, so that a copy made for the next swap is spared.
         if source:
-            keep_copy(store, source, new.canary or new.current)
+            with copying or nullcontext():
+                keep_copy(store, source, new.canary or new.current)
         text = json.dumps({"format_version": _FORMAT_VERSION, **asdict(new)})
         if not store.replace_note(_NOTE, self._text, text):
             return False

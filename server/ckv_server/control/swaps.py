@@ -1,11 +1,10 @@
 """Swapping the model under load, in step with the store's other servers."""
 
 import logging
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from ckv_server.control import roll_call
 from ckv_server.control.changeover import Changeover, Plan
 from ckv_server.control.deployment import Deployment, Record, load_copy
 from ckv_server.control.doubts import doubts
+from ckv_server.control.giving_way import giving_way, sharing_the_interpreter
 from ckv_server.control.scoreboard import Scoreboard
 from ckv_server.engine.options import EngineOptions
 from ckv_server.errors import Busy, Forbidden, WrongState
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60  # After failing to follow a swap.
 _ROLL_CALL_SECONDS = 5  # Between them, during a rolling update.
 _LOOK_SECONDS = 0.25  # Between looks at the store, while warming.
-_SWITCH_SECONDS = 0.0003
 _CHANGES = {
     "start": "swapped model %s for %s, a new deployment",
     "load": "swapped model %s for %s",
@@ -42,17 +41,6 @@ _CHANGES = {
 
 class _CalledOff(Busy):
     pass
-
-
-@contextmanager
-def _sharing_the_interpreter() -> Iterator[None]:
-    """A request takes the interpreter lock many times, and would wait 5 ms for it each time during a swap."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 class Swapper:
@@ -74,6 +62,7 @@ class Swapper:
         self.stopping, self.scoreboard = threading.Event(), Scoreboard(store, scheduler.quality, deployment)
         self._scheduler, self._store, self._settings, self._metrics = scheduler, store, settings, metrics
         self._changeover = Changeover(scheduler, batcher, store, options, metrics, self.stopping)
+        self._giving_way = partial(giving_way, lambda: batcher.waiting, settings.rebuild_percent)
         self._path, self._started = path.absolute(), deployment.started  # As the command line names them.
         self._turn, self._give_way = threading.Lock(), threading.Event()
         self._failed: object = None
@@ -100,7 +89,8 @@ class Swapper:
     def load(self, given: str, share: float = 1.0) -> list[str]:
         """Returns any warnings about the new model, as the other changes do."""
         with self._turn, self._counted():
-            bundle = Bundle.load(path := self._under_root(given))
+            with self._giving_way():
+                bundle = Bundle.load(path := self._under_root(given))
             old = self._wanted(record := Record(self._store))
             if share == 1:
                 return self._swap(record, old.swapped_to(bundle.version), bundle, path)
@@ -200,7 +190,7 @@ class Swapper:
         if time.monotonic() < self._resize_at or not self._changeover.has_idle_memory:
             return
         try:
-            with _sharing_the_interpreter(), suppress(_CalledOff):
+            with sharing_the_interpreter(), suppress(_CalledOff):
                 plan = self._changeover.prepare(self._scheduler.model.bundle, None, 0.0, resize=True)
                 self._changeover.carry_out(plan, partial(next, self._warming(self.deployment), False))
         except InputError as error:
@@ -227,7 +217,7 @@ class Swapper:
     @contextmanager
     def _counted(self) -> Iterator[None]:
         try:
-            with _sharing_the_interpreter():
+            with sharing_the_interpreter():
                 yield
         except _CalledOff:
             raise
@@ -244,7 +234,7 @@ class Swapper:
     ) -> list[str]:
         """Records it once it is known to work and before warming it, so that all servers warm together."""
         plan = None if new.lineup == self.deployment.lineup else self._prepared(new, bundle)
-        if not record.replace(new, source):
+        if not record.replace(new, source, self._giving_way()):
             raise Busy("another server swapped the model meanwhile")
         warnings = self._serve(plan, new) if plan else []
         self.deployment = new
@@ -253,9 +243,10 @@ class Swapper:
     def _prepared(self, new: Deployment, given: Bundle | None = None) -> Plan:
         held = {model.version: model.bundle for model in self._scheduler.models}
         held |= {given.version: given} if given else {}
-        main = held.get(new.current) or load_copy(self._store, new.current)
-        canary = held.get(new.canary) or load_copy(self._store, new.canary) if new.canary else None
-        return self._changeover.prepare(main, canary, new.share)
+        with nullcontext() if new.immediate else self._giving_way():
+            main = held.get(new.current) or load_copy(self._store, new.current)
+            canary = held.get(new.canary) or load_copy(self._store, new.canary) if new.canary else None
+            return self._changeover.prepare(main, canary, new.share)
 
     def _serve(self, plan: Plan, new: Deployment) -> list[str]:
         old, newest = self.deployment, plan.lineup.runners[-1].model

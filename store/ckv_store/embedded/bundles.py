@@ -1,5 +1,6 @@
 """Model bundles, each one file in the store's directory."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from ckv_store.embedded.directory import move_durably
 from ckv_store.events import StoreError
+
+_PIECE_BYTES = 1 << 20  # Each is synced alone, so that no event's sync waits behind a whole model.
 
 
 class BundleFiles:
@@ -18,7 +21,10 @@ class BundleFiles:
             self._directory.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._directory) as staging:
                 staged = Path(staging, version)
-                staged.write_bytes(data)
+                with open(staged, "wb") as file:
+                    for start in range(0, len(data), _PIECE_BYTES):
+                        file.write(memoryview(data)[start : start + _PIECE_BYTES])
+                        os.fsync(file.fileno())
                 move_durably(staged, self._directory / version)
 
     def get(self, version: str) -> bytes | None:
