@@ -235,7 +235,7 @@ class Trial:
     @operation(2)
     def delete_events(self):
         past = self.reference.arrivals[user := self.rng.choice(USERS)]
-        if not (gone := self.rng.sample(past, min(len(past), self.rng.choice([1, 5, len(past) // 2])))):
+        if not (gone := self.rng.sample(past, min(len(past), 1000, self.rng.choice([1, 5, len(past) // 2])))):
             return None
 
         def acknowledged(reply, repeated):
