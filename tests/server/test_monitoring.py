@@ -141,6 +141,14 @@ def prometheus(server, tmp_path):
             process.kill()
 
 
+def test_the_dashboards_panels_and_queries_have_ids_and_places_of_their_own():
+    panels = DASHBOARD["panels"]
+    queries = [(panel["id"], target["refId"]) for panel in panels for target in panel["targets"]]
+    places = [panel["gridPos"] for panel in panels]
+    cells = [(p["x"] + x, p["y"] + y) for p in places for x in range(p["w"]) for y in range(p["h"])]
+    assert len(set(queries)) == len(queries) and len(set(cells)) == len(cells)
+
+
 def test_every_dashboard_query_and_alert_finds_real_data(client, prometheus):
     def values(query):
         query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
