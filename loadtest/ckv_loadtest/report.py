@@ -9,7 +9,7 @@ from ckv_loadtest.tally import Tally
 
 _PERCENTILES = [50.0, 75.0, 90.0, 95.0, 99.0, 99.5, 99.9, 99.99]
 _STYLE = """body{font:16px/1.5 system-ui,sans-serif;max-width:52rem;margin:2rem auto;padding:0 1rem}
-img{max-width:100%}table{border-collapse:collapse}td,th{padding:.2rem .8rem;text-align:right}
+img{width:100%}table{border-collapse:collapse}td,th{padding:.2rem .8rem;text-align:right}
 th{border-bottom:1px solid #999}.warning{background:#fff3cd;padding:.5rem .8rem}"""
 _COLUMNS = {
     "offered_rate": "Offered /s",
@@ -71,6 +71,7 @@ class Report:
         return "\n".join(
             [
                 '<!doctype html><html lang="en"><meta charset="utf-8"><title>Load test</title>',
+                '<meta name="viewport" content="width=device-width">',
                 f"<style>{_STYLE}</style>",
                 f"<h1>Load test of {html.escape(target)}</h1>",
                 *(f"<p>{html.escape(line)}</p>" for line in self.text().splitlines()),
@@ -85,13 +86,15 @@ class Report:
 
     def _plots(self) -> str:
         from matplotlib.figure import Figure
+        from matplotlib.ticker import LogLocator
 
         panels = 2 + (len(self._trials) > 1)
         figure = Figure(figsize=(8, 2.8 * panels), layout="constrained")
         by_share, over_time, *by_rate = figure.subplots(panels)
-        tails = [100 / (100 - share) for share in _PERCENTILES]
-        by_share.semilogx(tails, self._chosen.milliseconds_at(_PERCENTILES), marker="o")
-        by_share.set_xticks(tails, [f"{share:g}" for share in _PERCENTILES])
+        shares = _measurable(self.result["requests"] - self.result["errors"])
+        tails = [100 / (100 - share) for share in shares]
+        by_share.semilogx(tails, self._chosen.milliseconds_at(shares), marker="o")
+        by_share.set_xticks(tails, [f"{share:g}" for share in shares])
         by_share.minorticks_off()
         by_share.set(
             title=f"Latency at {self.result['offered_rate']:.0f} requests a second", xlabel="percentile"
@@ -103,21 +106,30 @@ class Report:
         over_time.legend()
         for axes in by_rate:
             answered = [summary for summary in self.result["trials"] if summary["p99_ms"]]
+            answered.sort(key=lambda summary: summary["offered_rate"])
             for key in ("p50", "p99"):
                 axes.semilogy(
                     [s["offered_rate"] for s in answered], [s[f"{key}_ms"] for s in answered], "o-", label=key
                 )
             axes.axhline(self._bound, color="grey", linestyle="--", label="bound")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:,g}")
+            axes.minorticks_off()
             axes.set(title="Latency against offered rate", xlabel="requests a second")
             axes.legend()
         for axes in (by_share, over_time):
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         for axes in figure.axes:
             axes.set_ylabel("ms")
             axes.grid(alpha=0.3)
         image = io.BytesIO()
         figure.savefig(image, format="svg")
         return base64.b64encode(image.getvalue()).decode()
+
+
+def _measurable(replies: int) -> list[float]:
+    """Further percentiles would only repeat the slowest reply."""
+    return [share for share in _PERCENTILES if round(100 / (100 - share)) <= max(replies, 2)]
 
 
 def _cell(value: Any) -> str:

@@ -9,7 +9,7 @@ import pytest
 from ckv_loadtest import session
 from ckv_loadtest.bench.servers import full_window_histories
 from ckv_loadtest.generator import offer, search_rate
-from ckv_loadtest.report import Report
+from ckv_loadtest.report import Report, _measurable
 from ckv_loadtest.tally import Tally
 from ckv_loadtest.traffic import Traffic
 from ckv_models.config import ModelConfig
@@ -102,6 +102,11 @@ def test_a_search_in_which_nothing_passes_says_so_and_the_page_escapes_text():
     assert report.result["max_rate"] is None
     page = report.html("<script>:1")
     assert "none that was tried" in page and "<script>" not in page and "data:image/svg+xml" in page
+
+
+@pytest.mark.parametrize(("replies", "highest"), [(0, 50), (199, 99), (200, 99.5), (10_000, 99.99)])
+def test_the_page_plots_no_percentile_that_its_replies_cannot_show(replies, highest):
+    assert _measurable(replies)[-1] == highest
 
 
 @pytest.mark.parametrize("connections", [1, 3])
