@@ -84,7 +84,7 @@ class _App:
     ) -> None:
         self._deployment, self._store, self._options, self._settings = deployment, store, options, settings
         self._bundle_path, self._metrics = bundle_path, Metrics()
-        self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics)
+        self._saver = CodeSaver(store, settings.saved_codes_bytes, self._metrics, settings.save_policy)
         self._scheduler = Scheduler(model, store, self._saver, self._metrics)
 
     async def run(self, ports: Ports) -> None:

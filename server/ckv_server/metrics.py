@@ -69,7 +69,7 @@ class Metrics:
         saves = self._counter(
             "saved_codes", "Users' codes offered to the store, or refused from it.", "result"
         )
-        self.saves = {result: saves.labels(result) for result in ("saved", "dropped", "rejected")}
+        self.saves = {result: saves.labels(result) for result in ("saved", "dropped", "skipped", "rejected")}
         swaps = self._counter("model_swaps", "Loads, rollbacks and changes of canary.", "result")
         self.swaps = {result: swaps.labels(result) for result in ("ok", "refused")}
         deletions = self._counter(

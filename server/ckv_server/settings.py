@@ -59,6 +59,9 @@ class ServerSettings:
     saved_codes_bytes: int = _setting(
         4 << 30, "Room in the store for saved codes. 0 saves none.", least=0, size=True
     )
+    save_policy: Literal["always", "bandit"] = _setting(
+        "always", "bandit learns when an evicted user's codes are not worth saving."
+    )
 
     workers: int = _setting(
         1, "Processes that serve, behind one port. Each takes whole connections.", most=256

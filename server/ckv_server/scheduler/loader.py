@@ -1,7 +1,7 @@
 """Getting the codes of a user who is not resident: from saved codes, or from their events."""
 
 from collections.abc import Sequence
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Update
 from ckv_server.engine.encoder import Pause, no_pause
@@ -52,6 +52,7 @@ class CodeLoader:
     ) -> tuple[Snapshot, bool]:
         """Also returns whether `newest` left out any event that matters."""
         began, model, encoder, paused = perf_counter(), self._model, self._model.engine.encoder, 0.0
+        cpu = thread_time()
 
         def timed_pause() -> None:
             nonlocal paused
@@ -68,6 +69,8 @@ class CodeLoader:
         self.pace.encoding.record(ended - read, newest if partial else whole)
         self._metrics.stages["partial" if partial else "rebuild"].observe(ended - began)
         self._metrics.rebuilds.inc(not partial)
+        if user_id and not partial:
+            self._saver.note_rebuild(user_id, history.history_version, thread_time() - cpu)
         return snapshot, partial
 
     def catch_up(self, user_id: str, state: UserState) -> tuple[Sequence[Arrival], HistoryVersion] | None:

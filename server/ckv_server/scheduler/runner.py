@@ -318,8 +318,9 @@ class ModelRunner:
 
     def _evicting(self, user_id: str, state: UserState) -> None:
         self._metrics.evictions.inc()
+        if user_id in self._unsaved or not self._saver.skips(user_id, state.history_version):
+            self._save(user_id, state)
         self._note_gone(user_id)
-        self._save(user_id, state)
 
     def _save(self, user_id: str, state: UserState) -> None:
         if not self._saver.wants(state.history_version):

@@ -186,6 +186,8 @@ class Scheduler:
                     self.quality.forget(user_id)
                     for runner in self.lineup.runners:
                         runner.drift.forget(user_id)
+                if self._saver.bandit:
+                    self._saver.bandit.forget(marks)
                 for runner in self._warming:
                     runner.note_deletions(marks)
                 for runner in self.lineup.holders:

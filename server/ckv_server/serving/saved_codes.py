@@ -8,11 +8,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
+from time import thread_time
 
 from ckv_server.engine.core import MAX_STEP_EVENTS, Engine
 from ckv_server.engine.state import Snapshot
 from ckv_server.metrics import Metrics
 from ckv_server.serving import snapshots
+from ckv_server.serving.save_bandit import SaveBandit
 from ckv_store.base import Store
 from ckv_store.events import HistoryVersion, SavedCodes, StoreError
 
@@ -23,7 +25,8 @@ _USERS_PER_WRITE = 128
 class CodeSaver:
     """Offers wait in memory until `flush` writes them, so no request waits for a write. Thread-safe."""
 
-    def __init__(self, store: Store, capacity_bytes: int, metrics: Metrics) -> None:
+    def __init__(self, store: Store, capacity_bytes: int, metrics: Metrics, policy: str = "always") -> None:
+        self.bandit = SaveBandit(store.mark) if policy == "bandit" else None
         self._store, self._capacity, self._metrics = store, capacity_bytes, metrics
         self._pending: OrderedDict[str, SavedCodes] = OrderedDict()
         self._pending_bytes = 0
@@ -37,12 +40,28 @@ class CodeSaver:
             and history_version.seq > MAX_STEP_EVENTS
         )
 
+    def skips(self, user_id: str, history_version: object) -> bool:
+        """Whether the policy lets an evicted user go unsaved."""
+        if not (self.bandit and isinstance(history_version, HistoryVersion) and self.wants(history_version)):
+            return False
+        if skipped := not self.bandit.worth_saving(user_id, history_version.seq):
+            self._metrics.saves["skipped"].inc()
+        return skipped
+
+    def note_rebuild(self, user_id: str, history_version: object, cpu_seconds: float) -> None:
+        if self.bandit and isinstance(history_version, HistoryVersion):
+            self.bandit.note_rebuild(user_id, history_version.seq, cpu_seconds)
+
     def offer(self, user_id: str, engine: Engine, snapshot: Snapshot) -> None:
         """Dropped if the disk is too far behind."""
         assert isinstance(snapshot.history_version, HistoryVersion)
+        began = thread_time()
         codes = SavedCodes(
             user_id, snapshot.history_version.seq, snapshots.layout_name(engine), snapshots.pack(snapshot)
         )
+        if self.bandit:
+            self.bandit.note_saved(user_id, snapshot.history_version.seq)
+            self.bandit.saving.add(thread_time() - began, 1)
         with self._lock:
             self._remove(user_id)
             if self._pending_bytes < _PENDING_BYTES:
@@ -65,7 +84,11 @@ class CodeSaver:
                 found |= {user_id: self._checked(data, user_id, name) for user_id, data in stored if data}
         except StoreError as error:  # A rebuild gives the same answer.
             self._metrics.store_failed(error)
-        return [snapshots.unpack(data, engine) if (data := found.get(u)) else None for u in user_ids]
+        loaded = [snapshots.unpack(data, engine) if (data := found.get(u)) else None for u in user_ids]
+        for user_id, snapshot in zip(user_ids, loaded, strict=True):
+            if self.bandit and snapshot and isinstance(snapshot.history_version, HistoryVersion):
+                self.bandit.note_saved(user_id, snapshot.history_version.seq)
+        return loaded
 
     def _checked(self, data: bytes, user_id: str, name: str) -> bytes | None:
         if (body := self._store.code_tagger.check(data, user_id, name)) is None:
@@ -86,6 +109,7 @@ class CodeSaver:
         for _ in range(0, len(self._pending), _USERS_PER_WRITE):
             with self._lock:
                 group = list(islice(self._pending.values(), _USERS_PER_WRITE))
+            began = thread_time()
             attach = self._store.code_tagger.attach  # Here, so that no request waits for the hash.
             tagged = [each._replace(data=attach(each.data, each.user_id, each.model)) for each in group]
             try:
@@ -94,6 +118,8 @@ class CodeSaver:
             except StoreError as error:
                 self._metrics.store_failed(error)
                 self._metrics.saves["dropped"].inc(len(group))
+            if self.bandit:
+                self.bandit.saving.add(thread_time() - began, 0)
             with self._lock:
                 for codes in group:
                     if self._pending.get(codes.user_id) is codes:

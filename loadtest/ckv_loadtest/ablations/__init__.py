@@ -1,0 +1,1 @@
+"""The comparisons of `ckv methods` that need a server or the load tester."""
