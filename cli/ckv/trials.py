@@ -37,6 +37,11 @@ def demo(as_json: bool) -> None:
 @click.option(
     "--skew", type=Positive(10), help="Ask for the n-th user in proportion to n^-SKEW.  [default: evenly]"
 )
+@click.option(
+    "--synthesize",
+    is_flag=True,
+    help="Make up users with the log's lengths and rates. It is not anonymisation.",
+)
 @click.option("--k", type=click.IntRange(1, 10**6), default=10, help="Items in each reply.")
 @click.option("--timeout", type=Positive(3600), default=5.0, help="Each request's deadline, in seconds.")
 @click.option("--seed", type=click.IntRange(0), default=0)
@@ -53,6 +58,7 @@ def loadtest(
     connections: int,
     users: int,
     skew: float | None,
+    synthesize: bool,
     k: int,
     timeout: float,
     seed: int,
@@ -71,7 +77,14 @@ def loadtest(
 
     if page and (page.is_dir() or not page.resolve().parent.is_dir()):
         raise click.ClickException(f"--report must name a file in an existing directory, and {page} does not")
-    traffic = Traffic(read_histories(events, reading), users, k, seed, skew or 0.0)
+    if synthesize and skew:
+        raise click.UsageError("--synthesize takes each user's rate from the log, so it cannot have --skew")
+    log = read_histories(events, reading)
+    traffic = Traffic(log, users, k, seed, skew or 0.0)
+    if synthesize:
+        from ckv_loadtest.synthesis import SyntheticTraffic, popular_items
+
+        traffic = SyntheticTraffic(log, popular_items(endpoint, k), users, k, seed)
     load = Load(rate, duration, timeout, stream, max_p99_ms, connections)
     found = Report(run_load(endpoint, traffic, load), max_p99_ms)
     for warning in found.result["warnings"]:

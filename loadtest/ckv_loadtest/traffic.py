@@ -34,14 +34,11 @@ class Traffic:
 
     def histories(self, batch_size: int) -> Iterator[pb.IngestRequest]:
         histories, request = self._histories, pb.IngestRequest()
-        for user_id, model in zip(self.user_ids, self._models, strict=True):
-            part = slice(
-                max(histories.starts[model], histories.ends[model] - MAX_HISTORY), histories.ends[model]
-            )
-            events = zip(histories.items[part].tolist(), histories.times[part].tolist(), strict=True)
-            for position, (item, time) in enumerate(events, part.start):
-                event = request.events.add(user_id=user_id, item_id=histories.item_ids[item])
-                event.event_type = histories.input_type(position)
+        for user, user_id in enumerate(self.user_ids):
+            for item, time, event_type in self._events(user):
+                event = request.events.add(
+                    user_id=user_id, item_id=histories.item_ids[item], event_type=event_type
+                )
                 if time:
                     event.time.FromMicroseconds(time)
                 if len(request.events) == batch_size:
@@ -49,6 +46,13 @@ class Traffic:
                     request = pb.IngestRequest()
         if request.events:
             yield request
+
+    def _events(self, user: int) -> Iterator[tuple[int, int, str]]:
+        """The item, time and type of each."""
+        log, model = self._histories, self._models[user]
+        part = slice(max(log.starts[model], log.ends[model] - MAX_HISTORY), log.ends[model])
+        types = map(log.input_type, range(part.start, part.stop))
+        return zip(log.items[part].tolist(), log.times[part].tolist(), types, strict=True)
 
     def requests(self) -> Iterator[pb.RecommendRequest]:
         """Endless. Items are drawn as often as the log has them."""

@@ -48,6 +48,28 @@ def stored(home):
         return db.execute("SELECT (SELECT count(*) FROM users), (SELECT count(*) FROM events)").get
 
 
+def test_synthetic_users_have_the_logs_lengths_and_the_servers_items(home, server):
+    (home / "foreign.csv").write_text((home / "events.csv").read_text().replace("item-", "foreign-"))
+    flags = [
+        *arguments(home, server.target, 0.2),
+        "--json",
+        "--synthesize",
+        "--events",
+        str(home / "foreign.csv"),
+    ]
+    before, held = server.metric("ckv_events_total", status="accepted"), stored(home)
+    unknown = server.metric("ckv_unknown_item_events_total")
+    result = json.loads(CliRunner().invoke(cli, flags).stdout)
+    assert server.metric("ckv_events_total", status="accepted") - before == 10 * 40 + result["requests"]
+    assert (result["errors"], server.metric("ckv_unknown_item_events_total"), stored(home)) == (
+        0,
+        unknown,
+        held,
+    )
+    assert "cannot have --skew" in CliRunner().invoke(cli, [*flags, "--skew", "1"]).output
+    assert "needs items from the server" in str(CliRunner().invoke(cli, [*flags, "--k", "9999"]).exception)
+
+
 @pytest.mark.parametrize("method", ["Recommend", "StreamRecommend"])
 def test_a_run_stores_an_event_for_each_request_and_then_cleans_up(home, server, method):
     before = server.metric("ckv_events_total", status="accepted")
