@@ -103,6 +103,7 @@ log = logging.getLogger(__name__)
     callback=lambda _, __, names: tuple(name.strip() for name in names.split(",")) if names else None,
     help="For clicks: columns that requests can send as context.",
 )
+@click.option("--plan", type=PATH, help="A plan.json from ckv study, for a new next-item model.")
 @fitting_options
 def train(
     events: Path,
@@ -113,6 +114,7 @@ def train(
     warm_start: Path | None,
     refresh: Path | None,
     retrain_days: float | None,
+    plan: Path | None,
     config: Path | None,
     device: str,
     threads: int | None,
@@ -123,6 +125,7 @@ def train(
     """Train a model on an event log. Run it again to resume."""
     from ckv_models.bundle import Bundle
     from ckv_models.devices import prepare
+    from ckv_offline.compression.plan import read_plan
     from ckv_offline.pipeline import check_plan, train_bundle
     from ckv_offline.tasks.choice import choose_task
     from ckv_offline.training.processes import join
@@ -139,6 +142,12 @@ def train(
     task, settings = choose_task(config, parent, refresh=bool(refresh) or None, **flags)
     if reading.context_cols and task.name != "click":
         raise InputError("--context-cols needs --task click")
+    if plan and (parent or flags["code"] or task.name != "next-item"):
+        raise click.UsageError(
+            "--plan is for a new next-item model, with no --code; --config can set the same"
+        )
+    if plan:
+        settings = read_plan(plan, settings.model_config(items=1)).applied(settings)
     chosen = join(prepare(device, threads))
     check_plan(settings, out, keep_full)
     data = task.read(events, reading, ItemFile(items, category_col))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ckv_models.errors import InputError
+from ckv_models.taxonomy import Taxonomy
 
 MAX_TERMS = 48  # Of one item. The rarest are kept.
 HALF_LIVES = (2.0, 40.0)  # In events, of the two profiles of a user's past.
@@ -55,7 +56,7 @@ class Described(NamedTuple):
     """Some items' features. An item that lacks a kind has zeros."""
 
     terms: Tensor  # [items, most terms] int32: places in the vocabulary, in which 0 is none.
-    vectors: Tensor  # [items, directions], of length 1.
+    vectors: Tensor  # [items, directions], of length 1, and then any point in the taxonomy.
 
     def take(self, items: Tensor | slice) -> "Described":
         return Described(self.terms[items], self.vectors[items])
@@ -76,6 +77,7 @@ class Vocabulary:
     idf: Tensor
     centre: Tensor  # [length of the items' own vectors], which may be 0.
     directions: Tensor  # [that length, directions]
+    taxonomy: Taxonomy | None = None
 
     def describe(self, items: Sequence[Item]) -> Described:
         """A vector of another length is left out."""
@@ -91,6 +93,9 @@ class Vocabulary:
             some = rows[first : first + 4096]
             given = unit_vectors([items[row].vector or b"" for row in some])
             vectors[some] = F.normalize((given - self.centre) @ self.directions, dim=1)
+        if self.taxonomy:
+            points = [self.taxonomy.place(item.tags or ()) for item in items]
+            vectors = torch.cat((vectors, torch.stack(points) if points else self.taxonomy.points[:0]), 1)
         return Described(torch.from_numpy(terms), vectors)
 
     def weights(self, terms: Tensor) -> Tensor:
@@ -185,7 +190,8 @@ class ContentModel:
 
     def tensors(self) -> dict[str, Tensor]:
         own = {each.name: getattr(self, each.name) for each in fields(self)[2:]}
-        found = {each.name: getattr(self.vocabulary, each.name) for each in fields(Vocabulary)}
+        found = {each.name: getattr(self.vocabulary, each.name) for each in fields(Vocabulary)[:-1]}
+        found |= self.vocabulary.taxonomy.tensors() if self.vocabulary.taxonomy else {}
         return {_PREFIX + name: tensor for name, tensor in (found | self.known._asdict() | own).items()}
 
     @classmethod
@@ -198,6 +204,10 @@ class ContentModel:
             return None
         (terms,), (length, directions) = own["keys"].shape, own["directions"].shape
         shapes = {"keys": (terms,), "idf": (terms,), "centre": (length,), "directions": (length, directions)}
+        if "points" in own:
+            nodes, dimensions = own["points"].shape
+            shapes |= {"nodes": (nodes,), "points": (nodes, dimensions)}
+            directions += dimensions
         shapes |= {"terms": (items, own["terms"].shape[-1]), "vectors": (items, directions)}
         shapes |= {"term_outputs": (terms, width), "vector_outputs": (directions, width)}
         shapes |= {"mean_output": (width,), "error": (), "blend": (BLEND,)}
@@ -206,5 +216,8 @@ class ContentModel:
             raise ValueError("the content model has the wrong shape, type or values")
         if not 0 <= own["terms"].min() <= own["terms"].max() < terms:
             raise ValueError("the content model names terms that it lacks")
-        vocabulary = Vocabulary(*(own.pop(each.name) for each in fields(Vocabulary)))
+        taxonomy = Taxonomy(own.pop("nodes"), own.pop("points")) if "points" in own else None
+        vocabulary = Vocabulary(
+            **{each.name: own.pop(each.name) for each in fields(Vocabulary)[:-1]}, taxonomy=taxonomy
+        )
         return cls(vocabulary, Described(own.pop("terms").int(), own.pop("vectors")), **own)

@@ -8,17 +8,15 @@ from typing import Any, TypeVar
 
 from ckv_kernels.layout import CodeSpec
 from ckv_models.bundle import Bundle
-from ckv_models.config import LayerCode
+from ckv_models.config import LayerCode, ModelConfig
 from ckv_models.errors import InputError
 from ckv_offline.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
 FORMAT = "collectivekv-plan"
-FORMAT_VERSION = (
-    2  # Adds settings, which the first release would ignore. A plan with none is still version 1.
-)
-SETTINGS = ("methods.high_band",)
+FORMAT_VERSION = 2  # Adds settings, which version 1 would ignore. A plan with none is still version 1.
+SETTINGS = ("methods.high_band", "methods.lookalikes", "methods.pool_merging")
 """Those of the config file that a plan may carry."""
 
 _MOST_BYTES = 1 << 20
@@ -66,26 +64,24 @@ def plan_document(plan: Plan, model_version: str, decided_by: str) -> dict[str, 
     }
 
 
-def read_plan(path: Path, bundle: Bundle) -> Plan:
-    """A plan may serve a retrained model."""
-    document = _document(path)
-    plan = Plan(_codes(path, document.get("codes"), bundle), _settings(path, document))
+def read_plan(path: Path, model: Bundle | ModelConfig) -> Plan:
+    """A plan may serve a retrained model, or one that is yet to be trained."""
+    document, config = _document(path), model.config if isinstance(model, Bundle) else model
+    plan = Plan(_codes(path, document.get("codes"), config), _settings(path, document))
     try:
         plan.applied(Settings())
     except (InputError, OverflowError, TypeError) as error:
         raise InputError(f"the plan {path} has a bad setting: {_quoted(error)}") from error
-    if document.get("model_version") != bundle.version:
+    if isinstance(model, Bundle) and document.get("model_version") != model.version:
         log.warning("the plan %s was made for another model; study this one if it differs much", path)
     return plan
 
 
-def _codes(path: Path, entries: Any, bundle: Bundle) -> tuple[LayerCode, ...]:
+def _codes(path: Path, entries: Any, config: ModelConfig) -> tuple[LayerCode, ...]:
     if not isinstance(entries, list):
         raise InputError(f"the plan {path} needs a list of codes, with valid keys and values")
-    if len(entries) != bundle.config.layers:
-        raise InputError(
-            f"the plan {path} is for {len(entries)} layers, and the model has {bundle.config.layers}"
-        )
+    if len(entries) != config.layers:
+        raise InputError(f"the plan {path} is for {len(entries)} layers, and the model has {config.layers}")
     codes: list[LayerCode] = []
     try:
         for entry in entries:
@@ -96,7 +92,7 @@ def _codes(path: Path, entries: Any, bundle: Bundle) -> tuple[LayerCode, ...]:
             f"{_quoted(error)}"
         ) from error
     try:
-        replace(bundle.config, codes=tuple(codes))
+        replace(config, codes=tuple(codes))
     except InputError as error:
         raise InputError(f"the plan {path} does not fit the model: {error}") from error
     return tuple(codes)
@@ -131,7 +127,7 @@ def _document(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a plan: it is not valid JSON ({error})") from error
     if not isinstance(plan, dict) or plan.get("format") != FORMAT:
         raise InputError(f"{path} is not a plan; give the plan.json that ckv study wrote")
-    if (version := plan.get("format_version")) not in range(1, 1000):
+    if (version := plan.get("format_version", 0)) not in range(1, 1000):
         raise InputError(f"the plan {path} has no valid format_version")
     if version > FORMAT_VERSION:
         raise InputError(

@@ -1,5 +1,6 @@
 """The pool that distillation starts from: k-means stages, then the residual's leading directions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,6 +20,10 @@ _SWEEPS = 4
 _PRIVATE_HEADROOM = 1.2  # Private values drift in distillation; int8 has precision to spare.
 
 
+StageFit = Callable[[Tensor, int, int, Tensor | None], Tensor]
+"""A stand-in for `fit_stage`."""
+
+
 @dataclass(frozen=True)
 class LayerSample:
     """Each is [events, width], on the host."""
@@ -34,8 +39,9 @@ def start_collective(
     samples: list[LayerSample],
     seed: int,
     dropout: float = 0.0,
+    fits: list[tuple[StageFit, StageFit]] | None = None,
 ) -> SequenceModel:
-    """A copy of `full` whose keys and values go through pools fitted to `samples`."""
+    """A copy of `full` whose keys and values go through pools fitted to `samples`, by each layer's `fits`."""
     model = new_model(replace(full.config, codes=codes), dropout).eval()
     model.load_state_dict(full.state_dict(), strict=False)
     catalogue = catalogue_vectors(full)
@@ -46,11 +52,12 @@ def start_collective(
         if codes[layer] == BY_ID:
             continue
         item_keys, item_values = catalogue if catalogue and layer == 0 else (None, None)
-        fit_pool(block.values, sample.value, seed, item_values)
+        fit_keys, fit_values = fits[layer] if fits else (None, None)
+        fit_pool(block.values, sample.value, seed, item_values, fit_values)
         if block.shares_code:
             fit_shared_keys(block.keys, block.values, sample, catalogue if layer == 0 else None)
         else:
-            fit_pool(block.keys, sample.key, seed, item_keys)
+            fit_pool(block.keys, sample.key, seed, item_keys, fit_keys)
     return model.to(full.device)
 
 
@@ -64,10 +71,12 @@ def catalogue_vectors(full: SequenceModel) -> tuple[Tensor, Tensor] | None:
 
 
 @torch.no_grad()
-def fit_pool(pool: Pool, vectors: Tensor, seed: int, catalogue: Tensor | None = None) -> None:
+def fit_pool(
+    pool: Pool, vectors: Tensor, seed: int, catalogue: Tensor | None = None, fit: StageFit | None = None
+) -> None:
     residual = vectors
     for stage, rows in enumerate(pool.rows):
-        rows.copy_(fit_stage(residual, len(rows), seed, None if stage else catalogue))
+        rows.copy_((fit or fit_stage)(residual, len(rows), seed, None if stage else catalogue))
         residual = residual - rows[assign(residual, rows)]
     if pool.spec.private:
         set_private(pool, *fit_private(residual, vectors, pool.spec.private))

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ckv_models.rules import Rules
 from ckv_offline.data.lengths import counting_up
@@ -171,6 +171,12 @@ class Histories:
             return self
         kept = np.concatenate(([0], np.cumsum(self.times <= time)))
         return replace(self, ends=self.starts + kept[self.ends] - kept[self.starts])
+
+    def without(self, users: ArrayLike) -> "Histories":
+        """The other users, numbered afresh. Positions in `items` stay as they are."""
+        kept = np.setdiff1d(np.arange(len(self.starts)), users)
+        user_ids = [self.user_ids[user] for user in kept]
+        return replace(self, user_ids=user_ids, starts=self.starts[kept], ends=self.ends[kept])
 
     def known_to(self, item_index: dict[str, int]) -> "Histories":
         """The same histories in a model's item numbering, without the events it does not know."""

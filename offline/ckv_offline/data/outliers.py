@@ -5,7 +5,6 @@ a large enough share of the log to matter. Training leaves them out, but they ar
 """
 
 import logging
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +60,4 @@ def without_outliers(histories: Histories, *, announce: bool = False) -> Histori
             f"warning: leaving out user {named}{others}, with {share:.1%} of the events, who could change "
             "everyone's results; --keep-outliers changes that"
         )
-    kept = np.setdiff1d(np.arange(len(histories.starts)), users)
-    user_ids = [histories.user_ids[user] for user in kept]
-    return replace(histories, user_ids=user_ids, starts=histories.starts[kept], ends=histories.ends[kept])
+    return histories.without(users)

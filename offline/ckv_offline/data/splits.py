@@ -13,6 +13,7 @@ from ckv_models.bundle import Bundle
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Cases, Histories, Split, sample_users
 from ckv_offline.data.lengths import counting_up
+from ckv_offline.data.lookalikes import without_lookalikes
 from ckv_offline.data.outliers import without_outliers
 
 HOLDOUT_USERS = 25_000
@@ -118,6 +119,7 @@ def split_of(bundle: Bundle, histories: Histories, whole: bool = False) -> Split
     `whole` keeps the events on items that a refresh added, which its encoder skips.
     """
     histories = without_outliers(histories) if bundle.training.get("without_outliers") else histories
+    histories = without_lookalikes(histories, bundle.training.get("without_lookalikes", 0))
     log = (
         histories.numbered_by(bundle).first_items(len(bundle.item_ids))[0]
         if whole

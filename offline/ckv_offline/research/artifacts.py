@@ -86,6 +86,7 @@ class ArtifactCache:
 
 def same_settings(recorded: dict[str, Any], settings: Any, ignored: Iterable[str] = ()) -> bool:
     """Compares a bundle's record with a dataclass. A setting that the record lacks counts as its default."""
+    recorded = {"optimizer": "adamw"} | recorded  # The first release had no other.
     recorded, wanted = _filled(recorded, asdict(type(settings)())), asdict(settings)
     return all(recorded[name] == wanted[name] for name in wanted.keys() - set(ignored))
 

@@ -7,8 +7,12 @@ from typing import Any
 from ckv_models.config import LayerCode
 from ckv_models.errors import InputError
 
-_CHOICES = {"bottleneck_prior": ("plain", "index"), "user_choice": ("random", "spice")}
-_BELOW_ONE = ("private_dropout", "category_dropout", "private_clip")
+_BELOW_ONE = ("private_dropout", "category_dropout", "private_clip", "lookalikes")
+_CHOICES = {
+    "bottleneck_prior": ("plain", "index"),
+    "user_choice": ("random", "spice"),
+    "augment_kind": ("energy", "crop"),
+}
 _NEED_PRIVATE = ("bottleneck", "private_dropout", "private_clip")
 
 
@@ -36,6 +40,16 @@ class Methods:
     """For clicks: the share of items that lose their category."""
     private_clip: float = 0.0
     """The share of private values that int8 may clip."""
+    taxonomy: bool = False
+    """Items are placed by their category path too."""
+    augment: bool = False
+    """Sparse users get extra histories."""
+    augment_kind: str = "energy"
+    """Or `crop`."""
+    lookalikes: float = 0.0
+    """Groups of users at least this alike are left out of training."""
+    pool_merging: float = 0.0
+    """Pools start with this many times their rows, and merge down."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -64,6 +78,7 @@ class Methods:
                 f"the [methods] table has an unknown setting: {min(unknown)}; other settings go above it"
             )
         implied: dict[str, Any] = {"user_choice": "spice"} if "user_share" in table else {}
+        implied |= {"augment": True} if "augment_kind" in table else {}
         return cls(**implied | table)
 
 
@@ -71,8 +86,12 @@ def _unmet(name: str, value: Any) -> str | None:
     """What the value should have been, if it is not."""
     if name in _CHOICES:
         return None if value in _CHOICES[name] else " or ".join(_CHOICES[name])
+    if name in ("taxonomy", "augment"):
+        return None if type(value) is bool else "true or false"
     if type(value) not in (int, float) or not math.isfinite(value) or value < 0:
         return "a number, zero or more"
     if name == "user_share" and not 0 < value <= 1:
         return "above zero and at most 1"
+    if name == "pool_merging" and value and not 1 < value <= 4:
+        return "zero, or above 1 and at most 4"
     return "below 1" if name in _BELOW_ONE and value >= 1 else None

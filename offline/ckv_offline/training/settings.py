@@ -71,6 +71,8 @@ class Settings:
     """The most epochs of the full model."""
     patience: int = 4
     """Epochs without a gain on validation before stopping."""
+    optimizer: str = "muon"
+    """For the layers' matrices. Or `"adamw"`, the default from a starting bundle."""
     learning_rate: float = 2e-3
     weight_decay: float | None = None
     """0.05, or 1 on a sparse log: over 2,000 items, with under 25 events each."""
@@ -122,6 +124,8 @@ class Settings:
             raise InputError(f"kv must be collective or full, not {self.kv!r}")
         if self.split not in (None, "leave-one-out", "time"):
             raise InputError(f"split must be leave-one-out or time, not {self.split!r}")
+        if self.optimizer not in ("muon", "adamw"):
+            raise InputError(f"optimizer must be muon or adamw, not {self.optimizer!r}")
         if self.recipe not in ("distill", "paper"):
             raise InputError(f"recipe must be distill or paper, not {self.recipe!r}")
         if self.recipe == "paper" and (self.kv == "full" or self.methods != Methods()):

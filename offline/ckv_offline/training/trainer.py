@@ -18,6 +18,7 @@ from ckv_models.progress import progress as shown
 from ckv_models.sequence import SequenceModel
 from ckv_offline.training import processes
 from ckv_offline.training.checkpoint import Checkpoint
+from ckv_offline.training.muon import Muon
 from ckv_offline.training.settings import WEIGHT_DECAY, Settings
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Trainer(Generic[Model, Batch]):
     The starting weights compete for best too. Each epoch has its own seed, so that a resumed run
     ends with the same weights as one that was never stopped. An objective that is a module has its own
     parameters trained and checkpointed too. `keep_last` is for objectives that give up accuracy on purpose.
-    `outputs_only` leaves alone all that a cache depends on.
+    `outputs_only` leaves alone all that a cache depends on. With `muon`, that steps the layers' matrices.
 
     Several processes take the same steps as one, each with its share of every batch.
     """
@@ -70,6 +71,7 @@ class Trainer(Generic[Model, Batch]):
         learning_rate: float,
         keep_last: bool = False,
         outputs_only: bool = False,
+        muon: bool = False,
     ) -> None:
         self._name, self._model, self._objective = name, model.requires_grad_(not outputs_only), objective
         for parameter in model.output_parameters().values():
@@ -82,8 +84,17 @@ class Trainer(Generic[Model, Batch]):
         self.best = copy.deepcopy(self._average)
         self.progress = Progress()
         decay = WEIGHT_DECAY if settings.weight_decay is None else settings.weight_decay
-        self._optimizer = _optimizer(trained, learning_rate, decay)
-        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        matrices = [m.weight for m in model.layers.modules() if isinstance(m, nn.Linear)] if muon else []
+        self._optimizers: dict[str, torch.optim.Optimizer] = {
+            "adamw": _adamw(trained, set(matrices), learning_rate, decay)
+        }
+        if muon:
+            self._optimizers["muon"] = Muon(matrices, learning_rate, decay)
+        self._rates = [group["lr"] for group in self._groups]
+
+    @property
+    def _groups(self) -> list[dict]:
+        return [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
 
     def _batches(self, rng: np.random.Generator) -> Batches[Batch]:
         raise NotImplementedError
@@ -144,12 +155,13 @@ class Trainer(Generic[Model, Batch]):
     @torch.no_grad()
     def _step(self, share: float) -> None:
         self.progress.steps += 1
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+        for group, rate in zip(self._groups, self._rates, strict=True):
             group["lr"] = rate * share * min(1.0, self.progress.steps / _WARMUP_STEPS)
-        processes.sum_gradients([p for group in self._optimizer.param_groups for p in group["params"]])
+        processes.sum_gradients([p for group in self._groups for p in group["params"]])
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        for optimizer in self._optimizers.values():
+            optimizer.step()
+            optimizer.zero_grad()
         # This weight makes the average span about the last tenth of the run, however long it is.
         weight = 9 / (self.progress.steps + 9)
         for average, current in zip(self._average.parameters(), self._model.parameters(), strict=True):
@@ -169,7 +181,8 @@ class Trainer(Generic[Model, Batch]):
 
     def _state(self) -> dict[str, Tensor]:
         groups = {name: model.state_dict() for name, model in self._copies().items()}
-        groups |= {str(index): state for index, state in self._optimizer.state_dict()["state"].items()}
+        for name, optimizer in self._optimizers.items():
+            groups |= {f"{name}{index}": state for index, state in optimizer.state_dict()["state"].items()}
         return {f"{group}/{key}": tensor for group, state in groups.items() for key, tensor in state.items()}
 
     def _restore(self, tensors: dict[str, Tensor]) -> None:
@@ -179,13 +192,19 @@ class Trainer(Generic[Model, Batch]):
             groups.setdefault(group, {})[key] = tensor
         for name, model in self._copies().items():
             model.load_state_dict(groups.pop(name, {}))
-        state = {int(index): moments for index, moments in groups.items()}
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+        for name, optimizer in self._optimizers.items():
+            own = {key.removeprefix(name): moments for key, moments in groups.items()}
+            state = {int(index): moments for index, moments in own.items() if index.isdigit()}
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
-def _optimizer(model: nn.Module, learning_rate: float, weight_decay: float) -> torch.optim.AdamW:
+def _adamw(
+    model: nn.Module, left_out: set[Tensor], learning_rate: float, weight_decay: float
+) -> torch.optim.AdamW:
     matrices, biases, rest = [], [], []
     for name, parameter in model.named_parameters():
+        if parameter in left_out:
+            continue
         if name.endswith(_BIASES):
             biases.append(parameter)
         elif name.endswith("weight") and parameter.ndim == 2:

@@ -29,6 +29,8 @@ def inherited_settings(parent: Bundle, shape: dict[str, Any], chosen: dict[str, 
         if chosen.get(name, value) != value:
             raise InputError(f"{name} is {value} in the bundle to start from, so it cannot be {chosen[name]}")
     inherited = {**shape, "include_seen": parent.rules.include_seen, "split": "time"}
+    if not parent.config.click:
+        inherited["optimizer"] = "adamw"
     if targets := parent.training.get("target_types"):
         inherited["target_types"] = targets
     if chosen.get("refresh"):

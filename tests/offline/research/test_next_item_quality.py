@@ -101,8 +101,9 @@ def test_a_bundle_is_adopted_only_if_its_events_and_settings_match(root, results
         SUBJECT.full(ArtifactCache(tmp_path / "data", tmp_path, CPU))
 
 
-def test_a_setting_that_a_record_lacks_counts_as_its_default():
-    assert same_settings({"methods": {}}, Settings()) and not same_settings({}, Settings(seed=1))
+def test_a_setting_that_a_record_lacks_counts_as_it_was_in_the_first_release():
+    assert same_settings({"methods": {}}, Settings(optimizer="adamw"))
+    assert not same_settings({}, Settings(optimizer="adamw", seed=1)) and not same_settings({}, Settings())
 
 
 def test_what_is_missing_is_named(root, tmp_path):

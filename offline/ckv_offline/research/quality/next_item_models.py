@@ -36,7 +36,7 @@ _PAPER = ("peak_weight", "balance_weight")
 _TRAINING = (
     *("model", "width", "layers", "heads", "window", "history", "visits"),
     *("windows", "type_inputs", "target_types"),
-    *("epochs", "learning_rate", "dropout", "weight_decay", "split", "until"),
+    *("epochs", "optimizer", "learning_rate", "dropout", "weight_decay", "split", "until"),
 )
 
 

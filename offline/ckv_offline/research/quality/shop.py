@@ -108,18 +108,19 @@ def suite_of(typed: Subject, described: list[new_items.WithoutATenth], weekly: S
     return Suite("shop", cells, tables, None)
 
 
+_ADAMW = partial(Settings, optimizer="adamw")
 SUITE = suite_of(
     Subject(
         "retailrocket",
         "typed",
-        Settings(split="time", until="2015-09-01T19:11:57Z", target_types=["buy", "cart"]),
+        _ADAMW(split="time", until="2015-09-01T19:11:57Z", target_types=["buy", "cart"]),
     ),
     [
-        new_items.WithoutATenth("beauty-titles", "without-a-tenth"),
+        new_items.WithoutATenth("beauty-titles", "without-a-tenth", _ADAMW()),
         new_items.WithoutATenth(
-            "online-retail", "without-a-tenth", Settings(split="time", until="2011-11-21T09:02:00Z")
+            "online-retail", "without-a-tenth", _ADAMW(split="time", until="2011-11-21T09:02:00Z")
         ),
     ],
-    Subject("online-retail", "weekly", Settings(split="time", until="2011-10-14T13:00:00Z")),
+    Subject("online-retail", "weekly", _ADAMW(split="time", until="2011-10-14T13:00:00Z")),
     8,
 )

@@ -7,8 +7,10 @@ from ckv_models.config import LayerCode
 from ckv_models.sequence import SequenceModel
 from ckv_offline.compression.pool_start import start_collective
 from ckv_offline.data.histories import Histories, Split
+from ckv_offline.data.lookalikes import without_lookalikes
 from ckv_offline.data.splits import split_of
 from ckv_offline.tasks.next_item.activations import sample_activations
+from ckv_offline.tasks.next_item.methods.merging import merged_start, sample_gradients
 from ckv_offline.tasks.next_item.methods.objective import ExtendedDistillation
 from ckv_offline.tasks.next_item.methods.tail_clip import clip_private
 from ckv_offline.tasks.next_item.methods.user_choice import chosen_users
@@ -25,6 +27,9 @@ def distiller(
     split = split_of(full.as_trained("compression"), data)
     if full.training.get("caught_up"):  # The student would otherwise be judged on events that only it lacks.
         split = replace(split, train=split.validation.histories)
+    if not full.training.get("without_lookalikes"):
+        train = without_lookalikes(split.train, settings.methods.lookalikes, announce=True)
+        split = replace(split, train=train)
     student = start_student(full.model, codes, split.train, settings)
     split = narrowed(full, student, split, settings)
     return student_trainer(full, student, split, settings, keep_last=settings.methods.trades_accuracy)
@@ -33,8 +38,12 @@ def distiller(
 def start_student(
     teacher: SequenceModel, codes: tuple[LayerCode, ...], train: Histories, settings: Settings
 ) -> SequenceModel:
-    samples = sample_activations(teacher, train, _SAMPLED_EVENTS, settings.seed)
-    student = start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout)
+    if factor := settings.methods.pool_merging:
+        samples, _ = sampled = sample_gradients(teacher, train, _SAMPLED_EVENTS, settings.seed)
+        student = merged_start(teacher, codes, sampled, factor, settings.seed, settings.distill_dropout)
+    else:
+        samples = sample_activations(teacher, train, _SAMPLED_EVENTS, settings.seed)
+        student = start_collective(teacher, codes, samples, settings.seed, settings.distill_dropout)
     if settings.methods.private_clip:
         clip_private(student, samples, settings.methods.private_clip)
     return student

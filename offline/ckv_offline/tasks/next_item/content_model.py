@@ -29,6 +29,7 @@ from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
 from ckv_offline.data.splits import split_of
 from ckv_offline.tasks.next_item.content_blend import fit_blend
+from ckv_offline.tasks.next_item.methods.taxonomy import fit_taxonomy
 from ckv_store.events import ItemUpdate
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,23 @@ _REGRESSED_ITEMS, _FOLDS, _RIDGE, _ITERATIONS = 100_000, 5, 2.0, 20
 
 
 @torch.no_grad()
-def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
-    """From the log's catalogue, and the features that the bundle inherited."""
+def with_content_model(bundle: Bundle, histories: Histories, taxonomy: bool | None = None) -> Bundle:
+    """From the log's catalogue, and the features that the bundle inherited.
+
+    It fits a taxonomy if any step of the bundle's training asked for one, unless `taxonomy` says otherwise.
+    """
+    if taxonomy is None:
+        steps = (step.get("settings", {}) for step in bundle.training.values() if isinstance(step, dict))
+        taxonomy = any(settings.get("methods", {}).get("taxonomy") for settings in steps)
     if not (histories.catalogue or bundle.content):
+        if taxonomy:
+            log.warning("warning: methods.taxonomy does nothing without --items")
         return bundle
-    vocabulary, known = _features(bundle, histories.catalogue)
+    vocabulary, known = _features(bundle, histories.catalogue, taxonomy)
+    if taxonomy and not vocabulary.taxonomy:
+        log.warning(
+            "warning: methods.taxonomy does nothing without --items that have tags such as home/kitchen"
+        )
     trained, counts = bundle.model.output_head.item_vectors.cpu(), bundle.popularity.numpy()
     features, rng = _matrix(vocabulary, known), np.random.default_rng(0)
     trust = np.log1p(counts) * (np.argsort(np.argsort(-counts, kind="stable")) < _REGRESSED_ITEMS)
@@ -68,13 +81,17 @@ def with_content_model(bundle: Bundle, histories: Histories) -> Bundle:
     return replace(bundle, content=replace(content, blend=blend))
 
 
-def _features(bundle: Bundle, catalogue: Sequence[ItemUpdate]) -> tuple[Vocabulary, Described]:
+def _features(
+    bundle: Bundle, catalogue: Sequence[ItemUpdate], taxonomy: bool
+) -> tuple[Vocabulary, Described]:
     """A catalogue that describes fewer items than the bundle did only adds to what the bundle has."""
     by_id = {item.item_id: item for item in catalogue if _is_described(item)}
     items = [by_id.get(item_id) or ItemUpdate(item_id) for item_id in bundle.item_ids]
     listed, old = torch.tensor([item_id in by_id for item_id in bundle.item_ids]), bundle.content
     if not old or listed.sum() >= (old.known.terms.any(1) | old.known.vectors.any(1)).sum():
-        vocabulary = _vocabulary(items)
+        vocabulary, weights = _vocabulary(items), bundle.model.output_head.item_vectors.cpu()
+        if taxonomy:
+            vocabulary = replace(vocabulary, taxonomy=fit_taxonomy([i.tags or () for i in items], weights))
         return vocabulary, vocabulary.describe(items)
     old.check_vectors(catalogue)
     pairs = zip(old.known, old.vocabulary.describe(items), strict=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckv_models.sequence import SequenceModel
-from ckv_offline.data.histories import Split
+from ckv_offline.data.histories import Histories, Split
 from ckv_offline.metrics.ranks import gains, metrics
 from ckv_offline.tasks.next_item.batches import Epoch, TrainingBatch
 from ckv_offline.tasks.next_item.ranking import ranks_by
@@ -23,6 +23,7 @@ _MIN_BATCH_EVENTS = 256
 
 class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
     headline = "ndcg@10"
+    augmented: Callable[[np.random.Generator], Histories] | None = None  # Gives each epoch's histories.
 
     def __init__(
         self,
@@ -36,8 +37,9 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
         include_seen: bool,
         keep_last: bool = False,
         outputs_only: bool = False,
+        muon: bool = False,
     ) -> None:
-        how = {"keep_last": keep_last, "outputs_only": outputs_only}
+        how = {"keep_last": keep_last, "outputs_only": outputs_only, "muon": muon}
         super().__init__(name, model, objective, settings, learning_rate=learning_rate, **how)
         self._split, self._include_seen = split, include_seen
 
@@ -45,6 +47,7 @@ class NextItemTrainer(Trainer[SequenceModel, TrainingBatch]):
         train, model = self._split.train, self._model
         tokens = max(int(train.lengths.sum()) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH_EVENTS)
         tokens = min(self._settings.batch_events, tokens)
+        train = self.augmented(rng) if self.augmented else train
         return Epoch(train, model.config.window, tokens, rng, model.device, model.config.items)
 
     def _own_share(self, batch: TrainingBatch) -> tuple[TrainingBatch, float]:

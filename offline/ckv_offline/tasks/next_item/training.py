@@ -15,6 +15,7 @@ from ckv_models.errors import InputError
 from ckv_models.rules import REPEAT_THRESHOLD
 from ckv_models.sequence import SequenceModel
 from ckv_offline.data.histories import Cases, Histories, Split
+from ckv_offline.data.lookalikes import without_lookalikes
 from ckv_offline.data.moments import parse_moment, show_moment
 from ckv_offline.data.outliers import without_outliers
 from ckv_offline.data.splits import VALIDATION_CASES, Holdout
@@ -23,6 +24,7 @@ from ckv_offline.tasks.next_item.content_model import check_catalogue
 from ckv_offline.tasks.next_item.doubts import warn_of_doubts
 from ckv_offline.tasks.next_item.event_types import with_types
 from ckv_offline.tasks.next_item.history_head import history_for, meets_new_items_again, with_history_head
+from ckv_offline.tasks.next_item.methods.augment import Augmenter
 from ckv_offline.tasks.next_item.objectives import SoftmaxLoss
 from ckv_offline.tasks.next_item.paper_loss import PaperLoss
 from ckv_offline.tasks.next_item.refresh import refresh
@@ -48,7 +50,8 @@ def train(
     if histories.catalogue and not (parent and parent.content):
         check_catalogue(histories)
     whole = with_types(_as_visits(histories, settings, parent), settings, parent)
-    histories = whole if settings.keep_outliers else without_outliers(whole, announce=True)
+    usual = whole if settings.keep_outliers else without_outliers(whole, announce=True)
+    histories = without_lookalikes(usual, alike := settings.methods.lookalikes, announce=True)
     asked, settings = settings.split, settings.suited_to(histories)
     if settings.split == "time" and not asked:
         log.info("train: histories are so short that no test is held out; --split changes that")
@@ -61,7 +64,8 @@ def train(
         "events": whole.fingerprint(),
         **holdout.record(),
         "last_time": _last_time(split.validation, holdout.new_after),
-        **({} if histories is whole else {"without_outliers": True}),
+        **({} if usual is whole else {"without_outliers": True}),
+        **({"without_lookalikes": alike} if alike else {}),
         **({"target_types": list(whole.targets)} if whole.targets else {}),
     }
     return replace(bundle, training=record | bundle.training)
@@ -116,7 +120,10 @@ def _train(
         settings,
         learning_rate=settings.learning_rate,
         include_seen=include_seen,
+        muon=settings.optimizer == "muon",
     )
+    if settings.methods.augment:
+        trainer.augmented = Augmenter(split.train, settings.methods.augment_kind)
     trainer.run(settings.epochs, checkpoints.phase("train", job) if checkpoints else None)
     record["collective" if pooled else "full"] = {"settings": settings.record(), **asdict(trainer.progress)}
     rules = replace(histories.rules, include_seen=include_seen)
