@@ -45,7 +45,7 @@ class AblationContext:
     def __init__(
         self, full: Bundle, events: Path, histories: Histories, settings: Settings, users: int, out: Path
     ) -> None:
-        self.full, self.events, self.settings = full, events.resolve(), settings
+        self.full, self.events, self.histories, self.settings = full, events.resolve(), histories, settings
         self.artifacts = ArtifactCache(self.events.parent.parent, out, torch.device("cpu"))
         self.split = split_of(full, histories)
         self.cases = {name: _thinned(getattr(self.split, name), users) for name in ("validation", "test")}
@@ -59,6 +59,13 @@ class AblationContext:
     @cached_property
     def study(self) -> StudyContext:
         return StudyContext(self.full, self.split.train, StudyOptions(seed=self.settings.seed))
+
+    @cached_property
+    def compressed(self) -> Bundle:
+        codes = choose_codes(self.full.config, "default")
+        return replace(
+            self.full, model=start_student(self.full.model, codes, self.split.train, self.settings)
+        )
 
     def start(self, code: str, **methods: Any) -> Outcome:
         """The k-means start."""

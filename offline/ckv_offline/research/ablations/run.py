@@ -9,7 +9,7 @@ from typing import Any
 from ckv_models.bundle import MANIFEST, Bundle
 from ckv_models.errors import InputError
 from ckv_offline.metrics.seeds import SeededRow
-from ckv_offline.research.ablations import categories, distilling, spending
+from ckv_offline.research.ablations import categories, distilling, probes, retraining, spending
 from ckv_offline.research.ablations.context import AblationContext
 from ckv_offline.research.ablations.row import Row
 from ckv_offline.research.ablations.table import draw
@@ -28,6 +28,12 @@ ABLATIONS: dict[str, Ablation] = {
     "private-dropout": distilling.private_dropout,
     "category-dropout": categories.category_dropout,
     "private-clip": distilling.private_clip,
+    "automata": probes.automata,
+    "lookalikes": probes.lookalikes,
+    "rare-signals": probes.rare_signals,
+    "pool-merging": probes.pool_merging,
+    "taxonomy": retraining.taxonomy,
+    "augment": retraining.augment,
 }
 
 
@@ -36,17 +42,21 @@ class Ablations(Experiment):
 
     name = "methods"
 
-    def __init__(self, full: Bundle, only: Collection[str], out: Path, docs: Path | None) -> None:
-        if unknown := set(only) - ABLATIONS.keys():
+    def __init__(
+        self, full: Bundle, only: Collection[str], out: Path, docs: Path | None, more: dict[str, Ablation]
+    ) -> None:
+        """`more` are those that need the server, which offline code may not import."""
+        self._all = ABLATIONS | more
+        if unknown := set(only) - self._all.keys():
             raise InputError(
-                f"there is no ablation called {min(unknown)!r}; choose from {', '.join(ABLATIONS)}"
+                f"there is no ablation called {min(unknown)!r}; choose from {', '.join(self._all)}"
             )
         if full.config.codes is not None:
             raise InputError("this bundle is already compressed; give one trained with --kv full")
         if (out / MANIFEST).exists():
             raise InputError(f"{out} holds a model bundle; choose another --out")
         super().__init__(out, docs)
-        self._chosen = [name for name in ABLATIONS if not only or name in only]
+        self._chosen = [name for name in self._all if not only or name in only]
         out.mkdir(parents=True, exist_ok=True)
 
     def run(self, context: AblationContext, test: bool) -> Results:
@@ -54,7 +64,7 @@ class Ablations(Experiment):
 
         def rows(name: str) -> list[dict[str, Any]]:
             added = {"model_version": context.full.version} | ({} if test else {"test": None})
-            return [asdict(row) | added for row in ABLATIONS[name](context)]
+            return [asdict(row) | added for row in self._all[name](context)]
 
         self.measure({name: partial(rows, name) for name in self._chosen})
         return {
@@ -67,7 +77,7 @@ class Ablations(Experiment):
 
     def merge(self, published: Results, results: Results) -> Results:
         for data, found in results.items():
-            earlier = published.get(data, found)
+            earlier: Results = published.get(data) or found
             # The keys beside `contests` describe the one-seed rows. Each of the others names its own model.
             seeded = all("setup" in row for rows in found["contests"].values() for row in rows)
             published[data] = (earlier if seeded else found) | {

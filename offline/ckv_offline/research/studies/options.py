@@ -12,17 +12,23 @@ NAMES = (
     "residual-modes",
     "pid",
     "frequency-bands",
+    "lookalikes",
+    "pool_merging",
     "self-test",
     "information",
     "pool-health",
     "norm-balance",
     "sinks",
+    "rare_signals",
+    "automata",
     "positional-heads",
     "head-roles",
     "headroom",
     "readout",
     "pool-browser",
 )
+USUAL = tuple(name for name in NAMES if name not in ("pool_merging", "automata"))
+"""Those that run unless `--only` is given. The others did not beat their controls."""
 QUICK = ("pool-health", "norm-balance", "sinks")
 """The checks that are cheap enough for every retraining. `--only quick` names them."""
 
@@ -31,7 +37,7 @@ _BUDGETS = range(2, 17)
 
 @dataclass(frozen=True)
 class StudyOptions:
-    names: tuple[str, ...] = NAMES
+    names: tuple[str, ...] = USUAL
     budgets: tuple[int, ...] = (4,)  # Mean bytes per event and layer. The first is the plan's.
     max_pool: int = 4096
     sample: int = 65_536  # Events that pools are fitted to.
@@ -41,7 +47,7 @@ class StudyOptions:
 
 def chosen_names(only: str | None) -> tuple[str, ...]:
     if only is None:
-        return NAMES
+        return USUAL
     known = {_spelled(name): (name,) for name in NAMES} | {"quick": QUICK}
     asked = {_spelled(name) for name in only.split(",") if name.strip()}
     if not asked or asked - known.keys():

@@ -1,5 +1,6 @@
 """The plan that `gray-wyner` proposes: each layer keeps its code, or has one that K and V share."""
 
+from ckv_kernels.layout import CodeSpec
 from ckv_models.config import LayerCode
 from ckv_offline.research.studies.context import StudyContext
 from ckv_offline.research.studies.estimators.allocation import cheapest
@@ -56,7 +57,8 @@ def _shared(context: StudyContext, layer: int) -> list[LayerCode]:
     ladder, most = context.ladders[Slot(layer, "value")], min(_MOST_BYTES, context.budget)
     most = min(most, context.default.codes[layer].nbytes) if context.options.fewest_bytes else most
     own = [plan.codes[layer].values for plan in (context.default, context.plan)]
-    best, exact = {}, most + 1
+    best: dict[tuple[int, int], tuple[float, CodeSpec]] = {}
+    exact = most + 1
     for spec in sorted([*own, *candidates(context)], key=lambda spec: (spec.nbytes, spec.entries)):
         if spec.stages and spec.nbytes < exact:
             error, kind = ladder.error(spec), (spec.nbytes, spec.index_bytes)

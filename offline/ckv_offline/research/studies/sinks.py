@@ -16,7 +16,8 @@ _QUANTILE = 0.99
 _QUERIES = 4000
 _LIFT = 3
 _LEAST_SINKS = 20
-_MOST_ERROR = 0.5  # Of the variance of K and V.
+_FLAT = 0.01  # Vectors that vary less have nothing to lose.
+_MOST_ERROR = 0.5  # Of the variance of K or V.
 
 
 def run(context: StudyContext) -> Finding:
@@ -31,8 +32,7 @@ def run(context: StudyContext) -> Finding:
         marks = torch.stack((sinks, sinks[torch.randperm(len(sinks), generator=generator)])).float()
         drawn, due = torch.cat([_shares(context, layer, part, marks) for part in queries.split(64)], dim=2)
         found, null = (lift(drawn[i], due[i], trace.user[queries]) for i in range(2))
-        variance = sum(float(trace[layer, side].var(0).sum()) for side in ("key", "value")) + TINY
-        errors = context.compressed_held[layer, "error"] / variance
+        errors = torch.maximum(*(_coding_errors(context, layer, side) for side in ("key", "value")))
         figures[f"layer {layer + 1}"] = {
             "lift": found.value,
             "null": null.value,
@@ -62,6 +62,10 @@ def run(context: StudyContext) -> Finding:
             else fine,
         ),
     )
+
+
+def _coding_errors(context: StudyContext, layer: int, side: str) -> Tensor:
+    return context.compressed_held[layer, f"{side}_error"] / (context.held[layer, side].var(0).sum() + _FLAT)
 
 
 def lift(drawn: Tensor, due: Tensor, user: Tensor) -> Estimate:

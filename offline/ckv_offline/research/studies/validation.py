@@ -50,6 +50,7 @@ class Validation:
         self._vectors: dict[SequenceModel, Tensor] = {}
         self._scores: dict[SequenceModel, Scores] = {}
         self._students: dict[str, SequenceModel] = {}
+        self._unchanged: set[SequenceModel] = set()  # Students whose start no epoch improved on.
 
     def decide(self, setting: Setting) -> Decision:
         """Adopts the setting's plan if it is kept."""
@@ -76,6 +77,8 @@ class Validation:
             event_mean((a - b)[counted], self.users[counted]) for a, b in zip(ours, theirs, strict=True)
         )
         kept, why = agrees(ndcg, kl, float(theirs.kl[counted].mean()), smaller, setting.needs_gain)
+        if kept and model in self._unchanged and setting.needs_gain and not smaller:
+            kept, why = False, "no epoch with it improved on the start"
         if kept:
             context.adopt(plan, model)
         other = "the default code" if rival == context.default else "the plan so far"
@@ -106,7 +109,10 @@ class Validation:
         settings = plan.applied(Settings(seed=context.seed, methods=Methods(user_share=share)))
         with torch.enable_grad():
             full = replace(context.bundle, model=context.full)
-            return compress(full, self._log, settings, torch.device("cpu")).model
+            student = compress(full, self._log, settings, torch.device("cpu"))
+        if not student.training["collective"]["best_epoch"]:
+            self._unchanged.add(student.model)
+        return student.model
 
     def _user_vectors(self, model: SequenceModel) -> Tensor:
         if model not in self._vectors:

@@ -19,7 +19,7 @@ from ckv_offline.files.event_file import read_histories
 from ckv_offline.metrics.intervals import Estimate
 from ckv_offline.research.studies import information
 from ckv_offline.research.studies.context import StudyContext
-from ckv_offline.research.studies.options import NAMES, StudyOptions
+from ckv_offline.research.studies.options import NAMES, USUAL, StudyOptions
 from ckv_offline.research.studies.rate_distortion import _compared
 from ckv_offline.research.studies.run import study
 from ckv_offline.tasks.next_item.task import clearly_below
@@ -56,7 +56,8 @@ def inputs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def studied(inputs, tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
-    result = ckv("study", *inputs, "--out", out, "--sample", 3000, "--json")
+    result = ckv("study", *inputs, "--out", out, "--sample", 3000, "--gate", "--json")
+    assert result.exit_code == 0
     assert json.loads(result.stdout) == json.loads((out / "results.json").read_text())
     return out, json.loads(result.stdout)
 
@@ -83,11 +84,13 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def test_every_study_has_figures_a_control_and_a_proposal(studied):
+def test_every_study_has_figures_a_control_and_one_outcome(studied):
     _, results = studied
-    assert tuple(results["studies"]) == NAMES
+    assert tuple(results["studies"]) == USUAL
     for entry in results["studies"].values():
-        assert entry["figures"] and entry["control"] and entry["proposal"]
+        assert entry["figures"] and entry["control"] and entry["proposal"] and entry["reason"]
+        assert (entry["outcome"] == "check") == (entry["passed"] is not None)
+        assert (entry["outcome"] == "setting") == bool(entry["validation"] and entry["validation"]["kept"])
     assert results["failed_gates"] == []
     nats = results["studies"]["information"]["figures"]["infonce_nats"]
     assert nats["compressed"]["value"] == pytest.approx(nats["full"]["value"], rel=0.1)
@@ -106,7 +109,7 @@ def test_the_report_stands_alone_and_item_ids_stay_text(studied):
     links = [
         value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")
     ]
-    assert sum(link.startswith("data:image/svg+xml") for link in links) == len(NAMES)
+    assert sum(link.startswith("data:image/svg+xml") for link in links) == len(USUAL)
     assert all(link.startswith(("data:", "#")) for link in links)
     assert "script" not in {tag for tag, _ in page.tags}
     assert set(ODD_IDS) <= set(page.texts)
@@ -118,7 +121,10 @@ def test_compression_follows_the_plan(studied, compressed):
     assert studied[1]["studies"][plan["decided_by"]]["outcome"] == "setting"
     found = json.loads(ckv("inspect", compressed, "--json").stdout)
     assert found["model"]["codes"] == plan["codes"]
-    assert found["kv_bytes_per_event"] == plan["kv_bytes_per_event"] <= 8
+    assert found["kv_bytes_per_event"] == plan["kv_bytes_per_event"] <= 6
+    default, ours = studied[1]["saving"].values()
+    assert (default["kv_bytes_per_event"], ours["kv_bytes_per_event"]) == (8, plan["kv_bytes_per_event"])
+    assert f"{plan['kv_bytes_per_event']} bytes an event against 8" in studied[1]["summary"]["saves"][0]
     assert plan["codes"][0] != plan["codes"][1]
 
 
@@ -136,6 +142,22 @@ def test_a_study_measures_the_same_alone(inputs, studied, tmp_path):
     result = ckv("study", *inputs, "--out", tmp_path, "--sample", 3000, "--only", "pid", "--json")
     alone, among = json.loads(result.stdout)["studies"]["pid"], studied[1]["studies"]["pid"]
     assert (alone["figures"], alone["control"]) == (among["figures"], among["control"])
+
+
+def test_a_failed_check_ends_in_status_3_only_with_the_gate(inputs, compressed, tmp_path):
+    bundle = Bundle.load(compressed)
+    bundle.model.blocks[1].values.rows[0, 2:] += 100
+    bundle.save(tmp_path / "collapsed")
+    flags = (inputs[1], "--only", "quick", "--sample", 1000, "--out", tmp_path / "study")
+    assert ckv("study", compressed, *flags, "--gate").exit_code == 0
+    assert ckv("study", tmp_path / "collapsed", *flags).exit_code == 0
+    result = ckv("study", tmp_path / "collapsed", *flags, "--gate")
+    assert result.exit_code == 3 and "Gate failed: pool-health" in result.stderr
+    assert "What failed\n  pool-health: Few rows are in use in layer 2" in result.stdout
+    assert (
+        "Few rows are in use"
+        in (tmp_path / "study/report.html").read_text("utf-8").partition("</section>")[0]
+    )
 
 
 def test_a_failed_gate_says_so_and_keeps_the_bundle(inputs, studied, tmp_path):

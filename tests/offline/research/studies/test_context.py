@@ -10,12 +10,15 @@ from pytest import approx
 from ckv_kernels.layout import CodeSpec
 from ckv_models.config import LayerCode
 from ckv_offline.compression.pool_start import LayerSample, start_collective
+from ckv_offline.data.lengths import counting_up
 from ckv_offline.research.studies import (
+    head_roles,
     information,
     norm_balance,
     pool_health,
     positional_heads,
     readout,
+    self_test,
     sinks,
     svd,
 )
@@ -91,6 +94,13 @@ def test_a_planted_sink_is_found():
     assert finding.figures["layer 1"]["lift"] > 5
     assert finding.outcome.passed and "sinks of layer 1" in finding.outcome.text
 
+    context = context_of(bundle, random_log(bundle, users=400), sample=8192)
+    values = Slot(0, "value").pool(context.compressed)
+    values.rows[0, values.route(0, bundle.model.first_layer(torch.tensor([7]))[1])] += 100
+    values.rows[1] = 0
+    outcome = sinks.run(context).outcome
+    assert not outcome.passed and "sinks of layer 1 are badly coded" in outcome.text
+
 
 @pytest.mark.parametrize("personal", [True, False])
 def test_a_personal_residual_is_found_only_where_it_was_planted(personal, noise):
@@ -138,9 +148,38 @@ def test_the_one_head_that_reads_order_is_found():
     bundle = copying_model()
     finding = positional_heads.run(context_of(bundle, repeating_log(bundle)))
     assert finding.outcome.text.startswith("Order rests on layer 1 head 1")
-    assert finding.figures["concentration"] > 0.9
+    assert finding.outcome.passed and finding.figures["concentration"] > 0.9
     assert positional_heads.run(context_of(bundle)).outcome.inconclusive
     assert positional_heads.concentration([0.2] * 4 + [-1]) == approx(0.25)
+
+
+def test_a_cache_that_loses_the_order_fails():
+    bundle = copying_model()
+    context = context_of(bundle, repeating_log(bundle))
+    Slot(0, "value").pool(context.compressed).rows.zero_()
+    outcome = positional_heads.run(context).outcome
+    assert not outcome.passed and "takes 100% of its worth" in outcome.text
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_head_that_finds_the_same_item_fails_only_if_its_keys_are_lost(damaged):
+    bundle = blank(12, layers=1)
+    projection = bundle.model.blocks[0].projection
+    projection.weight[QUERY] = projection.weight[KEY]
+    context = context_of(bundle)
+    if damaged:
+        keys = Slot(0, "key").pool(context.compressed)
+        keys.rows.zero_(), keys.basis.zero_()
+    outcome = head_roles.run(context).outcome
+    assert outcome.passed != damaged and ("same item" in outcome.text) == damaged
+
+
+def test_the_self_test_fails_an_estimator_that_sees_information_everywhere(monkeypatch):
+    monkeypatch.setattr(self_test, "_SAMPLES", 1024)
+    for name in ("infonce_anchor", "infobridge"):
+        monkeypatch.setattr(self_test, name, lambda train, test, seed: torch.ones(test.x.shape[:2]))
+    finding = self_test.run(context_of(blank(12)))
+    assert not finding.outcome.passed and "independence" in finding.figures["failed"]["InfoBridge"]
 
 
 def test_the_information_gate_fails_a_cache_that_forgets():
@@ -163,6 +202,41 @@ def test_a_collapsed_pool_and_a_clipped_private_value_are_found():
     health, balance = pool_health.run(context).outcome, norm_balance.run(context).outcome
     assert not health.passed and health.text.startswith("Few rows are in use in layer 2 K, stage 1:")
     assert not balance.passed and balance.text.startswith("The step is too fine in layer 2 K: compress")
+
+
+def test_a_step_too_coarse_for_a_private_value_is_found():
+    context = context_of(blank(300))
+    assert norm_balance.run(context).outcome.passed
+    context = context_of(context.bundle)
+    Slot(1, "key").pool(context.compressed).step *= 256
+    outcome = norm_balance.run(context).outcome
+    assert not outcome.passed and outcome.text.startswith("The step is too coarse in layer 2 K")
+
+
+def shop_log(bundle):
+    """Visits of three events, of which a third are purchases. Only those are predicted."""
+    log, rng = random_log(bundle, users=60, length=30), np.random.default_rng(1)
+    types = (rng.random(len(log.items)) < 1 / 3).astype(np.uint8)
+    log = replace(
+        log, times=log.times // (1800 * 10**6) * 1800 * 10**6, types=types, type_names=("view", "buy")
+    )
+    return log.in_visits().typed(["buy"], ["buy"])
+
+
+def test_types_visits_and_windows_are_traced_as_evaluation_reads_them():
+    bundle = blank(50, kind="hstu", time_buckets=30, types=("buy",), visits=True, windows=(8, 3))
+    bundle.model.type_vectors.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    context = context_of(bundle, log := shop_log(bundle))
+    users, trace = context.users["held"], context.held
+    firsts = log.visit_numbers(log.starts[users] + 1)
+    counts = log.visit_numbers(log.ends[users]) - firsts
+    cases = log.cases(np.repeat(users, counts), np.repeat(firsts, counts) + counting_up(counts))
+    starts, ends = cases.starts[cases.firsts], cases.ends[cases.firsts]
+    expected = user_vectors(context.full, log, starts, ends, log.times[ends])
+    distances, case = (trace.output[trace.predicts, None] - expected).abs().amax(2).min(1)
+    assert distances.max() < 0.01 and sorted(case.tolist()) == list(range(len(expected)))
+    targets = set(zip(cases.groups.tolist(), log.items[cases.targets].tolist(), strict=True))
+    assert set(zip(case.tolist(), trace.next_item[trace.predicts].tolist(), strict=True)) <= targets
 
 
 def test_a_shared_code_is_traced_as_the_model_reads_it():

@@ -152,7 +152,7 @@ def test_the_command_holds_every_ablation_once(full, log_file, tmp_path, monkeyp
         return json.loads(CliRunner().invoke(command, arguments, catch_exceptions=False).stdout)["contests"]
 
     first = run()
-    assert list(first) == list(ABLATIONS)
+    assert list(first) == [*ABLATIONS, "synthesize", "save-policy", "tag"]
     rows = [row for rows in first.values() for row in rows]
     assert all(row["test"] is None for row in rows)
     for name in ("noise", "structure", "bottleneck", "users", "private-dropout", "hard-events", "sinks"):
@@ -163,6 +163,7 @@ def test_the_command_holds_every_ablation_once(full, log_file, tmp_path, monkeyp
     [again] = run("--only", "Private_Dropout", "--test")["private-dropout"]
     assert again["test"] and again | {"test": None} == first["private-dropout"][0]
     lines = page.read_text().splitlines()
-    assert (lines[0], len(lines), lines[-1]) == ("above", len(rows) + 6, "below")
+    one_seed = [row for row in rows if "setup" not in row]
+    assert (lines[0], len(lines), lines[-1]) == ("above", len(one_seed) + 6, "below")
     with pytest.raises(InputError, match="no ablation called 'nothing'"):
         run("--only", "nothing")

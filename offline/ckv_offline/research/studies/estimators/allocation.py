@@ -12,7 +12,7 @@ Choice = tuple[CodeSpec, ...]
 Costs = Sequence[Mapping[CodeSpec, float]]
 
 
-Code = TypeVar("Code", CodeSpec, LayerCode)
+Code = TypeVar("Code", bound=CodeSpec | LayerCode)
 
 
 def with_size(cost: float, choice: Sequence[CodeSpec | LayerCode]) -> float:
@@ -32,9 +32,8 @@ def cheapest(costs: Sequence[Mapping[Code, float]], total_bytes: int, count: int
         for spent, partial in best.items():
             for code, cost in options.items():
                 if spent + code.nbytes <= total_bytes:
-                    extended = [
-                        (total + with_size(cost, (code,)), (*so_far, code)) for total, so_far in partial
-                    ]
+                    sized = with_size(cost, (code,))
+                    extended = [(total + sized, (*so_far, code)) for total, so_far in partial]
                     grown.setdefault(spent + code.nbytes, []).extend(extended)
         best = {spent: sorted(found, key=lambda pair: pair[0])[:count] for spent, found in grown.items()}
     ranked = sorted((pair for found in best.values() for pair in found), key=lambda pair: pair[0])

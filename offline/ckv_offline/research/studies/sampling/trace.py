@@ -13,7 +13,10 @@ from ckv_models.pool import Pool
 from ckv_models.sequence import SequenceModel
 from ckv_offline.research.studies.sampling.panel import Panel
 
-EVERYTHING = ("norm", "query", "key", "value", "attended", "error", "key_code", "value_code", "output")
+EVERYTHING = (
+    *("norm", "query", "key", "value", "attended", "output"),
+    *("key_code", "value_code", "key_error", "value_error"),
+)
 
 
 class Slot(NamedTuple):
@@ -99,8 +102,8 @@ def record(model: SequenceModel, panel: Panel, names: Collection[str], share: fl
                     found[side] = torch.add(*decode(store, codes)).view(exact.shape)
                 else:
                     found[side] = store(exact)
-            if "error" in names:
-                found["error"] = ((found["key"] - key).square() + (found["value"] - value).square()).sum(-1)
+                if f"{side}_error" in names:
+                    found[f"{side}_error"] = (found[side] - exact).square().sum(-1)
             found["attended"] = attend_banded(
                 block,
                 *(query, found["key"], found["value"]),
