@@ -1,5 +1,6 @@
 """The chart, the Envoy configuration and the Dockerfile, under their own checkers. No cluster runs."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -224,6 +225,17 @@ def test_retraining_finds_out_first_that_it_cannot_roll_a_model_out(tmp_path):
     (tmp_path / "models").touch()  # Permissions would not stop root.
     done = shell(f'ckv() {{ echo called; }}; . "{CHART}/files/retrain.sh"', tmp_path, MODELS="models")
     assert (done.returncode, done.stdout) == (1, "") and "must be able to write models" in done.stderr
+
+
+@pytest.mark.parametrize(("click", "pools", "status"), [(None, 4096, 3), (None, 0, 0), ({}, 4096, 0)])
+def test_retraining_rolls_out_no_model_whose_pools_fail_a_check(tmp_path, click, pools, status):
+    (tmp_path / "models").mkdir()
+    made = json.dumps({"pool_bytes": pools, "model": {"click": click}})
+    ckv = f"""ckv() {{ case "$1 $2" in
+        inspect*) echo '{made}';; study*) return 3;; "model load") echo loaded;;
+        train*) mkdir "$work/candidate"; touch "$work/candidate/bundle.json";; esac; }}"""
+    done = shell(f'{ckv}; . "{CHART}/files/retrain.sh"', tmp_path, MODELS="models")
+    assert (done.returncode, "loaded" in done.stdout) == (status, status == 0)
 
 
 def test_the_package_needs_no_triton_and_no_faiss_that_misreads_our_threshold():

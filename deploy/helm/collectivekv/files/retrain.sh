@@ -3,7 +3,8 @@
 # That is a refresh, which keeps every user's codes, until the encoder is RETRAIN_DAYS old.
 #
 # CKV_STORE, CKV_TARGET and CKV_TOKEN (the admin's) name the store and any one server. MODELS is the servers'
-# --model-root, as mounted here. Arguments go to `ckv train`. Exit status 3 means that the new model lost.
+# --model-root, as mounted here. Arguments go to `ckv train`. Exit status 3 means that the new model lost,
+# or that its pools failed one of the quick checks.
 set -eu
 
 work=$(mktemp -d)
@@ -30,6 +31,10 @@ ckv train "$work/events.parquet" --refresh "$work/incumbent" --retrain-days "${R
     --until "$cut" --out "$work/candidate" ${items:+"$items"} "$@"
 ckv evaluate "$work/candidate" "$work/events.parquet" --incumbent "$work/incumbent" ${items:+"$items"} \
     --max-drop "${MAX_DROP:-0.05}" --gate
+made=$(ckv inspect "$work/candidate" --json)
+if echo "$made" | grep -q '"click": null' && echo "$made" | grep -q '"pool_bytes": [1-9]'; then
+    ckv study "$work/candidate" "$work/events.parquet" --only quick --gate --out "$work/study"
+fi
 
 now=$(ckv model status --json)
 if [ "$now" != "$served" ]; then
