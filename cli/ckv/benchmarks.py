@@ -32,6 +32,7 @@ _NAMES = (
     "partial",
     "refresh",
     "ingest",
+    "train",
 )
 _TRAINED = ("step", "serve", "capacity", "partial")
 _SECONDS = {
@@ -65,12 +66,12 @@ _SECONDS = {
 @click.option(
     "--release-python",
     type=PATH,
-    help="For step and ingest: a Python with an earlier release, as a baseline.",
+    help="For step, ingest and train: a Python with an earlier release, as a baseline.",
 )
 @click.option(
     "--bundle", type=PATH, help=f"For {', '.join(_TRAINED)}: a trained model, with a collective cache."
 )
-@click.option("--events", type=PATH, help="The log whose histories its users have.")
+@click.option("--events", type=PATH, help="The log whose histories its users have, or to train on.")
 @click.option("--threads", type=click.IntRange(1), default=1, show_default=True)
 @options.device
 @options.reading
@@ -97,6 +98,10 @@ def bench(
     as_json: bool,
 ) -> None:
     """Time ours beside the baselines, on a synthetic or a trained model."""
+    if name == "train":
+        if bundle or not events:
+            raise click.UsageError("train needs --events, and takes no --bundle")
+        return _whole_command(name, events.name, as_json, events, release_python)
     if bundle or events:
         if not (bundle and events and name in _TRAINED):
             raise click.UsageError(f"--bundle and --events go together, and with {', '.join(_TRAINED)}")
@@ -115,7 +120,7 @@ def bench(
             )
 
     if name == "ingest":
-        return _ingest(rows, release_python, as_json)
+        return _whole_command(name, "synthetic", as_json, rows, release_python)
 
     from ckv_loadtest.bench.harness import SHAPES, Options, machine
     from ckv_models.bundle import Bundle
@@ -151,17 +156,14 @@ def bench(
     report(context | result, _describe(result), as_json)
 
 
-def _ingest(rows: int, release_python: Path | None, as_json: bool) -> None:
-    from ckv_loadtest.bench import ingest
-
-    result = ingest.run(
-        rows, release_python
-    )  # Before torch, since a child's peak starts at its parent's size.
+def _whole_command(name: str, data: str, as_json: bool, *arguments: Any) -> None:
+    # Before torch, since a child's peak memory starts at its parent's size.
+    result = import_module(f"ckv_loadtest.bench.{name}").run(*arguments)
 
     from ckv_loadtest.bench.harness import machine
     from ckv_models.devices import resolve_device
 
-    context = {"benchmark": "ingest", "data": "synthetic", "machine": machine(resolve_device("cpu"))}
+    context = {"benchmark": name, "data": data, "machine": machine(resolve_device("cpu"))}
     report(context | result, _describe(result), as_json)
 
 

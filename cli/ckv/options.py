@@ -30,6 +30,7 @@ target = click.option(
     "--target",
     default="127.0.0.1:50051",
     envvar="CKV_TARGET",
+    show_envvar=True,
     show_default=True,
     help="The server's HOST:PORT.",
 )

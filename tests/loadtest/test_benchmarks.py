@@ -16,6 +16,7 @@ from ckv_loadtest.bench.harness import K, Options, collective
 from ckv_loadtest.bench.servers import full_window_histories
 from ckv_models.config import ModelConfig
 from ckv_models.synthetic import random_bundle
+from ckv_offline.data.synthetic import write_synthetic_log
 
 SMALL = [
     "--shape",
@@ -140,3 +141,14 @@ for name in ("attention", "rank", "step", "memory"):
         "step",
         "memory",
     ]
+
+
+@pytest.mark.long
+def test_training_is_timed_beside_another_python(tmp_path):
+    write_synthetic_log(log := tmp_path / "events.csv", 10)
+    result = bench("train", "--events", str(log), "--release-python", sys.executable)
+    assert result["score"] == result["release_score"] > 0
+    assert 0 < result["seconds_to_best"] <= result["seconds"]
+    assert result["speedup"] == result["release_seconds"] / result["seconds"]
+    failed = CliRunner().invoke(cli, ["bench", "train", "--events", str(tmp_path / "absent.csv")])
+    assert failed.exit_code == 1 and "absent.csv" in failed.output
