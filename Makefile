@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # The Triton that this torch's CUDA build brings, as in the GPU image. Its CPU build asks for none.
 TRITON = $(if $(filter torch==2.13.0,$(TORCH)),'triton==3.7.1; sys_platform == "linux"')
 
-.PHONY: demo test test-long test-vllm install lint freeze proto bench gpu gpu-wheels
+.PHONY: demo test test-long test-vllm install lint docs freeze proto bench bench-trained gpu gpu-wheels
 
 demo: install
 	$(BIN)/ckv demo
@@ -32,6 +32,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Redraws docs/reference from the code, and the tables and plots of the results and the README from their JSON.
+docs: install
+	PYTHONPATH=tools $(BIN)/python -m docgen
 
 # Adds this commit's stored files, answers and names to tests/releases. It needs valkey-server.
 freeze: install
@@ -65,7 +69,13 @@ BENCHMARKS := limits attention attention-hstu rank step step-history step-long s
 	serve batch capacity memory search scaling workers frontends resume cold refresh ingest
 bench: install .venv-release/.installed .venv-rectools/.installed .venv-vllm/.installed
 	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
-	$(BIN)/python -m ckv_loadtest.bench.figures docs
+	$(MAKE) docs
+
+# The Last.fm models that `ckv quality $(DATA) --out $(WORK) --only 'repeats/*'` left, on their own histories.
+TRAINED := $(foreach model,window-50 window-200 window-2048 default,$(model)-step $(model)-serve) default-partial
+bench-trained: install
+	for name in $(TRAINED); do $(MAKE) --always-make docs/benchmarks/lastfm-$$name.json || exit; done
+	$(MAKE) docs
 
 RELEASE := --release-python .venv-release/bin/python
 FLAGS_attention-hstu := --model hstu
@@ -77,6 +87,15 @@ FLAGS_step-default := --batch 1 --shape default $(RELEASE) --rectools-python .ve
 	--vllm-python .venv-vllm/bin/python
 FLAGS_frontends := --shape default --window 40
 FLAGS_ingest := $(RELEASE)
+FLAGS_train = $(RELEASE) --events $(DATA)/ml-100k/u.data
+
+TRAINED_FLAGS_serve := --users 64 --batch 64
+TRAINED_FLAGS_partial := --users 1000
+docs/benchmarks/lastfm-%.json: NAME = $(lastword $(subst -, ,$*))
+docs/benchmarks/lastfm-%.json:
+	$(BIN)/ckv bench $(NAME) --bundle $(WORK)/bundles/lastfm-100-$(*:-$(NAME)=)-collective \
+		--events $(DATA)/lastfm-100/events.parquet $(TRAINED_FLAGS_$(NAME)) --device cpu --json > $@.partial
+	mv $@.partial $@
 
 docs/benchmarks/%.json:
 	$(BIN)/ckv bench $(firstword $(subst -, ,$*)) $(FLAGS_$*) --device cpu --json > $@.partial

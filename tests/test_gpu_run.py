@@ -18,7 +18,7 @@ USUAL = {
     *("click", "grpcio", "jinja2", "matplotlib", "numba", "numpy", "prometheus-client", "protobuf"),
     *("safetensors", "scipy", "torch", "tqdm", "uvloop"),
 }
-"""What docs/gpu.md says the machine must have."""
+"""What gpu_run.py says the machine must have."""
 
 
 def make_gpu(out, *settings, **environment):

@@ -4,12 +4,10 @@ import os
 import re
 import subprocess
 import time
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from ckv_server.settings import ServerSettings
 from collectivekv import ModelStatus
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
 from service_harness import ADMIN, Server, ckv, program, shell, small_bundle, write_recent_log
@@ -22,13 +20,11 @@ def examples(language, target):
     return "".join(blocks).replace("127.0.0.1:50051", target)
 
 
-def test_every_rpc_has_an_example_and_every_setting_a_mention():
+def test_every_rpc_has_an_example():
     modules = (recommender_pb2, catalogue_pb2, admin_pb2)
     services = [service for module in modules for service in module.DESCRIPTOR.services_by_name.values()]
     methods = {f"{service.name}/{method.name}" for service in services for method in service.methods}
     assert set(re.findall(r"(?m)^call (\S+)", examples("sh", ""))) == methods
-    text = (DOCS / "api.md").read_text() + (DOCS / "operations.md").read_text()
-    assert [f.name for f in fields(ServerSettings) if f"`--{f.name.replace('_', '-')}`" not in text] == []
 
 
 def test_the_grpcurl_examples_run(server, bundle_path):
@@ -56,14 +52,18 @@ def test_the_retraining_recipe_passes_its_gate_and_swaps_the_model(due, tmp_path
         *("--until", int(time.time()) - 2 * 86_400, "--out", tmp_path / "models/monday"),
     )
     ckv("ingest", tmp_path / "events.csv", "--store", tmp_path / "store")
-    recipe = re.search(r"(?s)## Retraining\n.*?```sh\n(.*?)```", (DOCS / "operations.md").read_text())[1]
+    recipe, canary = re.findall(r"(?s)```sh\n(.*?)```", (DOCS / "retraining.md").read_text())
     recipe = recipe.replace("--retrain-days 28", "--retrain-days 1") if due else recipe
     with Server(tmp_path / "models/monday", tmp_path / "store", "--admin-token", ADMIN) as server:
-        done = shell(recipe, tmp_path, CKV_TARGET=server.target, CKV_ADMIN_TOKEN=ADMIN)
+        done = shell(recipe, tmp_path, CKV_TARGET=server.target, CKV_TOKEN=ADMIN)
         assert done.returncode == 0, done.stdout + done.stderr
         assert ("better; passed" if due else "; passed") in done.stdout, done.stdout
-        tuesday = ckv("inspect", tmp_path / "models/tuesday")
-        assert (tuesday["encoder_version"] != monday["encoder_version"]) == due
-        assert server.client(token=ADMIN).get_model() == ModelStatus(
-            tuesday["model_version"], monday["model_version"]
-        )
+        candidate = ckv("inspect", tmp_path / "models/candidate")
+        assert (candidate["encoder_version"] != monday["encoder_version"]) == due
+        swapped = ModelStatus(candidate["model_version"], monday["model_version"])
+        assert server.client(token=ADMIN).get_model() == swapped
+
+        done = shell(canary, tmp_path, CKV_TARGET=server.target, CKV_TOKEN=ADMIN)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert f"{monday['model_version']}, and the canary {candidate['model_version']} to 10%" in done.stdout
+        assert server.client(token=ADMIN).get_model() == swapped

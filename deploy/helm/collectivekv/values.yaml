@@ -1,4 +1,4 @@
-# For CPUs. Add `-f values-gpu.yaml` for GPUs. docs/kubernetes.md explains the choices.
+# For CPUs. Add `-f values-gpu.yaml` for GPUs. docs/deployment.md shows how to install it.
 
 image:
   repository: ""  # Where you pushed the image that the Dockerfile builds.

@@ -249,7 +249,7 @@ TABLES: dict[str, tuple[Callable[..., str], Sequence[str]]] = {
     "step": (_steps, [*_STEPS]),
     "limits": (_limits, ["limits", *(file for file, *_ in _WORK.values())]),
     "trained": (_trained, [f"lastfm-{model}-{name}" for model in TRAINED for name in ("step", "serve")]),
-    "partial": (_partial, ["lastfm-default-partial", "lastfm-window-2048-partial"]),
+    "partial": (_partial, ["lastfm-default-partial"]),
     "rules": (_rules, ["rules"]),
     "serve": (_serve, ["serve"]),
     "batch": (_batch, ["batch"]),

@@ -1,0 +1,17 @@
+"""`make docs`."""
+
+from pathlib import Path
+
+from ckv_loadtest.bench import figures
+from ckv_offline.research.quality.run import QualityBenchmark
+from ckv_offline.research.quality.suites import SUITES
+from docgen.pages import pages
+
+root = Path(__file__).parents[2]
+for path, text in pages(root).items():
+    path.write_text(text, "utf-8")
+
+docs = root / "docs"
+figures.redraw(docs)
+if plot := QualityBenchmark(SUITES, docs).plot(figures.load(docs)["quality"]):
+    (docs / "results/quality.png").write_bytes(plot)
