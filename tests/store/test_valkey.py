@@ -130,7 +130,9 @@ def test_the_stored_format_is_the_documented_one(standalone):
 
 def test_deleted_bytes_leave_the_files_at_the_next_rewrite():
     def on_disk():
-        return any(b"<secret>" in path.read_bytes() for path in server.directory.glob("appendonlydir/*"))
+        """All but the manifest, which holds only these files' names, and is replaced as we read."""
+        files = [path for path in server.directory.glob("appendonlydir/*") if path.suffix != ".manifest"]
+        return any(b"<secret>" in path.read_bytes() for path in files)
 
     with (
         Valkey(rdbcompression="no", appendfsync="always") as server,
