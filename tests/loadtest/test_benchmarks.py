@@ -15,6 +15,7 @@ from ckv_loadtest.bench.baselines import EagerFullCache, Recompute
 from ckv_loadtest.bench.harness import K, Options, collective
 from ckv_loadtest.bench.servers import full_window_histories
 from ckv_models.config import ModelConfig
+from ckv_models.errors import InputError
 from ckv_models.synthetic import random_bundle
 from ckv_offline.data.synthetic import write_synthetic_log
 
@@ -150,5 +151,5 @@ def test_training_is_timed_beside_another_python(tmp_path):
     assert result["score"] == result["release_score"] > 0
     assert 0 < result["seconds_to_best"] <= result["seconds"]
     assert result["speedup"] == result["release_seconds"] / result["seconds"]
-    failed = CliRunner().invoke(cli, ["bench", "train", "--events", str(tmp_path / "absent.csv")])
-    assert failed.exit_code == 1 and "absent.csv" in failed.output
+    with pytest.raises(InputError, match=r"ckv train failed .* cannot read .*absent\.csv"):
+        bench("train", "--events", str(tmp_path / "absent.csv"))
