@@ -12,6 +12,7 @@ for path, text in pages(root).items():
     path.write_text(text, "utf-8")
 
 docs = root / "docs"
-figures.redraw(docs)
-if plot := QualityBenchmark(SUITES, docs).plot(figures.load(docs)["quality"]):
+measured = figures.load(docs)
+figures.plot(measured, docs / "results/performance.png")
+if plot := QualityBenchmark(SUITES, docs).plot(measured["quality"]):
     (docs / "results/quality.png").write_bytes(plot)

@@ -1,11 +1,6 @@
-"""Redraws the tables and the plot of the performance page from the benchmarks' JSON.
-
-Run it as `python -m ckv_loadtest.bench.figures docs`. It rewrites what lies between the page's markers.
-"""
+"""The tables and the plot of the performance page, from the benchmarks' JSON."""
 
 import json
-import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,7 +97,7 @@ def tables(results: Results) -> dict[str, str]:
     return drawn
 
 
-def _plot(results: Results, path: Path) -> None:
+def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in reversed(_RATIOS) if row.key in results.get(row.file, {}) and row.file != "serve"]
@@ -121,14 +116,3 @@ def _plot(results: Results, path: Path) -> None:
     )
     axes.legend(loc="upper right")
     canvas.savefig(path, dpi=110)
-
-
-def redraw(docs: Path) -> None:
-    results, page = load(docs), docs / "results/performance.md"
-    drawn, marked = tables(results), re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda m: f"{m[1]}{drawn[m[2]]}\n{m[3]}", page.read_text("utf-8")), "utf-8")
-    _plot(results, page.with_suffix(".png"))
-
-
-if __name__ == "__main__":
-    redraw(Path(sys.argv[1]))
