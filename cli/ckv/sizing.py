@@ -67,7 +67,7 @@ def size(
 
     from ckv_loadtest.sizing.measuring import measure
 
-    result = plan(measure(bundle, history, device, seconds, replica_rate), demand)
+    result = plan(measure(bundle, demand, device, seconds, replica_rate), demand)
     report(result, _describe(result, given_rate=replica_rate is not None), as_json)
 
 

@@ -10,6 +10,7 @@ from ckv.sizing import _describe
 from ckv_loadtest.sizing import measuring
 from ckv_loadtest.sizing.plan import UTILISATION, Demand, Figures, check_demand, plan
 from ckv_models.errors import InputError
+from ckv_server.control.budget import divide
 from ckv_server.engine.footprint import footprint
 from service_harness import Server, ckv, small_bundle
 
@@ -66,3 +67,5 @@ def test_the_measured_size_agrees_with_the_bundles(tmp_path, monkeypatch):
     assert figures["full_kv_bytes_per_user"] == sizes.full_kv_bytes_per_user
     assert result["replicas"] * figures["replica_rate"] > 1e5 and figures["rebuild_seconds"] > 0
     assert figures["partial_seconds"] > 0
+    for_users = divide(result["cache_bytes_per_replica"], bundle).main - sizes.pool_bytes
+    assert result["replicas"] * (for_users // figures["bytes_per_user"]) >= 10**6

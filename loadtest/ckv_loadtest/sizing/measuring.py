@@ -11,12 +11,13 @@ from ckv_loadtest import session
 from ckv_loadtest.bench.harness import K
 from ckv_loadtest.bench.servers import saturate
 from ckv_loadtest.local_server import LocalServer, ServerProcess
-from ckv_loadtest.sizing.plan import Figures
+from ckv_loadtest.sizing.plan import Demand, Figures
 from ckv_loadtest.traffic import Traffic
 from ckv_models.bundle import Bundle
 from ckv_models.cache_layout import CacheLayout
 from ckv_models.errors import InputError
 from ckv_offline.data.histories import Histories
+from ckv_server.control.budget import divide
 from ckv_server.engine.footprint import footprint
 from ckv_server.settings import ServerSettings
 from collectivekv._channel import Endpoint
@@ -26,7 +27,7 @@ _USERS = 32  # Each is a caller too.
 _SESSIONS = 8
 
 
-def measure(path: Path, history: int, device: str, seconds: float, rate: float | None) -> Figures:
+def measure(path: Path, demand: Demand, device: str, seconds: float, rate: float | None) -> Figures:
     """A `rate` that is given takes the place of the one that `seconds` of load would find."""
     bundle = Bundle.load(path)
     sizes = footprint(bundle.model)
@@ -37,7 +38,8 @@ def measure(path: Path, history: int, device: str, seconds: float, rate: float |
             path, Path(store), "--cache-bytes", str(room), "--device", device, "--log-level", "warning"
         ) as server,
     ):
-        return session.run(_observe(server, bundle, history, seconds, rate))
+        figures = session.run(_observe(server, bundle, demand.history, seconds, rate))
+    return replace(figures, sample_bytes=divide(demand.cache_bytes, bundle).sample)
 
 
 def _histories(item_ids: list[str], history: int) -> Histories:

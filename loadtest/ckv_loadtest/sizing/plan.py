@@ -29,6 +29,7 @@ class Figures:
     replica_rate: float  # Requests a second for resident users, at saturation.
     rebuild_seconds: float  # To encode one user's history.
     partial_seconds: float = 0.0  # For a partial reply in its place. Zero if it would leave nothing out.
+    sample_bytes: int = 0  # What live quality takes from the largest cache that is allowed.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def plan(figures: Figures, demand: Demand) -> dict[str, Any]:
     """The full cache is credited with our rate and process, and charged for nothing but K and V."""
     events, fleet = (
         demand.users * demand.history,
-        _fleet(figures, demand, figures.bytes_per_user, figures.pool_bytes),
+        _fleet(figures, demand, figures.bytes_per_user, figures.pool_bytes + figures.sample_bytes),
     )
     rebuild_hours = demand.active_users * figures.rebuild_seconds / 3600
     return {
@@ -75,13 +76,13 @@ def _planned_rate(figures: Figures, demand: Demand) -> float:
     return UTILISATION * figures.replica_rate / (1 + cold * figures.replica_rate)
 
 
-def _fleet(figures: Figures, demand: Demand, bytes_per_user: int, pool_bytes: int) -> dict[str, int]:
-    if (held := (demand.cache_bytes - pool_bytes) // bytes_per_user) < 1:
-        raise InputError(f"--cache-bytes must be at least {pool_bytes + bytes_per_user} to hold one user")
+def _fleet(figures: Figures, demand: Demand, bytes_per_user: int, fixed_bytes: int) -> dict[str, int]:
+    if (held := (demand.cache_bytes - fixed_bytes) // bytes_per_user) < 1:
+        raise InputError(f"--cache-bytes must be at least {fixed_bytes + bytes_per_user} to hold one user")
     for_memory = -(-demand.active_users // held)
     for_rate = math.ceil(demand.rate / _planned_rate(figures, demand))
     replicas = max(for_memory, for_rate)
-    cache = pool_bytes + -(-demand.active_users // replicas) * bytes_per_user
+    cache = fixed_bytes + -(-demand.active_users // replicas) * bytes_per_user
     memory = cache + 2 * figures.process_bytes  # A swap holds two models.
     return {
         "resident_bytes": demand.active_users * bytes_per_user,
