@@ -80,11 +80,12 @@ def loadtest(
     if synthesize and skew:
         raise click.UsageError("--synthesize takes each user's rate from the log, so it cannot have --skew")
     log = read_histories(events, reading)
-    traffic = Traffic(log, users, k, seed, skew or 0.0)
     if synthesize:
         from ckv_loadtest.synthesis import SyntheticTraffic, popular_items
 
-        traffic = SyntheticTraffic(log, popular_items(endpoint, k), users, k, seed)
+        traffic: Traffic = SyntheticTraffic(log, popular_items(endpoint, k), users, k, seed)
+    else:
+        traffic = Traffic(log, users, k, seed, skew or 0.0)
     load = Load(rate, duration, timeout, stream, max_p99_ms, connections)
     found = Report(run_load(endpoint, traffic, load), max_p99_ms)
     for warning in found.result["warnings"]:
