@@ -190,7 +190,7 @@ def test_an_engine_that_is_behind_gets_no_more_than_its_queue_and_a_refused_requ
 def test_a_front_end_that_stands_still_holds_up_no_other(server, connect):
     def answers():
         with suppress(ClientError):
-            return connect(timeout=0.5).recommend("u").source == "model"
+            return connect(timeout=0.5).recommend("u", events=events_of([1])).source == "model"
 
     with standing_still(processes_of(server)[1][0]):
         eventually(answers)  # Once a connection reaches the other.
