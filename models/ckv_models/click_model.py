@@ -1,4 +1,9 @@
-"""The click model: a user's history, a context and a candidate item in, the odds of a click out."""
+"""The click model: a user's history, a context and a candidate item in, the odds of a click out.
+
+A logit starts from the item's and the context's effects in a logistic regression. Tallies then say how much
+more the user clicked than an average user would have. A small network adds a correction from those, the
+context, the candidate and what it read from the history.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
