@@ -6,13 +6,15 @@ import time
 
 import pytest
 
+from trial_figures import record
+
 LONG = os.environ.get("LONG_TRIALS") == "1"
 unhurried = pytest.mark.timeout(4 * 3600 if LONG else 300)
 
 _EDGES = [0, 1, 2, 15, 16, 17, 18, 127, 128, 255, 256, 4096, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63, -1]
 
 
-def rounds(quick):
+def rounds(parser, quick):
     """Yields a generator for each round, seeded by the round so that FUZZ_FROM can repeat a failure."""
     end = time.process_time() + 600 if LONG else 0
     number = first = int(os.environ.get("FUZZ_FROM", 0))
@@ -21,7 +23,8 @@ def rounds(quick):
             yield random.Random(f"{os.environ.get('FUZZ_SEED', 0)}/{number}")
             number += 1
     finally:
-        print(f"\nrounds {first:,} to {number:,}, after {time.process_time():.0f} s of CPU")
+        print(f"\nrounds {first:,} to {number:,}")
+    record(f"fuzz-{parser}", rounds=number - first)
 
 
 def mutated(rng, data):

@@ -81,7 +81,7 @@ def test_a_damaged_plan_is_refused(path, damage):
 def test_mutated_plans_are_refused_or_fit_the_model(path, caplog):
     caplog.set_level("ERROR")
     accepted = 0
-    for rng in rounds(700):
+    for rng in rounds("plans", 700):
         plan = plan_document(rng.choice([Plan(MIXED), Plan(SHARED, BAND)]), BUNDLE.version, "a test")
         for _ in range(edits := rng.choice([0, 1, 1, 2])):
             plan = edited(rng, plan)

@@ -116,7 +116,7 @@ def some_events(rng):
 def test_mutated_event_files(log, tmp_path):
     """Finding the separator and the header needs no database, so it gets twenty inputs to the rest's one."""
     right = 0
-    for rng in rounds(60):
+    for rng in rounds("event-files", 60):
         columns, expected = some_events(rng)
         data = saved(rng, columns, tmp_path / "scratch")
         for _ in range(20):
@@ -153,7 +153,7 @@ def some_items(rng):
 @unhurried
 def test_mutated_catalogue_files(log, tmp_path):
     right = 0
-    for rng in rounds(80):
+    for rng in rounds("catalogue-files", 80):
         columns, expected = some_items(rng)
         data = saved(rng, columns, tmp_path / "scratch")
         with suppress(InputError):

@@ -25,6 +25,7 @@ from ckv_store.events import Event as Stored
 from collectivekv import Event, RecommendRequest
 from collectivekv.v1 import recommender_pb2 as pb
 from service_harness import LONG, Server, events_of, eventually, small_bundle
+from trial_figures import record
 
 USERS, EVENTS = (48, 2048) if LONG else (30, 40)
 SERVICE = "/collectivekv.v1.RecommenderService/"
@@ -151,25 +152,26 @@ def under_load(server, trial, per_call=1):
 
 @pytest.mark.parametrize("per_call", [1, 32], ids=["unary", "batched"])
 def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
+    figures = {}
+
     async def spike(load):
         await load.open_loop((50_000, 0.008))
 
     async def minute(load):
         peak = max([await load.closed_loop(callers, 3) for callers in (64, 256)])
-        print(f"\npeak {peak} a second")
         running = asyncio.create_task(load.open_loop((peak / 2, 5), (3 * peak, 60), (peak / 2, 10)))
         memory = []
         while not running.done():
             await asyncio.wait([running], timeout=10)
-            memory.append(
-                round(await asyncio.to_thread(server.metric, "process_resident_memory_bytes") / 1e6)
-            )
+            memory.append(await asyncio.to_thread(server.metric, "process_resident_memory_bytes"))
         before, during, after = running.result()
-        print("before:", load.between(before, during), "\nduring:", load.between(during, after))
-        print(f"goodput at three times the peak: {load.between(during, after)['goodput'] / peak:.0%} of it")
-        for second in range(0, 10, 2):
-            print(f"{second} s after:", load.between(after + second, after + second + 2))
-        print("MB, every 10 s:", memory)
+        figures.update(
+            peak=peak,
+            before=load.between(before, during),
+            during=load.between(during, after),
+            after={second: load.between(after + second, after + second + 2) for second in range(0, 10, 2)},
+            memory_bytes=memory,
+        )
 
     with start(*() if LONG else ("--max-queue", 8, "--max-batch", 1)) as server:
         with apart(server) if LONG else nullcontext():
@@ -178,15 +180,17 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
         assert server.client().recommend("user-0").source == "model"
         if LONG and per_call == 1:  # gRPC cancels what Python cannot pick up in time.
             assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
-            return
-        assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
-        assert server.metric("ckv_events_total") == codes["OK"]
-        assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
+        else:
+            assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
+            assert server.metric("ckv_events_total") == codes["OK"]
+            refused = server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED")
+            assert refused == codes["RESOURCE_EXHAUSTED"]
+    record(f"overload-{per_call}", **figures)
 
 
 @pytest.mark.parametrize("caller", ["stream", "calls"])
 def test_a_flood_of_long_sessions_fails_no_warm_request(start, caller):
-    seconds, rate, flooded = 20 if LONG else 1, 50, Counter()
+    seconds, rate, flooded, figures = 20 if LONG else 1, 50, Counter(), {}
     session = pb.RecommendRequest(events=[pb.Event(item_id=f"item-{n % 199}") for n in range(1000)])
     message = session.SerializeToString()
 
@@ -216,13 +220,14 @@ def test_a_flood_of_long_sessions_fails_no_warm_request(start, caller):
             [during] = await load.open_loop((rate, seconds))
             assert not flooding.done()
             flooding.cancel()
-        calm, crowded = (load.between(began, began + seconds) for began in (before, during))
-        print(f"\nwarm users alone: {calm}\nbeside the flood: {crowded}\nthe flood got: {dict(flooded)}")
-        print(f"p99 is {crowded['p99_ms'] / calm['p99_ms']:.1f} times normal")
+        figures.update(
+            calm=load.between(before, before + seconds), crowded=load.between(during, during + seconds)
+        )
 
     with start() as server:
         assert {code for *_, code in under_load(server, trial).results} == {"OK"}
     assert caller == "calls" or flooded.keys() == {"OK"}  # A stream is slowed, and not refused.
+    record(f"flood-{caller}", **figures, flood=flooded)
 
 
 def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):
@@ -232,6 +237,8 @@ def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):
             store.append(
                 [Stored("bot", f"item-{n % 150 if n else 150}", n + 10) for n in range(first, first + 1000)]
             )
+
+    others = {}
 
     def until(end, act):
         while act() and time.perf_counter() < end:
@@ -253,8 +260,9 @@ def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):
         for name, act in acts.items():
             acting = asyncio.to_thread(until, time.perf_counter() + seconds, act)
             _, [began] = await asyncio.gather(acting, load.open_loop((200, seconds)))
-            print(f"others, with a bot of {events} events {name}:", load.between(began, began + seconds))
+            others[name] = load.between(began, began + seconds)
         assert client.get_history("bot").events == []
 
     with start() as server:
         assert {code for *_, code in under_load(server, trial).results} == {"OK"}
+    record("bot", events=events, others=others)

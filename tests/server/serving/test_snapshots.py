@@ -70,7 +70,7 @@ def test_sound_codes_give_the_same_answer(name, length):
 @unhurried
 def test_mutated_codes_are_dropped_or_safe_even_with_a_right_tag():
     kept = 0
-    for rng in rounds(700):
+    for rng in rounds("saved-codes", 700):
         name = rng.choice(list(MODELS))
         engine, data = engine_of(name), pack(snapshot_of(name, rng.choice([0, 1, 17, 40, 40, 40])))
         tagged = TAGGER.attach(data, "u")

@@ -31,6 +31,7 @@ from service_harness import (
     shell,
     write_recent_log,
 )
+from trial_figures import record
 from valkey_harness import Valkey, fresh
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
@@ -102,8 +103,8 @@ def test_replicas_killed_behind_envoy_fail_no_retried_request_and_lose_nothing(b
     with closing(open_store(valkey.store)) as store:
         stored = Counter(e.event_type for n in range(60) for e in store.history(f"user-{n}", 10**6))
     assert set(stored.values()) == {1} and set(acknowledged) <= set(stored) <= {*acknowledged, *unanswered}
-    print(f"{kills} kills: {len(acknowledged)} acknowledged, {len(stored)} stored; by caller and result:")
-    print(sorted(Counter(results).items()))
+    retried, unretried = (Counter(s for kind, s in results if (kind < 2) == ids) for ids in (True, False))
+    record("envoy", kills=kills, acknowledged=len(acknowledged), with_ids=retried, without_ids=unretried)
 
 
 def test_readiness_follows_the_store_and_liveness_does_not(bundle_path, valkey):

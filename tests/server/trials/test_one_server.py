@@ -34,6 +34,7 @@ from service_harness import (
     scored,
     small_bundle,
 )
+from trial_figures import record
 
 pytestmark = pytest.mark.long
 
@@ -73,7 +74,7 @@ def test_every_acknowledged_event_survives_kills_exactly_once(bundle_path, tmp_p
         server.kill()
     assert stored_items(tmp_path) == dict.fromkeys(acknowledged, 1)
     assert {outcome.status for outcome in repeats} <= {"duplicate"}
-    print(f"{kills} kills: {len(acknowledged)} events, of which {len(repeats)} were stored and then retried")
+    record("kills", kills=kills, events=len(acknowledged), stored_before_a_retry=len(repeats))
 
 
 @contextmanager
@@ -97,12 +98,13 @@ def full_disk(server, directory):
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(bundle_path):
     """A limit on file size stands in for the disk, unless SMALL_DISK names one that may be filled."""
     disk, acknowledged = os.environ.get("SMALL_DISK"), []
+    cycles = 3 if LONG and disk else 1
     with tempfile.TemporaryDirectory(dir=disk) as name:
         directory = Path(name)
         with Server(bundle_path, directory) as server:
             client = server.client()
             before = client.recommend("reader", events=events_of(range(60)))
-            for cycle in range(3 if LONG and disk else 1):
+            for cycle in range(cycles):
                 with (full_disk if disk else full_quota)(server, directory):
                     with pytest.raises(ClientError, match=r"UNAVAILABLE: the store's disk.* full"):
                         for number in range(10_000):
@@ -116,7 +118,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(bundle_path):
                 acknowledged += events
             assert server.metric("ckv_store_errors_total") and "full" in server.log
         assert stored_items(directory) == Counter(e.item_id for e in acknowledged + events_of(range(60)))
-    print(f"{len(acknowledged)} events kept")
+    record("full-disk", cycles=cycles, real_disk=bool(disk), events=len(acknowledged))
 
 
 def test_swaps_under_load_fail_no_request_and_leave_no_stale_code(tmp_path):
@@ -160,10 +162,7 @@ def test_swaps_under_load_fail_no_request_and_leave_no_stale_code(tmp_path):
             )
         )
     assert len({reply.model_version for _, reply in answers}) >= swaps
-    print(
-        f"{swaps} swaps, {len(answers)} requests; {agreement(gaps)};",
-        f"memory {memory[1] / 1e6:.0f} to {memory[-1] / 1e6:.0f} MB",
-    )
+    record("swaps", swaps=swaps, requests=len(answers), memory_bytes=memory, **agreement(gaps))
 
 
 def score_gap(reply, expected):
@@ -174,12 +173,12 @@ def agreement(gaps):
     """In float32 a near-tie in the router may flip, which moves a few replies a little."""
     equal = sum(gap <= 1e-4 for gap in gaps)
     assert equal >= 0.98 * len(gaps) and max(gaps) < 0.1
-    return f"{equal} of {len(gaps)} checked replies within 1e-4, largest gap {max(gaps):.1e}"
+    return {"checked": len(gaps), "within_1e-4": equal, "largest_gap": max(gaps)}
 
 
 def test_ten_times_more_users_than_the_cache_holds_get_the_same_answers(bundle, bundle_path, tmp_path):
     room, rng, gaps = (500 if LONG else 12), random.Random(0), []
-    budget = pool_bytes(bundle.model) + 1600 * room
+    budget = pool_bytes(bundle.model) + 1500 * room  # A user takes a little more than that.
     users = [f"user-{n}" for n in range(10 * room)]
     with (
         Server(bundle_path, tmp_path / "small", "--cache-bytes", budget) as small,
@@ -202,7 +201,7 @@ def test_ten_times_more_users_than_the_cache_holds_get_the_same_answers(bundle, 
         held, loads = small.metric("ckv_cache_users"), small.metric("ckv_cache_loads_total")
         assert 0 < held <= room and large.metric("ckv_cache_users") == len(users)
         assert small.metric("ckv_cache_rebuilds_total") == len(users) < loads  # Only each user's first visit.
-    print(f"{len(users)} users, {held:.0f} held, {loads:.0f} loads of saved codes; {agreement(gaps)}")
+    record("small-cache", users=len(users), held=held, loads=loads, **agreement(gaps))
 
 
 def test_sigterm_finishes_running_calls_and_refuses_new_ones(bundle_path, tmp_path):

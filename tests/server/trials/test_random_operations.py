@@ -22,6 +22,7 @@ import pytest
 from ckv_server.engine.footprint import pool_bytes
 from collectivekv import ClientError, Event
 from service_harness import ADMIN, LONG, Server, model_scores, refreshed, scored, small_bundle
+from trial_figures import record
 from valkey_harness import Valkey, fresh
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * 3600 if LONG else 600)]
@@ -338,8 +339,9 @@ def test_every_answer_and_history_equals_the_reference(kind, tmp_path):
             for _ in range(25):
                 trial.step()
             trial.kill()
-    print(f"\n{dict(trial.done)}")
     assert all(
         trial.done[name] for name in ("evictions", "loads", *(method.__name__ for method in OPERATIONS))
     )
     assert trial.done["flipped"] <= trial.done["equal"] // 1000
+    operations = sum(trial.done[method.__name__] for method in OPERATIONS)
+    record(f"random-{kind}", operations=operations, **trial.done)

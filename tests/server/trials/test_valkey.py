@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from ckv_server.engine.footprint import pool_bytes
 from collectivekv import ClientError
 from service_harness import ITEMS, LONG, Server, ckv, events_of, eventually, model_scores, refused, scored
+from trial_figures import record
 from valkey_harness import Cluster, Valkey, fresh
 
 PASSWORD = "store-secret"
@@ -50,7 +51,6 @@ def test_what_one_replica_writes_or_deletes_the_other_sees(bundle, bundle_path):
             events = events_of(items[-1:], user)
             writer.ingest(events) if number % 2 else writer.recommend(user, events=events)
             assert_follows(reader.recommend(user, 3), bundle, items)
-        print(f"{rounds} writes on one replica, each seen by the next read on the other")
 
         (first, second), (pruned, gone, *_) = clients, users
         first.delete_events(pruned, [history(first, pruned)[-1].event_id])
@@ -60,6 +60,7 @@ def test_what_one_replica_writes_or_deletes_the_other_sees(bundle, bundle_path):
         first.delete_user(gone)
         eventually(lambda: servers[1].metric("ckv_cache_users") == len(users) - 1)
         assert not any(PASSWORD in server.log for server in servers)
+    record("two-replicas", writes=rounds)
 
 
 class Traffic:
@@ -137,13 +138,17 @@ def test_a_primary_is_killed(bundle, bundle_path, cut_off):
         for future in running:
             future.result()
         lost = {ack: mode.lost() for ack, mode in modes.items()}
-        for ack, mode in modes.items():
-            loads = mode.server.metric("ckv_cache_loads_total")
-            print(f"cut off: {cut_off}, ack={ack}: {lost[ack]} lost of {len(mode.acknowledged)}", end=", ")
-            print(f"{mode.checks} replies checked, {loads:.0f} loads, resumed after {resumed:.1f} s")
-            assert mode.checks >= len(mode.users) and loads
+        for mode in modes.values():
+            assert mode.checks >= len(mode.users) and mode.server.metric("ckv_cache_loads_total")
     assert lost["replicas"] == lost["disks"] == 0
     assert lost["primary"] or not cut_off
+    record(
+        "failover-cut-off" if cut_off else "failover",
+        lost=lost,
+        acknowledged={ack: len(mode.acknowledged) for ack, mode in modes.items()},
+        checked=sum(mode.checks for mode in modes.values()),
+        resumed_seconds=resumed,
+    )
 
 
 @pytest.mark.parametrize("hangs", [False, True])
@@ -177,11 +182,12 @@ def test_valkey_is_unreachable_for_a_while(bundle_path, hangs):
         assert scored(eventually(serves)) == pytest.approx(scored(before), abs=1e-4)
         served = time.monotonic() - began
         eventually(ready)
-        print(
-            f"hangs: {hangs}. First refusal {waits[0]:.3f} s, slowest after it {max(waits[1:]):.3f} s",
-            end=". ",
+        record(
+            "valkey-frozen" if hangs else "valkey-killed",
+            refusal_seconds=[round(wait, 4) for wait in waits],
+            serving_seconds=served,
+            ready_seconds=time.monotonic() - began,
         )
-        print(f"Serving after {served:.2f} s, and ready after {time.monotonic() - began:.2f} s")
 
 
 def test_the_benchmark_of_loading_codes_runs():
