@@ -1,9 +1,11 @@
 """Checks the drift alert on a real log, with and without planted shifts, and times the monitor.
 
 Run it as `python -m ckv_loadtest.bench.drift BUNDLE EVENTS [LIVE_EVENTS]`, or with no arguments for the
-timing. EVENTS is the training log, and the traffic comes from LIVE_EVENTS or else from it.
+timing. EVENTS is the training log, and the traffic comes from LIVE_EVENTS or else from it. Add
+`--json` for JSON.
 """
 
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -11,14 +13,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ckv_loadtest.bench.harness import SHAPES, K, collective, time_side_by_side
+from ckv_loadtest.bench.harness import SHAPES, K, collective, machine, time_side_by_side
 from ckv_models.bundle import Bundle
 from ckv_models.devices import keep_freed_memory
 from ckv_models.drift import DriftReference
@@ -87,18 +91,20 @@ def traffic(bundle: Bundle, live: Histories, rng: np.random.Generator) -> Iterat
     yield "planted: likewise, half of the users", torch.cat((whole[::2], narrowed[1::2]))
 
 
-def calibrate(bundle_path: Path, events: Path, live_events: Path | None = None) -> None:
+def calibrate(bundle_path: Path, events: Path, live_events: Path | None = None) -> dict[str, Any]:
+    """For each kind of traffic, its distance and the share of samples of each size that alert."""
     bundle, rng = Bundle.load(bundle_path).for_next_item("the drift check"), np.random.default_rng(1)
     histories = read_histories(events, ReadOptions(rules=bundle.rules))
     live = read_histories(live_events, ReadOptions(rules=bundle.rules)) if live_events else histories
     bundle = bundle if bundle.drift else with_drift_reference(bundle, histories)
-    print(f"{'traffic':40}distance  share of {_DRAWS} samples that alert, with 30, 100 and 200 users")
+    found = {}
     for name, vectors in traffic(bundle, live.read_by(bundle), rng):
-        ids, shares = [str(row) for row in range(len(vectors))], []
+        ids, shares = [str(row) for row in range(len(vectors))], {}
         for size in (30, 100, 200):
             draws = (vectors[rng.permutation(len(vectors))[:size]] for _ in range(_DRAWS))
-            shares.append(np.mean([distance(bundle, ids[: len(some)], some) > _ALERT for some in draws]))
-        print(f"{name:40}{distance(bundle, ids, vectors):8.2f}", *(f"{share:5.0%}" for share in shares))
+            shares[size] = fmean(distance(bundle, ids[: len(some)], some) > _ALERT for some in draws)
+        found[name] = {"distance": distance(bundle, ids, vectors), "alerts": shares}
+    return found
 
 
 class _Unwatched(DriftMonitor):
@@ -106,7 +112,7 @@ class _Unwatched(DriftMonitor):
         pass
 
 
-def overhead(store: Store, seconds: float = 0.7) -> None:
+def overhead(store: Store, seconds: float = 0.7) -> dict[str, float]:
     """Throughput with the monitor and its scrapes, over that without.
 
     The baseline is the server's cheapest work: no gRPC, nothing to store, and short resident histories.
@@ -126,6 +132,7 @@ def overhead(store: Store, seconds: float = 0.7) -> None:
         if scheduler.process(jobs) or len(jobs[-1].item_ids) != K:
             raise RuntimeError("a benchmark request was not answered")
 
+    kept = {}
     for others in (0, MOST_USERS):
         monitor = DriftMonitor(bundle)
         monitor.observe((f"other-{user}" for user in range(others)), torch.randn(others, config.width))
@@ -139,15 +146,28 @@ def overhead(store: Store, seconds: float = 0.7) -> None:
             # Short turns, since the difference is smaller than a machine's slow spells.
             runs = [time_side_by_side(calls, batch, seconds / 15, cpu) for _ in range(15)]
             ratio = np.median([run["off"]["median_us"] / run["on"]["median_us"] for run in runs])
-            kept = ratio * (1 - scrape / _SCRAPE_SECONDS)
-            print(f"{'full' if others else 'half-full'} sample, batch {batch}: {kept:.3f} of the throughput")
+            case = f"{'full' if others else 'half-full'} sample, batch {batch}"
+            kept[case] = float(ratio) * (1 - scrape / _SCRAPE_SECONDS)
+    return kept
+
+
+def main(arguments: list[str]) -> None:
+    figures: dict[str, Any]
+    if paths := [Path(argument) for argument in arguments if argument != "--json"]:
+        figures = {"traffic": calibrate(*paths)}
+        lines = [f"{'traffic':40}distance  share of {_DRAWS} samples that alert, with 30, 100 and 200 users"]
+        for name, found in figures["traffic"].items():
+            shares = " ".join(f"{share:5.0%}" for share in found["alerts"].values())
+            lines.append(f"{name:40}{found['distance']:8.2f} {shares}")
+    else:
+        with TemporaryDirectory() as directory, closing(open_store(directory)) as opened:
+            figures = {"kept": overhead(opened)}
+        lines = [f"{case}: {kept:.3f} of the throughput" for case, kept in figures["kept"].items()]
+    figures["machine"] = machine(torch.device("cpu"))
+    print(json.dumps(figures) if "--json" in arguments else "\n".join(lines))
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     torch.set_num_threads(1)
-    if sys.argv[1:]:
-        calibrate(*map(Path, sys.argv[1:]))
-    else:
-        with TemporaryDirectory() as directory, closing(open_store(directory)) as opened:
-            overhead(opened)
+    main(sys.argv[1:])

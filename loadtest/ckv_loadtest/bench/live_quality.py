@@ -1,9 +1,10 @@
-"""What live quality costs. Run it as `python -m ckv_loadtest.bench.live_quality`.
+"""What live quality costs. Run it as `python -m ckv_loadtest.bench.live_quality`, which prints JSON.
 
 The baseline is the scheduler alone, with no transport: the default shape, short resident histories, k = 100
 and one event a request. It takes turns with and without live quality, which are compared by CPU time.
 """
 
+import json
 from contextlib import closing
 from itertools import count, islice
 from statistics import quantiles
@@ -12,7 +13,7 @@ from time import process_time
 
 import torch
 
-from ckv_loadtest.bench.harness import SHAPES, K, collective
+from ckv_loadtest.bench.harness import SHAPES, K, collective, machine
 from ckv_models.bundle import Bundle
 from ckv_models.devices import keep_freed_memory
 from ckv_models.synthetic import random_bundle
@@ -77,7 +78,7 @@ class _Switchable(Scheduler):
             super()._follow_quality(asking, advances)
 
 
-def overhead(batch: int, rounds: int) -> None:
+def overhead(batch: int, rounds: int) -> dict[str, float]:
     with TemporaryDirectory() as folder, closing(open_store(folder)) as store:
         scheduler = _Switchable(random_bundle(collective(SHAPES["default"])), store)
         while scheduler.seconds < _SETTLING_SECONDS:
@@ -87,16 +88,17 @@ def overhead(batch: int, rounds: int) -> None:
         seconds, scraping = scheduler.seconds - began, process_time()
         scheduler.quality.coverage(scheduler.model.version)
         kept = 1 - (process_time() - scraping) / _SCRAPE_SECONDS
-    print(
-        f"batch {batch}: {kept * middle:.3f} of the throughput "
-        f"(quartiles {kept * low:.3f} to {kept * high:.3f}), "
-        f"at {2 * rounds * _REQUESTS_PER_TURN / seconds:,.0f} requests and "
-        f"{(scheduler.judged - judged) / seconds:,.0f} judged replies a CPU second"
-    )
+    return {
+        "kept": kept * middle,
+        "kept_p25": kept * low,
+        "kept_p75": kept * high,
+        "requests_per_cpu_second": 2 * rounds * _REQUESTS_PER_TURN / seconds,
+        "judged_per_cpu_second": (scheduler.judged - judged) / seconds,
+    }
 
 
 if __name__ == "__main__":
     keep_freed_memory()
     torch.set_num_threads(1)
-    overhead(64, 400)
-    overhead(1, 150)
+    batches = {64: overhead(64, 400), 1: overhead(1, 150)}
+    print(json.dumps({"batches": batches, "machine": machine(torch.device("cpu"))}))
