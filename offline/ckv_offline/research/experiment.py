@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +10,11 @@ from typing import Any, ClassVar
 
 from ckv_models.errors import InputError
 from ckv_offline.research.artifacts import write_whole
+from ckv_offline.research.markdown import MARKED, filled
 
 log = logging.getLogger(__name__)
 
 Results = dict[str, Any]
-
-_MARKED = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 class Experiment(ABC):
@@ -28,7 +26,7 @@ class Experiment(ABC):
         """Finds now what would otherwise fail only after the runs."""
         self.out, self._docs = out, docs
         pages = sorted(docs.rglob(f"{self.name}*.md")) if docs else []
-        self._pages = [page for page in pages if _MARKED.search(page.read_text("utf-8"))]
+        self._pages = [page for page in pages if MARKED.search(page.read_text("utf-8"))]
         if docs and not self._pages:
             raise InputError(f"{docs} holds no {self.name}.md with a marked table to fill in")
 
@@ -70,12 +68,9 @@ class Experiment(ABC):
         results = self.merge(json.loads(kept.read_bytes()) if kept.exists() else {}, results)
         tables = self.tables(results)
 
-        def fill(match: re.Match[str]) -> str:
-            return f"{match[1]}{tables[match[2]]}\n{match[3]}" if match[2] in tables else match[0]
-
         write_whole(kept, _json(results))
         for page in self._pages:
-            write_whole(page, _MARKED.sub(fill, page.read_text("utf-8")).encode())
+            write_whole(page, filled(page.read_text("utf-8"), tables.get).encode())
         self._write_plot(results, self._pages[0].parent)
 
     def _write_plot(self, results: Results, folder: Path) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
+from ckv_offline.research.markdown import table
+
 _HEADER = (
     *("Method", "Control", "Data, code", "Aim", "Ours / control", "Difference (95%)"),
     *("Quality", "KL", "Verdict", "Test quality"),
@@ -21,11 +23,7 @@ def draw(results: dict[str, dict[str, Any]], ablations: Iterable[str]) -> dict[s
         "three-seeds": (_SEEDED_HEADER, [_seeded_cells(row, data) for row, data in rows if "setup" in row]),
         "methods": (_HEADER, [_cells(row, data) for row, data in rows if "setup" not in row]),
     }
-    return {
-        marker: "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
-        for marker, (header, body) in tables.items()
-        if body
-    }
+    return {marker: table(header, body) for marker, (header, body) in tables.items() if body}
 
 
 def _seeded_cells(row: dict[str, Any], data: str) -> list[str]:

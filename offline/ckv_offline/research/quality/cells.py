@@ -30,9 +30,3 @@ class Suite:
     cells: Sequence[Cell]
     tables: Mapping[str, Callable[[Results], str]]  # Markdown, by the name of its marker on the page.
     plot: Callable[[Axes, Results], None] | None  # Quality against code bytes, in percent of fp16 K and V.
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return "Not measured yet."
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))

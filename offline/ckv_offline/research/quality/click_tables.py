@@ -4,7 +4,8 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
-from ckv_offline.research.quality.cells import Result, Results, table
+from ckv_offline.research.markdown import table
+from ckv_offline.research.quality.cells import Result, Results
 from ckv_offline.research.quality.click_scores import BANDS
 
 CONTROLLED = "click/ml-100k/twin"

@@ -123,18 +123,14 @@ _CONTROLS = dict(
     ]
 )
 ALL_VARIANTS = _PAIR | _HALF | _CONTROLS
-_ADAMW = partial(Settings, optimizer="adamw")
 _PLAN = (
-    (Subject("ml-1m", "sasrec", Settings(epochs=20)), _PAIR),
-    (Subject("ml-1m", "sasrec-adamw", _ADAMW(epochs=20)), _PAIR | _HALF),
-    (Subject("ml-1m", "hstu", _ADAMW(model="hstu", epochs=5, distill_epochs=1)), _PAIR),
-    (Subject("ml-100k", "sasrec"), _PAIR),
-    (Subject("ml-100k", "sasrec-adamw", _ADAMW()), ALL_VARIANTS),
-    (Subject("ml-100k", "hstu", _ADAMW(model="hstu")), _PAIR),
+    (Subject("ml-1m", "sasrec", Settings(epochs=20)), _PAIR | _HALF),
+    (Subject("ml-1m", "hstu", Settings(model="hstu", epochs=5, distill_epochs=1)), _PAIR),
+    (Subject("ml-100k", "sasrec"), ALL_VARIANTS),
+    (Subject("ml-100k", "hstu", Settings(model="hstu")), _PAIR),
     (Subject("amazon-beauty", "sasrec"), _PAIR),
-    (Subject("amazon-beauty", "sasrec-adamw", _ADAMW()), _PAIR),
-    (Subject("amazon-beauty", "hstu", _ADAMW(model="hstu", epochs=12)), _PAIR),
-    (Subject("ml-100k", "hstu-by-time", _ADAMW(model="hstu", split="time", until="1998-04-01")), _PAIR),
+    (Subject("amazon-beauty", "hstu", Settings(model="hstu", epochs=12)), _PAIR),
+    (Subject("ml-100k", "hstu-by-time", Settings(model="hstu", split="time", until="1998-04-01")), _PAIR),
 )
 
 

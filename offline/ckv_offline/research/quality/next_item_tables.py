@@ -5,15 +5,11 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
-from ckv_offline.research.quality.cells import Result, Results, table
+from ckv_offline.research.markdown import table
+from ckv_offline.research.quality.cells import Result, Results
 
 _DATA = {"ml-1m": "MovieLens-1M", "ml-100k": "MovieLens-100K", "amazon-beauty": "Beauty"}
-_MODELS = {
-    "sasrec": "SASRec",
-    "sasrec-adamw": "SASRec, AdamW",
-    "hstu": "HSTU, AdamW",
-    "hstu-by-time": "HSTU, AdamW, time split",
-}
+_MODELS = {"sasrec": "SASRec", "hstu": "HSTU", "hstu-by-time": "HSTU, time split"}
 _VARIANTS = {
     "full": "Full cache",
     "longer": "Full cache, with distillation's extra epochs",
@@ -27,7 +23,7 @@ _VARIANTS = {
     "no-history": "No history: trained with a window of 1",
     "popularity": "Popularity",
 }
-_CONTROLLED = "next-item/ml-100k/sasrec-adamw"
+_CONTROLLED = "next-item/ml-100k/sasrec"
 _FEWEST_CASES = 30
 _PAIRED = ["Over full", "Difference, 95% interval"]
 

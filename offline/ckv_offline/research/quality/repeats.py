@@ -115,12 +115,12 @@ def _quantised(bits: int, window: int, history: int, subject: Subject, artifacts
 
 
 def suite_of(baskets: Subject, long: Subject, windows: tuple[int, ...]) -> Suite:
-    """`long` has the default settings. Each of `windows` gets an AdamW model whose head reads as far."""
+    """`long` has the default settings. Each of `windows` gets a model whose head reads as far."""
     pair = {"full": _full, "collective": _collective, "no-head": _without_head}
     longest, usual = windows[-1], long.settings.window
     plan = [(baskets, pair), (long, pair)]
     for window in windows:
-        settings = replace(long.settings, window=window, history=window, optimizer="adamw")
+        settings = replace(long.settings, window=window, history=window)
         plan.append((replace(long, name=f"window-{window}", settings=settings), pair))
     # The windows at which each cache takes the bytes of `longest` events' codes, of 4 bytes a layer.
     width = long.settings.width

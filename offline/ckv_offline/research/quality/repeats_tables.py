@@ -1,6 +1,7 @@
 """The results on logs with repeats, as Markdown."""
 
-from ckv_offline.research.quality.cells import Result, Results, table
+from ckv_offline.research.markdown import table
+from ckv_offline.research.quality.cells import Result, Results
 
 _DATA = {"online-retail": "Online Retail, next visit", "lastfm-100": "Last.fm, next track"}
 COUNTING = ("recent_popularity", "own_counts", "own_successors")

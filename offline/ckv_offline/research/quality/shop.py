@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from ckv_offline.research.artifacts import ArtifactCache
+from ckv_offline.research.markdown import table
 from ckv_offline.research.quality import new_items, refreshes
-from ckv_offline.research.quality.cells import Cell, Result, Results, Suite, table
+from ckv_offline.research.quality.cells import Cell, Result, Results, Suite
 from ckv_offline.research.quality.next_item_models import Subject
 from ckv_offline.research.quality.repeats_tables import COUNTING, gain, ndcg
 from ckv_offline.tasks.next_item.evaluation import evaluate
@@ -108,19 +109,18 @@ def suite_of(typed: Subject, described: list[new_items.WithoutATenth], weekly: S
     return Suite("shop", cells, tables, None)
 
 
-_ADAMW = partial(Settings, optimizer="adamw")
 SUITE = suite_of(
     Subject(
         "retailrocket",
         "typed",
-        _ADAMW(split="time", until="2015-09-01T19:11:57Z", target_types=["buy", "cart"]),
+        Settings(split="time", until="2015-09-01T19:11:57Z", target_types=["buy", "cart"]),
     ),
     [
-        new_items.WithoutATenth("beauty-titles", "without-a-tenth", _ADAMW()),
+        new_items.WithoutATenth("beauty-titles", "without-a-tenth"),
         new_items.WithoutATenth(
-            "online-retail", "without-a-tenth", _ADAMW(split="time", until="2011-11-21T09:02:00Z")
+            "online-retail", "without-a-tenth", Settings(split="time", until="2011-11-21T09:02:00Z")
         ),
     ],
-    Subject("online-retail", "weekly", _ADAMW(split="time", until="2011-10-14T13:00:00Z")),
+    Subject("online-retail", "weekly", Settings(split="time", until="2011-10-14T13:00:00Z")),
     8,
 )
