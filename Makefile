@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 # The Triton that this torch's CUDA build brings, as in the GPU image. Its CPU build asks for none.
 TRITON = $(if $(filter torch==2.13.0,$(TORCH)),'triton==3.7.1; sys_platform == "linux"')
 
-.PHONY: demo test test-long test-vllm install lint docs freeze proto bench bench-trained gpu gpu-wheels
+.PHONY: demo test test-long test-vllm install lint docs freeze proto gpu gpu-wheels
 
 demo: install
 	$(BIN)/ckv demo
@@ -64,54 +64,7 @@ SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 		> "$$(.venv-vllm/bin/python $(SITE_PACKAGES))/main.pth"
 	touch $@
 
-# Every CPU benchmark in the docs. Run it on an idle machine; it takes about 45 minutes.
-BENCHMARKS := limits attention attention-hstu rank step step-history step-long step-1 step-default host rules \
-	serve batch capacity memory search scaling workers frontends resume cold refresh ingest
-bench: install .venv-release/.installed .venv-rectools/.installed .venv-vllm/.installed
-	for name in $(BENCHMARKS); do $(MAKE) --always-make docs/benchmarks/$$name.json || exit; done
-	$(MAKE) docs
-
-# The Last.fm models that `ckv quality $(DATA) --out $(WORK) --only 'repeats/*'` left, on their own histories.
-TRAINED := $(foreach model,window-50 window-200 window-2048 default,$(model)-step $(model)-serve) default-partial
-bench-trained: install
-	for name in $(TRAINED); do $(MAKE) --always-make docs/benchmarks/lastfm-$$name.json || exit; done
-	$(MAKE) docs
-
-RELEASE := --release-python .venv-release/bin/python
-FLAGS_attention-hstu := --model hstu
-FLAGS_step := $(RELEASE)
-FLAGS_step-history := --history 2048
-FLAGS_step-long := --window 16384
-FLAGS_step-1 := --batch 1 $(RELEASE)
-FLAGS_step-default := --batch 1 --shape default $(RELEASE) --rectools-python .venv-rectools/bin/python \
-	--vllm-python .venv-vllm/bin/python
-FLAGS_frontends := --shape default --window 40
-FLAGS_ingest := $(RELEASE)
-FLAGS_train = $(RELEASE) --events $(DATA)/ml-100k/u.data
-
-TRAINED_FLAGS_serve := --users 64 --batch 64
-TRAINED_FLAGS_partial := --users 1000
-docs/benchmarks/lastfm-%.json: NAME = $(lastword $(subst -, ,$*))
-docs/benchmarks/lastfm-%.json:
-	$(BIN)/ckv bench $(NAME) --bundle $(WORK)/bundles/lastfm-100-$(*:-$(NAME)=)-collective \
-		--events $(DATA)/lastfm-100/events.parquet $(TRAINED_FLAGS_$(NAME)) --device cpu --json > $@.partial
-	mv $@.partial $@
-
-docs/benchmarks/%.json:
-	$(BIN)/ckv bench $(firstword $(subst -, ,$*)) $(FLAGS_$*) --device cpu --json > $@.partial
-	mv $@.partial $@
-
-# The first release, from this clone's history, as a baseline.
-.venv-release/.installed:
-	$(PYTHON) -m venv .venv-release
-	git archive --prefix=first/ --output=.venv-release/first.tar.gz 694eb53
-	.venv-release/bin/pip install --quiet '$(TORCH)' .venv-release/first.tar.gz
-	touch $@
-
-.venv-rectools/.installed:
-	$(PYTHON) -m venv .venv-rectools
-	.venv-rectools/bin/pip install --quiet '$(TORCH)' 'rectools[torch]'
-	touch $@
+include docs/benchmarks/measure.mk
 
 # The GPU's tests, benchmarks and demo, in under ten minutes. It changes no environment; see docs/gpu.md.
 OUT ?= build/gpu

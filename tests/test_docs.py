@@ -9,8 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from ckv_loadtest.bench import figures
-from docgen import goals, readme
+from docgen import goals, performance, readme
 from docgen.pages import pages
 
 ROOT = Path(__file__).parents[1]
@@ -72,7 +71,7 @@ def test_the_manual_stays_under_18000_words():
 def test_the_pages_that_the_source_names_exist():
     named = [
         (str(path.relative_to(ROOT)), link)
-        for path in [*files(".py", ".yml", ".yaml", ".sh", ".txt", ".proto"), ROOT / "Makefile"]
+        for path in [*files(".py", ".yml", ".yaml", ".sh", ".txt", ".proto", ".mk"), ROOT / "Makefile"]
         for link in re.findall(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text("utf-8"))
     ]
     assert named and [pair for pair in named if not resolves(pair[1], ROOT / "README.md")] == []
@@ -87,7 +86,7 @@ def test_the_generated_pages_are_current():
 
 @pytest.fixture
 def measured():
-    return figures.load(ROOT / "docs")
+    return performance.load(ROOT / "docs")
 
 
 def test_a_new_measurement_changes_its_table_verdict_and_hardware(measured, tmp_path):

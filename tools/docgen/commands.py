@@ -8,9 +8,10 @@ import click
 
 from ckv import options
 from ckv.main import _SECTIONS, cli
+from ckv_offline.research.markdown import table
 from ckv_offline.tasks.click.settings import ClickSettings
 from ckv_server.settings import ServerSettings
-from docgen.markdown import code, page, prose, table
+from docgen.markdown import code, page, prose
 
 _DEFAULT = re.compile(r"\s*\[default: (.*)\]$")
 _HEADER = ("Flag", "Default", "Meaning")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from ckv_loadtest.bench.tables import table
+from ckv_offline.research.markdown import table
 from ckv_offline.research.quality.cells import Result, Results
 from ckv_offline.research.quality.repeats_tables import gain
 

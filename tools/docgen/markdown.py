@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
@@ -11,13 +11,6 @@ _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
 def page(title: str, *parts: str) -> str:
     return "\n\n".join([f"# {title}", "<!--generated-by:make-docs-->", *parts]) + "\n"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "".join("|" + cell.replace("|", r"\|") + " " * bool(cell) for cell in cells).rstrip() + "|"
-
-    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
 def prose(text: str) -> str:

@@ -3,9 +3,10 @@
 from typing import Any
 from unittest.mock import MagicMock
 
+from ckv_offline.research.markdown import table
 from ckv_server.metrics import Metrics
 from ckv_server.scheduler.gauges import Gauges
-from docgen.markdown import page, prose, table
+from docgen.markdown import page, prose
 
 _TYPES = {"histogram": "Histograms", "counter": "Counters", "gauge": "Gauges"}
 

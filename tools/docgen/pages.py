@@ -1,24 +1,25 @@
 """What each generated page should hold."""
 
-import re
 from pathlib import Path
 
-from ckv_loadtest.bench import figures
 from ckv_offline.research.ablations.run import ABLATIONS
 from ckv_offline.research.ablations.table import draw
+from ckv_offline.research.markdown import MARKED, filled
 from ckv_offline.research.quality.run import QualityBenchmark
 from ckv_offline.research.quality.suites import SUITES
-from docgen import commands, goals, metrics, readme, rpcs, settings
+from docgen import commands, goals, insights, metrics, performance, readme, rpcs, settings, studies, trials
 
 _REFERENCE = {"commands": commands, "settings": settings, "rpcs": rpcs, "metrics": metrics}
-_MARKED = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def _tables(docs: Path) -> dict[str, str]:
     """By the name of its marker."""
-    measured = figures.load(docs)
+    measured = performance.load(docs)
     return {
-        **figures.tables(measured),
+        **performance.tables(measured),
+        **trials.tables(measured),
+        **studies.tables(measured),
+        **insights.tables(measured),
         **QualityBenchmark(SUITES, docs).tables(measured["quality"]),
         **draw(measured["methods"], ABLATIONS),
         "goals": goals.render(measured["quality"]),
@@ -32,8 +33,8 @@ def pages(root: Path) -> dict[Path, str]:
     docs = root / "docs"
     tables = _tables(docs)
     marked = {
-        path: _MARKED.sub(lambda m: f"{m[1]}{tables[m[2]]}\n{m[3]}", text)
+        path: filled(text, tables.__getitem__)
         for path in (root / "README.md", *docs.rglob("*.md"))
-        if _MARKED.search(text := path.read_text("utf-8"))
+        if MARKED.search(text := path.read_text("utf-8"))
     }
     return marked | {docs / f"reference/{name}.md": module.render() for name, module in _REFERENCE.items()}

@@ -1,9 +1,9 @@
 """The README's figures. `measured` has each file of docs/benchmarks, by its name."""
 
-from ckv_loadtest.bench.figures import Results
-from ckv_loadtest.bench.tables import TRAINED, calls, figure, hardware
+from ckv_offline.research.markdown import table
 from docgen.goals import LOGS, best_counting, kept
-from docgen.markdown import table
+from docgen.performance import Results
+from docgen.performance_tables import TRAINED, calls, figure, hardware
 
 _RIVALS = {"short-full": "fp16", "2-bits": "2-bit", "1-bit": "1-bit"}
 

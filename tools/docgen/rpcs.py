@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor, ServiceDescriptor
 
+from ckv_offline.research.markdown import table
 from ckv_server.handlers.status import Code
 from ckv_server.http.openapi import _comments
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
-from docgen.markdown import attribute_docstrings, page, prose, table
+from docgen.markdown import attribute_docstrings, page, prose
 
 
 def _comment(owner: Descriptor | EnumDescriptor | ServiceDescriptor, *member: str) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from ckv.serving import serve
+from ckv_offline.research.markdown import table
 from ckv_offline.tasks.click.settings import _APPLYING, ClickSettings
 from ckv_offline.training.methods import Methods
 from ckv_offline.training.settings import Settings
 from ckv_server.settings import ServerSettings
 from docgen.commands import row
-from docgen.markdown import attribute_docstrings, page, table
+from docgen.markdown import attribute_docstrings, page
 
 
 def _defaults(settings: Any) -> dict[str, str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ckv_offline.research.markdown import table
+
 Result = dict[str, Any]
 
 TRAINED = ("window-50", "window-200", "window-2048", "default")
@@ -32,10 +34,6 @@ _WORK: dict[str, tuple[Any, ...]] = {
     "Step, batch 1": ("step-1", "collective", 0, 0, 2 * _ON_CODES + 6 * _BOOK + _SCREEN, 16 * 2048),
     "Step, default shape, batch 1": ("step-default", "collective", 0, 0, _SMALL_BYTES, 0),
 }
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
 def figure(value: float) -> str:
@@ -245,6 +243,21 @@ def _train(train: Result) -> str:
     return table(["", *header], rows)
 
 
+def _ingest(ingest: Result) -> str:
+    rows = [
+        [name, figure(ingest[f"{who}cpu_seconds"]), f"{ingest[f'{who}peak_bytes'] / 2**20:,.0f}"]
+        for who, name in {"": "This version", "release_": "The first release"}.items()
+    ]
+    title = f"{ingest['rows']:,} rows, {ingest['file_bytes'] / 1e6:.0f} MB"
+    return table([title, "CPU seconds", "Peak memory, MiB"], rows)
+
+
+def _workers(workers: Result) -> str:
+    ratios = "{speedup:.2f}× ({lowest_speedup:.2f} to {highest_speedup:.2f})".format(**workers)
+    row = [*(figure(workers[key]) for key in ("one_worker_rate", "two_workers_rate")), ratios]
+    return table(["Requests a second, one worker", "Two", "The median ratio, and the range of five"], [row])
+
+
 TABLES: dict[str, tuple[Callable[..., str], Sequence[str]]] = {
     "step": (_steps, [*_STEPS]),
     "limits": (_limits, ["limits", *(file for file, *_ in _WORK.values())]),
@@ -262,6 +275,8 @@ TABLES: dict[str, tuple[Callable[..., str], Sequence[str]]] = {
     "search": (_search, ["search"]),
     "scaling": (_scaling, ["scaling"]),
     "train": (_train, ["train"]),
+    "ingest": (_ingest, ["ingest"]),
+    "workers": (_workers, ["workers"]),
     "host": (_host, ["host"]),
 }
 """By the name of its marker on the page: what draws it, and from which files."""

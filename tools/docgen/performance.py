@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from ckv_loadtest.bench.tables import TABLES, Result, figure, hardware, table, verdict
+from ckv_offline.research.markdown import table
+from docgen.performance_tables import TABLES, Result, figure, hardware, verdict
 
 Results = dict[str, Result]
 
@@ -56,6 +57,8 @@ _RATIOS = (
     Row("search", "Top 100 of a million, batch 1", "exact FAISS", "speedup_at_batch_1", 10),
     Row("train", "Training on MovieLens-100K, to the best epoch", "the first release", "speedup_to_best", 2),
     Row("train", "Training on MovieLens-100K, the whole command", "the first release", "speedup"),
+    Row("ingest", "Ingest of ten million rows", "the first release", "speedup", 4),
+    Row("workers", "Two workers", "one", "speedup"),
     Row("serve", "Unary calls for each CPU-second", "an empty handler", "unary_share_of_empty", 0.7),
     Row("serve", "Streamed calls for each CPU-second", "an empty handler", "streamed_share_of_empty", 0.55),
     Row("serve", "Streamed calls for each CPU-second", "our unary calls", "streamed_over_unary"),
@@ -77,6 +80,17 @@ def _ratios(results: Results) -> str:
     return f"{table(header, rows)}\n\n*On {hardware(used)}.*"
 
 
+def _monitors(results: Results) -> str:
+    quality, drift = results["live-quality"], results["drift-cost"]
+    rows = [
+        [f"Live quality, batch {size}", f"{found['kept']:.1%}"] for size, found in quality["batches"].items()
+    ]
+    rows += [[f"Drift, {case}", f"{kept:.1%}"] for case, kept in drift["kept"].items()]
+    commands = "`python -m ckv_loadtest.bench.live_quality`, `python -m ckv_loadtest.bench.drift`"
+    source = f"*{commands}; synthetic data; {hardware([quality, drift])}.*"
+    return f"{table(['Monitor', 'Throughput kept'], rows)}\n\n{source}"
+
+
 def _source(results: list[Result]) -> str:
     commands = ", ".join(dict.fromkeys(f"`ckv bench {result['benchmark']}`" for result in results))
     data = ", ".join(dict.fromkeys(_DATA.get(result["data"]) or str(result["data"]) for result in results))
@@ -84,12 +98,20 @@ def _source(results: list[Result]) -> str:
 
 
 def load(docs: Path) -> Results:
-    return {path.stem: json.loads(path.read_bytes()) for path in (docs / "benchmarks").glob("*.json")}
+    """By each file's path in the folder, without its suffix."""
+    folder = docs / "benchmarks"
+    return {
+        path.relative_to(folder).with_suffix("").as_posix(): json.loads(path.read_bytes())
+        for path in folder.rglob("*.json")
+    }
 
 
 def tables(results: Results) -> dict[str, str]:
     """Markdown, by the name of its marker on the page."""
-    drawn = dict.fromkeys(TABLES, "Not measured yet.") | {"ratios": _ratios(results)}
+    drawn = dict.fromkeys(TABLES, "Not measured yet.") | {
+        "ratios": _ratios(results),
+        "monitors": _monitors(results),
+    }
     for name, (draw, files) in TABLES.items():
         if results.keys() >= set(files):
             used = [results[file] for file in files]
