@@ -158,11 +158,6 @@ def _hard(results: Results) -> str:
     return table(["Data and model", "Cases", "Full", "Collective", *_PAIRED], rows)
 
 
-def _adopted(results: Results) -> str:
-    names = [f"`{name.partition('/')[2]}`" for name, result in results.items() if result.get("adopted")]
-    return f"Adopted next-item bundles: {', '.join(names) or 'none'}."
-
-
 def plot(axes: Axes, results: Results) -> None:
     subjects = [subject for subject, _ in _of(results, "collective")]
     for number, subject in enumerate(subjects):
@@ -194,5 +189,4 @@ TABLES = {
     "next-item-paper": _paper,
     "next-item-lengths": _lengths,
     "next-item-hard": _hard,
-    "next-item-adopted": _adopted,
 }
