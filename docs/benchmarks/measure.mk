@@ -5,7 +5,7 @@
 # A command that fails leaves the old figures.
 KEEP = > $@.partial && mv $@.partial $@
 
-# Every CPU benchmark in the docs. Run it on an idle machine; it takes about an hour.
+# Every CPU benchmark in the docs. Run it on an idle machine; it takes about half an hour.
 BENCHMARKS := limits attention attention-hstu rank step step-history step-long step-1 step-default host rules \
 	serve batch capacity memory search scaling workers frontends resume cold refresh ingest size live-quality drift-cost
 bench: install .venv-release/.installed .venv-rectools/.installed .venv-vllm/.installed
@@ -65,7 +65,7 @@ docs/benchmarks/%.json:
 	.venv-rectools/bin/pip install --quiet '$(TORCH)' 'rectools[torch]'
 	touch $@
 
-# Failures and load, in about half an hour. The second has 1,000 kills on each store and the fuzzing: three hours.
+# Failures and load, in about 20 minutes. The second has 1,000 kills on each store and the fuzzing: three hours.
 TRIALS := LONG_TRIALS=1 TRIAL_FIGURES=docs/benchmarks/trials OMP_NUM_THREADS=1 $(BIN)/pytest -q
 trials: install
 	$(TRIALS) tests/server/scheduler/test_overload.py tests/server/handlers/test_malformed.py \
