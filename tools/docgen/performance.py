@@ -133,8 +133,6 @@ def plot(results: Results, path: Path) -> None:
     goals = [(row.goal, position) for position, row in enumerate(rows) if row.goal]
     axes.plot(*zip(*goals, strict=True), "|", markersize=13, color="#b00020", label="goal")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(
-        xscale="log", xlim=(0.7, 4 * max(ratios)), xlabel="times faster than the baseline, on one CPU core"
-    )
+    axes.set(xscale="log", xlim=(0.7, 4 * max(ratios)), xlabel="times faster than the baseline, on a CPU")
     axes.legend(loc="upper right")
     canvas.savefig(path, dpi=110)
