@@ -2,7 +2,7 @@
 
 from ckv_offline.research.markdown import table
 from docgen.performance import Results
-from docgen.performance_tables import Result, hardware
+from docgen.performance_tables import Result, with_hardware
 
 _ITEMS_SHOWN = 4
 _LISTS = {
@@ -80,9 +80,7 @@ def _drift(models: Results) -> str:
         ]
         for kind in kinds
     ]
-    return (
-        f"{table(['Traffic', *(f'`{name}`' for name in models)], rows)}\n\n*On {hardware(models.values())}.*"
-    )
+    return with_hardware(table(["Traffic", *(f"`{name}`" for name in models)], rows), *models.values())
 
 
 def tables(measured: Results) -> dict[str, str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckv_offline.research.markdown import table
-from docgen.performance_tables import TABLES, Result, figure, hardware, verdict
+from docgen.performance_tables import TABLES, Result, figure, hardware, verdict, with_hardware
 
 Results = dict[str, Result]
 
@@ -77,7 +77,7 @@ def _ratios(results: Results) -> str:
             rows.append([row.what, row.baseline, f"{figure(ratio)}×", goal, command])
             used.append(results[row.file])
     header = ["Benchmark", "Against", "Ratio", "Goal", "`ckv bench`"]
-    return f"{table(header, rows)}\n\n*On {hardware(used)}.*"
+    return with_hardware(table(header, rows), *used)
 
 
 def _monitors(results: Results) -> str:

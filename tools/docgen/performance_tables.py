@@ -49,6 +49,10 @@ def hardware(results: Iterable[Result]) -> str:
     return " or ".join(dict.fromkeys(m["gpu"] or f"{m['cpu']} ({m['cpu_capability']})" for m in machines))
 
 
+def with_hardware(text: str, *results: Result) -> str:
+    return f"{text}\n\n*On {hardware(results)}.*"
+
+
 def _median(result: Result, contender: str) -> float:
     return result["timings"][contender]["median_us"]
 

@@ -2,7 +2,7 @@
 
 from ckv_offline.research.markdown import table
 from docgen.performance import Results
-from docgen.performance_tables import Result, hardware
+from docgen.performance_tables import Result, with_hardware
 
 _LOGS = {"ml-100k": "MovieLens-100K", "online-retail": "Online Retail"}
 
@@ -47,6 +47,6 @@ def tables(measured: Results) -> dict[str, str]:
     plans = table(header, [[title, *_plan(log)] for title, log in logs.items()])
     ranges = [[what, *(_range(log, *how) for log in logs.values())] for what, how in _RANGES.items()]
     return {
-        "plans": f"{plans}\n\n*On {hardware(logs.values())}.*",
+        "plans": with_hardware(plans, *logs.values()),
         "svd": table(["", *logs], ranges),
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ckv_offline.research.markdown import table
 from docgen.performance import Results
-from docgen.performance_tables import Result, figure, hardware, verdict
+from docgen.performance_tables import Result, figure, verdict, with_hardware
 
 _PARSERS = ("event-files", "catalogue-files", "plans", "saved-codes")
 _LAYERS = {
@@ -13,10 +13,6 @@ _LAYERS = {
     "reference-paper": "SASRec, the paper's code",
 }
 _NOT_STATUSES = ("goodput", "p50_ms", "p99_ms")
-
-
-def _on(text: str, *results: Result) -> str:
-    return f"{text}\n\n*On {hardware(results)}.*"
 
 
 def _agreement(trial: Result) -> str:
@@ -47,7 +43,7 @@ def _crashes(kills: Result, disk: Result, swaps: Result, small: Result) -> str:
             f"Saved codes were loaded {small['loads']:,.0f} times. {_agreement(small)}"
         ),
     }
-    return _on(table(["Trial", "Result"], rows.items()), kills, disk, swaps, small)
+    return with_hardware(table(["Trial", "Result"], rows.items()), kills, disk, swaps, small)
 
 
 def _overload(batched: Result, unary: Result) -> str:
@@ -66,7 +62,7 @@ def _overload(batched: Result, unary: Result) -> str:
             ]
         )
     header = ["Requests in", "Peak rate", "Goodput", "Goal", "The excess got", "Most MB", "Median ms before"]
-    return _on(table([*header, "In each 2 s after"], rows), batched, unary)
+    return with_hardware(table([*header, "In each 2 s after"], rows), batched, unary)
 
 
 def _neighbours(stream: Result, calls: Result, bot: Result) -> str:
@@ -85,7 +81,7 @@ def _neighbours(stream: Result, calls: Result, bot: Result) -> str:
         if act != "idle"
     ]
     header = ["Beside", "Warm users' p99 alone, ms", "Beside it", "Ratio", "Goal"]
-    return _on(table(header, rows), stream, calls, bot)
+    return with_hardware(table(header, rows), stream, calls, bot)
 
 
 def _random(sqlite: Result, valkey: Result) -> str:
@@ -98,12 +94,14 @@ def _random(sqlite: Result, valkey: Result) -> str:
         for name, trial in {"SQLite": sqlite, "Valkey": valkey}.items()
     ]
     header = ["Store", "Kills", "Of them, calls cut off", "Operations", "Replies equal to the reference's"]
-    return _on(table(header, rows), sqlite, valkey)
+    return with_hardware(table(header, rows), sqlite, valkey)
 
 
 def _fuzzing(*trials: Result) -> str:
     names = [parser.replace("-", " ").capitalize() for parser in _PARSERS]
-    return _on(table(["Parser", *names], [["Rounds", *(f"{t['rounds']:,}" for t in trials)]]), *trials)
+    return with_hardware(
+        table(["Parser", *names], [["Rounds", *(f"{t['rounds']:,}" for t in trials)]]), *trials
+    )
 
 
 def _envoy(trial: Result) -> str:
@@ -117,7 +115,7 @@ def _envoy(trial: Result) -> str:
     ]
     stored = f"All {trial['acknowledged']:,} acknowledged events were stored, and none twice."
     header = [f"Calls during {trial['kills']} kills", "Sent", "`UNAVAILABLE`", "`CANCELLED`"]
-    return _on(f"{table(header, rows)}\n\n{stored}", trial)
+    return with_hardware(f"{table(header, rows)}\n\n{stored}", trial)
 
 
 def _size(size: Result) -> str:
@@ -160,7 +158,7 @@ def _valkey(replicas: Result, killed: Result, frozen: Result) -> str:
         "Valkey killed, then started again": outage(killed),
         "Valkey frozen, then resumed, with a `timeout` of 2 s": outage(frozen),
     }
-    return _on(table(["Trial", "Result"], rows.items()), replicas, killed, frozen)
+    return with_hardware(table(["Trial", "Result"], rows.items()), replicas, killed, frozen)
 
 
 def _failover(plain: Result, cut_off: Result) -> str:
@@ -175,7 +173,7 @@ def _failover(plain: Result, cut_off: Result) -> str:
     ]
     modes = [f"`{ack}`" for ack in plain["lost"]]
     header = ["Acknowledged events lost", *modes, "Serving again after", "Replies checked"]
-    return _on(table(header, rows), plain, cut_off)
+    return with_hardware(table(header, rows), plain, cut_off)
 
 
 def _compiled(compiled: Result) -> str:
