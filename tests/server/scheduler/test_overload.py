@@ -24,12 +24,12 @@ from ckv_store.base import open_store
 from ckv_store.events import Event as Stored
 from collectivekv import Event, RecommendRequest
 from collectivekv.v1 import recommender_pb2 as pb
+from light_caller import STATUSES, LightCaller
 from service_harness import LONG, Server, events_of, eventually, small_bundle
 from trial_figures import record
 
 USERS, EVENTS = (48, 2048) if LONG else (30, 40)
 SERVICE = "/collectivekv.v1.RecommenderService/"
-CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +65,8 @@ def start(bundle, tmp_path):
 class Load:
     """Requests for k = 100 that each carry a new event. It sends ready-made bytes, to be cheap."""
 
-    def __init__(self, channel, per_call):
-        self._rng, self._per_call = random.Random(0), per_call
-        self._call = channel.unary_unary(SERVICE + ("BatchRecommend" if per_call > 1 else "Recommend"))
+    def __init__(self, caller, per_call):
+        self._rng, self._caller, self._per_call = random.Random(0), caller, per_call
         messages = [
             pb.RecommendRequest(
                 user_id=f"user-{n % USERS}", k=100, events=[pb.Event(item_id=f"item-{n % 199}")]
@@ -80,17 +79,22 @@ class Load:
             ]
         self._messages = [message.SerializeToString() for message in messages]
         self.results = []  # (when it was due, seconds until its answer, status)
+        self.lag = 0.0  # The most seconds by which a call was sent late.
 
-    async def one(self, due):
-        call = self._call(self._rng.choice(self._messages), timeout=5 if LONG else 120)
-        codes = [(await call.code()).name] * self._per_call
-        if self._per_call > 1 and codes[0] == "OK":
-            codes = [
-                CODES[reply.error.code]
-                for reply in pb.BatchRecommendResponse.FromString(await call).responses
-            ]
-        latency = time.perf_counter() - due
-        self.results += [(due, latency, code) for code in codes]
+    def one(self, due):
+        def done(status, reply):
+            codes = [status] * self._per_call
+            if self._per_call > 1 and status == "OK":
+                replies = pb.BatchRecommendResponse.FromString(reply).responses
+                codes = [STATUSES[reply.error.code] for reply in replies]
+            latency = time.perf_counter() - due
+            self.results += [(due, latency, code) for code in codes]
+            answered.set_result(None)
+
+        answered = asyncio.Future()
+        self._caller.call(self._rng.choice(self._messages), done)
+        self.lag = max(self.lag, time.perf_counter() - due)
+        return answered
 
     async def closed_loop(self, callers, seconds):
         """The answers a second when `callers` requests are always waiting."""
@@ -109,10 +113,10 @@ class Load:
         for rate, seconds in phases:
             starts.append(due)
             while (due := due + self._rng.expovariate(rate / self._per_call)) < starts[-1] + seconds:
-                if (ahead := due - time.perf_counter()) > 0.001 or self._rng.random() < 0.02:
+                if (ahead := due - time.perf_counter()) > 0.001:
                     await asyncio.sleep(ahead)
-                running.add(task := asyncio.create_task(self.one(due)))
-                task.add_done_callback(running.discard)
+                running.add(call := self.one(due))
+                call.add_done_callback(running.discard)
         await asyncio.gather(*running)
         return starts
 
@@ -139,15 +143,16 @@ def apart(server):
 
 def under_load(server, trial, per_call=1):
     async def run():
-        async with grpc.aio.insecure_channel(server.target) as channel:
-            await trial(load := Load(channel, per_call))
+        method = SERVICE + ("BatchRecommend" if per_call > 1 else "Recommend")
+        with closing(await LightCaller.connect(server.target, method, 5 if LONG else 120)) as caller:
+            await trial(load := Load(caller, per_call))
             return load
 
-    gc.freeze()
+    gc.disable()  # A collection would count as the server's latency.
     try:
         return uvloop.run(run())
     finally:
-        gc.unfreeze()
+        gc.enable()
 
 
 @pytest.mark.parametrize("per_call", [1, 32], ids=["unary", "batched"])
@@ -171,6 +176,7 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
             during=load.between(during, after),
             after={second: load.between(after + second, after + second + 2) for second in range(0, 10, 2)},
             memory_bytes=memory,
+            lag_seconds=round(load.lag, 3),
         )
 
     with start(*() if LONG else ("--max-queue", 8, "--max-batch", 1)) as server:
@@ -199,7 +205,7 @@ def test_a_flood_of_long_sessions_fails_no_warm_request(start, caller):
         for _ in range(256):
             await call.write(message)
         while True:
-            flooded[CODES[pb.RecommendResponse.FromString(await call.read()).error.code]] += 1
+            flooded[STATUSES[pb.RecommendResponse.FromString(await call.read()).error.code]] += 1
             await call.write(message)
 
     async def calls(channel):
