@@ -22,6 +22,7 @@ from ckv_store.events import StoreError
 log = logging.getLogger(__name__)
 
 _NOTE = "model"
+_ZIP_HEADERS_BYTES = 1 << 16
 _FORMAT_VERSION = 1
 _REMEMBERED_VERSIONS = 100
 
@@ -146,28 +147,34 @@ def keep_copy(store: Store, path: Path, version: str) -> None:
             if load_copy(store, version).version == version:
                 return
         log.warning("the store's copy of model %s cannot be loaded, so it is being replaced", version)
-    packed = io.BytesIO()
     try:
         manifest = (path / MANIFEST).read_bytes()
         described = json.loads(manifest)
-        with zipfile.ZipFile(packed, "w") as archive:
-            for name in described["sha256"]:
-                _add_file(archive, name, path / Path(name).name)
-            archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+        packed = _pack({name: path / Path(name).name for name in described["sha256"]}, manifest)
         unchanged = described["model_version"] == version and (path / MANIFEST).read_bytes() == manifest
     except (OSError, ValueError, KeyError):
         unchanged = False
     if not unchanged:
         raise InputError(f"the bundle {path} changed while it was being loaded; try again")
-    store.put_bundle(version, packed.getvalue())
+    store.put_bundle(version, packed)
 
 
-def _add_file(archive: zipfile.ZipFile, name: str, source: Path) -> None:
-    """In pieces, since one large copy would hold the interpreter lock, and stall requests."""
-    entry = zipfile.ZipInfo(name)
-    entry.file_size = source.stat().st_size
-    with open(source, "rb") as file, archive.open(entry, "w") as target:
-        shutil.copyfileobj(file, target)
+def _pack(files: dict[str, Path], manifest: bytes) -> bytes:
+    """One large copy would hold the interpreter lock, and stall requests.
+
+    So files go in by pieces, and the buffer has its size from the start, since growing it copies it.
+    """
+    sizes = {name: source.stat().st_size for name, source in files.items()}
+    packed = io.BytesIO(bytes(sum(sizes.values()) + len(manifest) + _ZIP_HEADERS_BYTES))
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, source in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.file_size = sizes[name]
+            with open(source, "rb") as file, archive.open(entry, "w") as target:
+                shutil.copyfileobj(file, target)
+        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+    packed.truncate()
+    return packed.getvalue()
 
 
 def _unpack_copy(store: Store, version: str, directory: Path) -> None:
