@@ -31,10 +31,17 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller leaves just as its reply is written, which is common under overload."""
+    kind = record.exc_info and record.exc_info[0]
+    return not (kind and kind.__name__ == "ExecuteBatchError")
+
+
 def use_json_logs(level: str, worker: int | None = None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(worker))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     for library in ("faiss", "numba"):
         logging.getLogger(library).setLevel(logging.WARNING)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     logging.captureWarnings(True)

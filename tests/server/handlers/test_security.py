@@ -2,6 +2,7 @@
 
 import json
 import logging
+import subprocess
 import sys
 from dataclasses import fields
 from itertools import product
@@ -159,3 +160,17 @@ def test_an_exceptions_text_is_not_logged():
         )
     line = JsonFormatter().format(record)
     assert json.loads(line)["exception"] == "KeyError" and "secret" not in line
+
+
+def test_a_caller_who_leaves_as_its_reply_is_written_is_no_error():
+    program = """
+import logging
+from grpc._cython.cygrpc import ExecuteBatchError
+from ckv_server.logs import use_json_logs
+
+use_json_logs("info")
+for error in (ExecuteBatchError(), KeyError()):
+    logging.getLogger("grpc._cython.cygrpc").error("a call failed", exc_info=error)
+"""
+    log = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
+    assert [json.loads(line)["exception"] for line in log.splitlines()] == ["KeyError"]
