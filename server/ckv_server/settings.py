@@ -87,6 +87,9 @@ class ServerSettings:
     max_batch: int = _setting(64, "The most requests in one engine step.")
     max_queue: int = _setting(4096, "The most requests waiting. More are refused with RESOURCE_EXHAUSTED.")
     max_wait_ms: int = _setting(1000, "Requests that would wait longer than about this are refused too.")
+    max_pending_calls: int = _setting(
+        8192, "The most calls waiting inside gRPC, which cancels any more.", most=2**31 - 1
+    )
     partial_events: int = _setting(
         256,
         "If a rebuild would miss its deadline, answer from up to this many events. 0 never does.",

@@ -27,17 +27,21 @@ from ckv_server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
-_GRPC_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
-    # Calls that Python has not picked up yet. gRPC cancels those past a limit with no reason given, so a
-    # burst must fit. But a standing queue there would make every call late, so it is bounded in seconds.
-    ("grpc.server_max_unrequested_time_in_server", 2),
-    ("grpc.server.max_pending_requests", 8192),
-    ("grpc.server.max_pending_requests_hard_limit", 16_384),
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-)
+
+def _grpc_options(settings: ServerSettings, connection_seconds: int | None) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
+        # Calls that Python has not picked up yet. gRPC cancels those past a limit with no reason given, so a
+        # burst must fit. But a standing queue there makes every call late, and the least time that gRPC can
+        # bound it by is a second. So callers with short deadlines need a lower count.
+        ("grpc.server_max_unrequested_time_in_server", 2),
+        ("grpc.server.max_pending_requests", settings.max_pending_calls),
+        ("grpc.server.max_pending_requests_hard_limit", settings.max_pending_calls),
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+        *([("grpc.max_connection_age_ms", 1000 * connection_seconds)] if connection_seconds else []),
+    ]
 
 
 class Opened(NamedTuple):
@@ -99,9 +103,7 @@ async def answering(
 ) -> AsyncIterator[None]:
     """At its end, running calls have --drain-seconds to finish. `ping` says if the store can be reached."""
     age = ports.connection_seconds
-    server = grpc.aio.server(
-        options=_GRPC_OPTIONS + ((("grpc.max_connection_age_ms", 1000 * age),) if age else ())
-    )
+    server = grpc.aio.server(options=_grpc_options(settings, age))
     credentials, drain = server_credentials(settings), Drain()
     names = [service.descriptor.full_name for service in services]
     for service in services:

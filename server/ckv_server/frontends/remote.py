@@ -55,10 +55,10 @@ class RemoteEngine(JobQueue):
             await asyncio.sleep(_CONNECT_SECONDS)
 
     @property
-    def is_closed(self) -> bool:
+    def is_refusing(self) -> bool:
         return self.status.is_closed or self._admission.is_closed
 
-    def check(self, user_id: str | None, place: Place) -> None:
+    def check(self, user_id: str | None, place: Place, deadline: float) -> None:
         self._admission.check(place)
         self._check_link()
         if self.status.is_closed:
@@ -67,7 +67,7 @@ class RemoteEngine(JobQueue):
             raise refusal(place)
 
     def start(self, job: SomeJob, done: Callable[[SomeJob], object]) -> None:
-        self.check(job.user_id, place := queue_for(job.weight))
+        self.check(job.user_id, place := queue_for(job.weight), job.deadline)
         if not self._unsent:
             self._loop.call_soon(self._send_jobs)
         if isinstance(job, RecommendJob):  # Pickle sends an object once, however many jobs share it.

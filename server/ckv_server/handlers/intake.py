@@ -43,14 +43,12 @@ class Intake:
         """Await it at once. It raises the job's error, if it has one."""
         if is_long_session(request):
             return self._run_in_turn(request, parse, deadline)
-        job = self._parse_now(request, parse)
-        job.deadline = deadline
-        return self._dispatcher.run(job)
+        return self._dispatcher.run(self._parse_now(request, parse, deadline))
 
     async def _run_in_turn(
         self, request: Request, parse: Callable[[Request], SomeJob], deadline: float
     ) -> SomeJob:
-        job = await self._parse_in_turn(request, parse)
+        job = await self._parse_in_turn(request, parse, deadline)
         job.deadline = deadline
         return await self._dispatcher.run(job)
 
@@ -62,27 +60,29 @@ class Intake:
         done: Callable[[SomeJob], object],
     ) -> SomeJob:
         """As `JobQueue.start`. It keeps requests in order, so it is not for a long session."""
-        job = self._parse_now(request, parse)
-        job.deadline = deadline
-        self._dispatcher.start(job, done)
+        self._dispatcher.start(job := self._parse_now(request, parse, deadline), done)
         return job
 
-    def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+    def _parse_now(self, request: Request, parse: Callable[[Request], SomeJob], deadline: float) -> SomeJob:
         self._last_other = monotonic()
         ids = len(request.events) + (len(request.item_ids) if isinstance(request, pb.RankRequest) else 0)
-        if ids > _FEW_IDS or self._dispatcher.is_closed:  # `start` checks every job again.
+        if ids > _FEW_IDS or self._dispatcher.is_refusing:  # `start` checks every job again.
             user_id = None if isinstance(request, pb.IngestRequest) else request.user_id or None
-            self._dispatcher.check(user_id, queue_for(weight_of(ids)))
-        return parse(request)
+            self._dispatcher.check(user_id, queue_for(weight_of(ids)), deadline)
+        job = parse(request)
+        job.deadline = deadline
+        return job
 
-    async def _parse_in_turn(self, request: Request, parse: Callable[[Request], SomeJob]) -> SomeJob:
+    async def _parse_in_turn(
+        self, request: Request, parse: Callable[[Request], SomeJob], deadline: float
+    ) -> SomeJob:
         if 4 * self._unparsed >= self._settings.max_queue:
             raise refusal(Lane.SESSION)
         self._unparsed += (weight := weight_of(len(request.events)))
         try:
             async with self._turn:
                 await asyncio.sleep(max(0.0, self._next_turn - monotonic()))
-                self._dispatcher.check(None, Lane.SESSION)
+                self._dispatcher.check(None, Lane.SESSION, deadline)
                 began = monotonic()
                 try:
                     return parse(request)

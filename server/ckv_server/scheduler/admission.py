@@ -1,12 +1,16 @@
 """Who may wait. Large and slow work has a bounded share of the queue, so it cannot crowd out the rest."""
 
 from enum import Enum, auto
+from math import inf
+from time import perf_counter
 
 from ckv_server.errors import Overloaded
 from ckv_server.scheduler.jobs import Job, Lane
 from ckv_server.settings import ServerSettings
 
 LARGE_WEIGHT = 5
+_SHEDDING_SECONDS = 1.0  # After the last job that was late, or was refused so as not to be.
+_DEADLINE_SHARE = 1 / 3  # Of a caller's time, what the queue may take. The forecast is rough.
 
 
 class Queue(Enum):
@@ -41,6 +45,7 @@ class Admission:
         self.plain = 0  # Jobs.
         self._backlog_limit = settings.max_queue
         self._seconds_per_job = self._seconds_per_batch = 0.0
+        self._shedding_until = -inf
 
     def __len__(self) -> int:
         return len(self._places)
@@ -48,6 +53,10 @@ class Admission:
     @property
     def is_closed(self) -> bool:
         return self.plain >= self._backlog_limit or self._weight >= self._settings.max_queue
+
+    @property
+    def is_shedding(self) -> bool:
+        return self.plain >= self._settings.max_batch and perf_counter() < self._shedding_until
 
     @property
     def lanes_are_busy(self) -> bool:
@@ -94,6 +103,21 @@ class Admission:
             crowded and queued * self._seconds_per_batch > settings.max_wait_ms / 1000
         ):
             raise Overloaded(f"{queued + 1} requests are waiting for this user; retry later")
+
+    def check_deadline(self, deadline: float, queued: int) -> None:
+        """Raises `Overloaded` if callers are giving up in a long queue, and this one might too.
+
+        A queue that is as long as its callers' deadlines starts each job just too late, and answers nobody.
+        `queued` is as for `check_user`.
+        """
+        if self.is_shedding:
+            wait = max(self.plain * self._seconds_per_job, queued * self._seconds_per_batch)
+            if wait > _DEADLINE_SHARE * (deadline - perf_counter()):
+                self.start_shedding()
+                raise Overloaded(f"{len(self)} requests are waiting, too many for this deadline; retry later")
+
+    def start_shedding(self) -> None:
+        self._shedding_until = perf_counter() + _SHEDDING_SECONDS
 
     def time(self, jobs: int, seconds: float) -> None:
         """Sizes the backlog to --max-wait-ms. Small batches are no guide: a busy server runs large ones."""

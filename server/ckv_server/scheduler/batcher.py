@@ -63,19 +63,20 @@ class Batcher:
     def waiting(self) -> int:
         return len(self.admission)
 
-    def check(self, user_id: str | None, place: Place) -> None:
+    def check(self, user_id: str | None, place: Place, deadline: float) -> None:
         """Raises `Overloaded` as `submit` would. Without the lock it is only a forecast, but a cheap one."""
         self.admission.check(place)
-        if user_id is not None and (later := self._behind.get(user_id)) is not None:
+        if (later := None if user_id is None else self._behind.get(user_id)) is not None:
             if user_id in self._stalled_users:
                 self.admission.check(Queue.STALLED)
             self.admission.check_user(len(later))
+        self.admission.check_deadline(deadline, len(later or ()))
 
     def submit(self, job: Job) -> None:
         """Raises `Overloaded`, with nothing stored, rather than let a queue grow."""
         user_id, place = job.user_id, queue_for(job.weight)
         with self._lock:
-            self.check(user_id, place)
+            self.check(user_id, place, job.deadline)
             self.admission.put(job, Queue.STALLED if user_id in self._stalled_users else place)
             if user_id is None:
                 self._make_ready(job)
@@ -152,6 +153,8 @@ class Batcher:
             self._large_is_next = ready is self._ready
             while ready and len(batch) < settings.max_batch and events < settings.max_events:
                 batch.append(job := ready.popleft())
+                if job.abandoned and job.submitted:  # Its caller left before its first turn.
+                    self.admission.start_shedding()
                 if job.state is RequestState.NEW:  # One back from a lane has stored its events.
                     events += len(job.events)
         return batch

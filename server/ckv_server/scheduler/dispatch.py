@@ -27,11 +27,11 @@ class Dispatcher(JobQueue):
         self.batcher = Batcher(scheduler, settings, metrics, self._deliver)
 
     @property
-    def is_closed(self) -> bool:
-        return self.batcher.admission.is_closed
+    def is_refusing(self) -> bool:
+        return self.batcher.admission.is_closed or self.batcher.admission.is_shedding
 
-    def check(self, user_id: str | None, place: Place) -> None:
-        self.batcher.check(user_id, place)
+    def check(self, user_id: str | None, place: Place, deadline: float) -> None:
+        self.batcher.check(user_id, place, deadline)
 
     def start(self, job: SomeJob, done: Callable[[SomeJob], object]) -> None:
         job.waiter = done

@@ -16,11 +16,11 @@ class JobQueue(ABC):
 
     @property
     @abstractmethod
-    def is_closed(self) -> bool:
-        """Whether even a plain job would be refused."""
+    def is_refusing(self) -> bool:
+        """Whether even a plain job may be refused."""
 
     @abstractmethod
-    def check(self, user_id: str | None, place: Place) -> None:
+    def check(self, user_id: str | None, place: Place, deadline: float) -> None:
         """Raises `Overloaded` if a job that is bound for this place is likely to be refused."""
 
     @abstractmethod

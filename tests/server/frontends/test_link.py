@@ -5,6 +5,7 @@ import math
 import pickle
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
+from math import inf
 from unittest.mock import Mock
 
 import pytest
@@ -197,15 +198,15 @@ def test_front_ends_share_one_queue_and_refuse_for_the_engine_while_it_is_full(l
                 remote.start(Job(), done.append)
         await until(lambda: len(done) == SETTINGS.max_queue and first.status.is_closed)
         assert {status_of(job.error)[0] for job in done} == {Code.RESOURCE_EXHAUSTED}
-        assert len(engine.jobs) == SETTINGS.max_queue and first.is_closed and second.is_closed
+        assert len(engine.jobs) == SETTINGS.max_queue and first.is_refusing and second.is_refusing
         engine.finish()
-        await until(lambda: not (first.is_closed or second.is_closed))
+        await until(lambda: not (first.is_refusing or second.is_refusing))
 
         first.start(Job(weight=50), done.append)
         await until(lambda: second.status.full)
         with pytest.raises(Overloaded, match="large"):
-            second.check(None, Queue.LARGE)
-        second.check(None, Queue.PLAIN)
+            second.check(None, Queue.LARGE, inf)
+        second.check(None, Queue.PLAIN, inf)
         engine.finish()
 
     linked(test)

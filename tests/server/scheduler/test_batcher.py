@@ -3,7 +3,8 @@
 import queue
 import random
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
+from math import inf
 from unittest.mock import Mock
 
 import pytest
@@ -64,9 +65,10 @@ class Rig(Scheduler):
         self.release()
         self.batcher.close()
 
-    def ask(self, user, events=0, weight=1):
+    def ask(self, user, events=0, weight=1, deadline=inf):
         stored = [Event(user, f"item-{n % 100}") for n in range(events)]
         job = RecommendJob(user_id=user, events=stored, wanted=RecommendParams(3), time=0, weight=weight)
+        job.deadline = deadline
         self.batcher.submit(job)
         return job
 
@@ -162,7 +164,7 @@ def test_a_lane_is_filled_by_weight_and_sessions_delay_no_cold_user(rig):
         shed = rig.browse(weight=4)
         assert rig.finished.get(timeout=120) is shed and "session rebuild" in str(shed.error)
     with pytest.raises(Overloaded, match="session rebuild"):
-        rig.batcher.check(None, Lane.SESSION)
+        rig.batcher.check(None, Lane.SESSION, inf)
     assert rig.answered(rig.ask("cold", 50)) and rig.answered(*(rig.ask(str(n), 1) for n in range(12)))
     rig.release()
     assert rig.answered(*sessions)
@@ -192,6 +194,54 @@ def test_no_mix_of_large_and_slow_work_takes_the_room_of_plain_requests(seed):
     for _ in range(4096 // 4 - 173):
         admission.check(Queue.PLAIN)
         admission.put(Job(), Queue.PLAIN)
+
+
+def test_once_callers_give_up_in_a_long_queue_it_refuses_those_who_would_be_late(monkeypatch):
+    clock = Mock(return_value=0.0)
+    monkeypatch.setattr("ckv_server.scheduler.admission.perf_counter", clock)
+    admission, jobs = Admission(ServerSettings()), [Job() for _ in range(200)]
+    for _ in range(100):
+        admission.time(64, 0.064)
+    for job in jobs:
+        admission.put(job, Queue.PLAIN)
+
+    def admits(seconds, queued=0):
+        try:
+            admission.check_deadline(clock() + seconds, queued)
+        except Overloaded:
+            return False
+        return True
+
+    assert admits(0.1)  # Nobody has given up yet.
+    admission.start_shedding()
+    assert [admits(seconds) for seconds in (0.1, 0.5, 0.7, inf)] == [False, False, True, True]
+    assert not admits(0.7, queued=4)  # A user gets one turn a batch.
+    for clock.return_value in (0.9, 1.8):  # Refusals keep it going.
+        assert not admits(0.1)
+    clock.return_value = 3.0
+    assert admits(0.1)
+    admission.start_shedding()
+    for job in jobs[63:]:
+        admission.remove(job)
+    assert admits(0.001)  # Less than a batch is no queue.
+
+
+@pytest.mark.parametrize("gave_up", [True, False])
+def test_a_caller_who_gives_up_in_the_queue_starts_the_shedding(bundle, tmp_path, monkeypatch, gave_up):
+    monkeypatch.setattr("ckv_server.scheduler.admission.perf_counter", lambda: 0.0)
+    with closing(open_store(tmp_path)) as store, closing(Rig(bundle, store, max_queue=128)) as rig:
+        first = rig.hold_a_batch()
+        (second := rig.ask("second")).abandoned = gave_up
+        rig.release()
+        assert [rig.finished.get(timeout=120) for _ in range(2)] == [first, second]
+        rig.reached.clear()
+        rig.hold_a_batch()
+        for number in range(64):
+            rig.ask(str(number))
+        with pytest.raises(Overloaded, match="deadline") if gave_up else nullcontext():
+            rig.ask("hurried", 1, deadline=-1.0)
+    with closing(open_store(tmp_path)) as store:
+        assert list(store.user_ids()) == ([] if gave_up else ["hurried"])
 
 
 @pytest.mark.parametrize(("waiting", "yields"), [(3, True), (64, False)])
