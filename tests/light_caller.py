@@ -38,7 +38,7 @@ class LightCaller(asyncio.Protocol):
             ":authority": target,
             "content-type": "application/grpc",
             "te": "trailers",
-            "grpc-timeout": f"{seconds}S",
+            "grpc-timeout": f"{round(1000 * seconds)}m",
         }
         encoder = hpack.Encoder()
         self._headers, self._indexed_headers = encoder.encode(headers), encoder.encode(headers)

@@ -1,6 +1,7 @@
 """The tables of docs/results/trials.md."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from ckv_offline.research.markdown import table
 from docgen.performance import Results
@@ -12,6 +13,7 @@ _LAYERS = {
     "reference-hstu": "HSTU, default code",
     "reference-paper": "SASRec, the paper's code",
 }
+_OVERLOADS = ("batched", "batched-hurried", "unary", "unary-hurried", "unary-hurried-bounded")
 _NOT_STATUSES = ("goodput", "p50_ms", "p99_ms")
 
 
@@ -46,23 +48,30 @@ def _crashes(kills: Result, disk: Result, swaps: Result, small: Result) -> str:
     return with_hardware(table(["Trial", "Result"], rows.items()), kills, disk, swaps, small)
 
 
-def _overload(batched: Result, unary: Result) -> str:
+def _overload(*trials: Result) -> str:
     rows = []
-    for name, trial in {"Batch calls of 32": batched, "Unary calls": unary}.items():
-        during, share = trial["during"], trial["during"]["goodput"] / trial["peak"]
+    for trial in trials:
+        during, peaks, pending = trial["during"], trial["peaks"], trial["max_pending_calls"]
+        calls = f"Batches of {trial['per_call']}" if trial["per_call"] > 1 else "Unary"
+        share = during["goodput"] / fmean(peaks)
         excess = {code: count for code, count in during.items() if code not in ("OK", *_NOT_STATUSES)}
+        shares = {code: count / sum(excess.values()) for code, count in sorted(excess.items())}
         rows.append(
             [
-                *(name, f"{trial['peak']:,}", f"{during['goodput']:,}: {share:.0%}"),
+                f"{calls}, `--max-pending-calls {pending}`" if pending else calls,
+                f"{trial['deadline_ms']:,}",
+                " and ".join(f"{peak:,}" for peak in peaks),
+                f"{during['goodput']:,}: {share:.0%}",
                 verdict("85%", share >= 0.85),
-                ", ".join(f"{n / sum(excess.values()):.0%} `{code}`" for code, n in sorted(excess.items())),
+                ", ".join(f"{part:.0%} `{code}`" for code, part in shares.items() if part > 0.005),
                 f"{max(trial['memory_bytes']) / 1e6:.0f}",
                 figure(trial["before"]["p50_ms"]),
+                figure(during["p50_ms"]),
                 ", ".join(figure(spell["p50_ms"]) for spell in trial["after"].values()),
             ]
         )
-    header = ["Requests in", "Peak rate", "Goodput", "Goal", "The excess got", "Most MB", "Median ms before"]
-    return with_hardware(table([*header, "In each 2 s after"], rows), batched, unary)
+    header = ["Calls", "Deadline, ms", "Peak rates", "Goodput", "Goal", "The excess got", "Most MB"]
+    return with_hardware(table([*header, "Median ms before", "During", "In each 2 s after"], rows), *trials)
 
 
 def _neighbours(stream: Result, calls: Result, bot: Result) -> str:
@@ -196,7 +205,7 @@ def tables(measured: Results) -> dict[str, str]:
 
     return {
         "crashes": _crashes(*trials("kills", "full-disk", "swaps", "small-cache")),
-        "overload": _overload(*trials("overload-32", "overload-1")),
+        "overload": _overload(*trials(*(f"overload-{name}" for name in _OVERLOADS))),
         "neighbours": _neighbours(*trials("flood-stream", "flood-calls", "bot")),
         "random-operations": _random(*trials("random-sqlite", "random-valkey")),
         "fuzzing": _fuzzing(*trials(*(f"fuzz-{parser}" for parser in _PARSERS))),

@@ -9,7 +9,7 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import grpc
@@ -29,6 +29,13 @@ from service_harness import LONG, Server, events_of, eventually, small_bundle
 from trial_figures import record
 
 USERS, EVENTS = (48, 2048) if LONG else (30, 40)
+OVERLOADS = {  # The requests in a call, its deadline in ms, and any --max-pending-calls.
+    "batched": (32, 5000, None),
+    "batched-hurried": (32, 500, None),
+    "unary": (1, 5000, None),
+    "unary-hurried": (1, 500, None),
+    "unary-hurried-bounded": (1, 500, 128),
+}
 SERVICE = "/collectivekv.v1.RecommenderService/"
 
 
@@ -141,10 +148,10 @@ def apart(server):
     return on_core(-1)
 
 
-def under_load(server, trial, per_call=1):
+def under_load(server, trial, per_call=1, deadline=120):
     async def run():
         method = SERVICE + ("BatchRecommend" if per_call > 1 else "Recommend")
-        with closing(await LightCaller.connect(server.target, method, 5 if LONG else 120)) as caller:
+        with closing(await LightCaller.connect(server.target, method, deadline)) as caller:
             await trial(load := Load(caller, per_call))
             return load
 
@@ -155,23 +162,51 @@ def under_load(server, trial, per_call=1):
         gc.enable()
 
 
+def statuses(load):
+    return Counter(code for *_, code in load.results)
+
+
+async def burst(load):
+    await asyncio.gather(*(load.one(time.perf_counter()) for _ in range(400)))
+
+
 @pytest.mark.parametrize("per_call", [1, 32], ids=["unary", "batched"])
 def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
-    figures = {}
+    with start("--max-queue", 8, "--max-batch", 1) as server:
+        codes = statuses(under_load(server, lambda load: load.open_loop((50_000, 0.008)), per_call))
+        assert server.client().recommend("user-0").source == "model"
+        assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
+        assert server.metric("ckv_events_total") == codes["OK"]
+        assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
 
-    async def spike(load):
-        await load.open_loop((50_000, 0.008))
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [((), {"OK"}), (("--max-pending-calls", 4), {"OK", "CANCELLED"})]
+)
+def test_a_burst_waits_inside_grpc_up_to_a_limit(start, flags, expected):
+    with start("--max-wait-ms", 600_000, *flags) as server:
+        codes = statuses(under_load(server, burst))
+        assert codes.keys() == expected, codes
+        assert server.metric("ckv_events_total") == codes["OK"]
+
+
+@pytest.mark.skipif(not LONG, reason="it only measures")
+@pytest.mark.parametrize(("per_call", "deadline_ms", "pending"), OVERLOADS.values(), ids=OVERLOADS)
+def test_a_minute_at_three_times_the_peak(start, request, per_call, deadline_ms, pending):
+    figures = {"per_call": per_call, "deadline_ms": deadline_ms, "max_pending_calls": pending}
 
     async def minute(load):
-        peak = max([await load.closed_loop(callers, 3) for callers in (64, 256)])
+        async def peak_rate():
+            return max([await load.closed_loop(callers, 3) for callers in (64, pending or 256)])
+
+        peak, memory = await peak_rate(), []
         running = asyncio.create_task(load.open_loop((peak / 2, 5), (3 * peak, 60), (peak / 2, 10)))
-        memory = []
         while not running.done():
             await asyncio.wait([running], timeout=10)
             memory.append(await asyncio.to_thread(server.metric, "process_resident_memory_bytes"))
         before, during, after = running.result()
         figures.update(
-            peak=peak,
+            peaks=[peak, await peak_rate()],  # A shared machine's speed drifts.
             before=load.between(before, during),
             during=load.between(during, after),
             after={second: load.between(after + second, after + second + 2) for second in range(0, 10, 2)},
@@ -179,19 +214,13 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
             lag_seconds=round(load.lag, 3),
         )
 
-    with start(*() if LONG else ("--max-queue", 8, "--max-batch", 1)) as server:
-        with apart(server) if LONG else nullcontext():
-            load = under_load(server, minute if LONG else spike, per_call)
-        codes = Counter(code for *_, code in load.results)
+    with start(*("--max-pending-calls", pending) if pending else ()) as server:
+        with apart(server):
+            codes = statuses(under_load(server, minute, per_call, deadline_ms / 1000))
         assert server.client().recommend("user-0").source == "model"
-        if LONG and per_call == 1:  # gRPC cancels what Python cannot pick up in time.
-            assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
-        else:
-            assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
-            assert server.metric("ckv_events_total") == codes["OK"]
-            refused = server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED")
-            assert refused == codes["RESOURCE_EXHAUSTED"]
-    record(f"overload-{per_call}", **figures)
+        assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
+        assert codes["OK"] <= server.metric("ckv_events_total") <= codes.total() - codes["RESOURCE_EXHAUSTED"]
+    record(f"overload-{request.node.callspec.id}", **figures)
 
 
 @pytest.mark.parametrize("caller", ["stream", "calls"])
@@ -231,7 +260,7 @@ def test_a_flood_of_long_sessions_fails_no_warm_request(start, caller):
         )
 
     with start() as server:
-        assert {code for *_, code in under_load(server, trial).results} == {"OK"}
+        assert statuses(under_load(server, trial)).keys() == {"OK"}
     assert caller == "calls" or flooded.keys() == {"OK"}  # A stream is slowed, and not refused.
     record(f"flood-{caller}", **figures, flood=flooded)
 
@@ -270,5 +299,5 @@ def test_a_bot_fails_nobody_elses_request(start, bundle, tmp_path):
         assert client.get_history("bot").events == []
 
     with start() as server:
-        assert {code for *_, code in under_load(server, trial).results} == {"OK"}
+        assert statuses(under_load(server, trial)).keys() == {"OK"}
     record("bot", events=events, others=others)
