@@ -75,13 +75,28 @@ def test_no_name_of_a_release_has_gone(release, kind, tmp_path):
     assert [name for name in recorded(release, "names")[kind] if name not in now] == []
 
 
+UNSET = {  # Values for the settings that a release's bundles left as None, which TOML cannot write.
+    "until": "1702000000",
+    "include_seen": True,
+    "budget": 0.5,
+    "epoch_impressions": 500,
+    "windows": [12, 24],
+    "history": 48,
+    "own_new_items": False,
+    "visits": False,
+    "target_types": [],
+    "retire_days": 10_000.0,
+    "non_clicks": False,
+    "hold_level": False,
+}
+
+
 @each_release
 @pytest.mark.parametrize(("bundle", "log"), [("sasrec", "events.csv"), ("click-twin", "clicks.csv")])
 def test_a_config_file_may_give_every_setting_of_a_release(release, bundle, log, tmp_path):
     unpack(release, tmp_path)
     settings = recorded(release, "answers")[f"bundles/{bundle}"]["inspect"]["training"]["full"]["settings"]
-    unset = {"until": "1702000000", "include_seen": True, "budget": 0.5, "epoch_impressions": 500}
-    settings |= {name: value for name, value in unset.items() if name in settings} | {"epochs": 1}
+    settings |= {name: value for name, value in UNSET.items() if name in settings} | {"epochs": 1}
     methods, _ = settings.pop("methods"), settings.pop("codes")
     lines = [f"{name} = {json.dumps(value)}" for name, value in settings.items()]
     lines += ["codes = [{keys = {private = 1}, values = {stages = 2, pool_size = 16}}]", "[methods]"]
