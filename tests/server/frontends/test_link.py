@@ -5,7 +5,6 @@ import math
 import pickle
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
-from math import inf
 from unittest.mock import Mock
 
 import pytest
@@ -205,8 +204,8 @@ def test_front_ends_share_one_queue_and_refuse_for_the_engine_while_it_is_full(l
         first.start(Job(weight=50), done.append)
         await until(lambda: second.status.full)
         with pytest.raises(Overloaded, match="large"):
-            second.check(None, Queue.LARGE, inf)
-        second.check(None, Queue.PLAIN, inf)
+            second.check(None, Queue.LARGE, math.inf)
+        second.check(None, Queue.PLAIN, math.inf)
         engine.finish()
 
     linked(test)

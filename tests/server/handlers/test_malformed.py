@@ -9,6 +9,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
 from collectivekv.v1 import admin_pb2, catalogue_pb2, recommender_pb2
+from light_caller import STATUSES
 from service_harness import ADMIN, LONG, events_of
 
 METHODS = {
@@ -105,8 +106,7 @@ def codes(channel, path, method, data):
             replies = recommender_pb2.BatchRecommendResponse.FromString(reply).responses
     except grpc.RpcError as error:
         return [error.code().name]
-    names = {code.value[0]: code.name for code in grpc.StatusCode}
-    return [names[reply.error.code] for reply in replies]
+    return [STATUSES[reply.error.code] for reply in replies]
 
 
 @pytest.mark.parametrize("path", METHODS)

@@ -166,6 +166,12 @@ def statuses(load):
     return Counter(code for *_, code in load.results)
 
 
+def assert_each_was_stored_or_refused(server, codes):
+    assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
+    assert server.metric("ckv_events_total") == codes["OK"]
+    assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
+
+
 async def burst(load):
     await asyncio.gather(*(load.one(time.perf_counter()) for _ in range(400)))
 
@@ -175,9 +181,7 @@ def test_a_spike_is_shed_and_what_was_refused_is_not_stored(start, per_call):
     with start("--max-queue", 8, "--max-batch", 1) as server:
         codes = statuses(under_load(server, lambda load: load.open_loop((50_000, 0.008)), per_call))
         assert server.client().recommend("user-0").source == "model"
-        assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}, codes
-        assert server.metric("ckv_events_total") == codes["OK"]
-        assert server.metric("ckv_requests_total", code="RESOURCE_EXHAUSTED") == codes["RESOURCE_EXHAUSTED"]
+        assert_each_was_stored_or_refused(server, codes)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +224,8 @@ def test_a_minute_at_three_times_the_peak(start, request, per_call, deadline_ms,
         assert server.client().recommend("user-0").source == "model"
         assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED"}, codes
         assert codes["OK"] <= server.metric("ckv_events_total") <= codes.total() - codes["RESOURCE_EXHAUSTED"]
+        if (per_call, deadline_ms, pending) == OVERLOADS["batched"]:  # No call is late or waits in gRPC.
+            assert_each_was_stored_or_refused(server, codes)
     record(f"overload-{request.node.callspec.id}", **figures)
 
 
