@@ -3,6 +3,7 @@
 import json
 import random
 import subprocess
+import time
 import tracemalloc
 from contextlib import closing
 from dataclasses import replace
@@ -195,6 +196,7 @@ def test_a_swap_to_a_model_trained_on_shuffled_items_fires_an_alert(tmp_path):
         for minute in range(40):
             if minute == 25:
                 admin.load_model("shuffled")
+            time.sleep(1.25)  # Any faster, and the server would sample few of the later rounds' replies.
             last = {user: walk(rng, item) for user, item in last.items()}
             admin.batch_recommend(
                 [
